@@ -1,0 +1,1 @@
+"""Embeddings and their HDF5 format. Nothing here needs torch."""

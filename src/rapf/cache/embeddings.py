@@ -1,0 +1,148 @@
+"""Features in memory: an embedding space, labelled rows in it, and a whole cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rapf.errors import RapfError, some
+
+Floats = NDArray[np.floating[Any]]
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """What identifies an embedding space. A fact that is not known is None."""
+
+    model: str
+    weights_sha256: str | None = None
+    activation: str | None = None
+    preprocessing: str | None = None
+    precision: str | None = None
+    text_model: str | None = None
+    text_weights_sha256: str | None = None
+    aligned: bool = False  # image and text features share one space
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a cache's rows came from."""
+
+    dataset: str
+    benchmark: str | None = None  # which of the paper's datasets, if read as one
+    split: str | None = None  # how rows were divided into train and test
+    test_images_sha256: str | None = None  # of the test images' names: equal splits have equal hashes
+    templates: tuple[str, ...] = ()
+    unreadable: tuple[str, ...] = ()  # images left out
+    caveats: tuple[str, ...] = ()  # ways in which the data differ from the published set
+    images_key: str | None = None  # equal keys mean equal image features
+    request_key: str | None = None  # equal keys mean that the same extraction was asked for
+    created: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """Rows of some classes. A split is one, and so is a task."""
+
+    features: Floats  # [rows, image width], not normalised
+    labels: Integers  # [rows], positions in `ids`
+    ids: tuple[str, ...]  # [classes], unique
+    names: tuple[str, ...]  # [classes], may repeat
+    text: Floats | None  # [classes, text width]
+    backbone: Backbone
+
+    def select(self, classes: Sequence[int]) -> "Embeddings":
+        """Return a copy that holds only these classes, renumbered from 0 in the order given."""
+        chosen = list(classes)
+        position = np.full(len(self.ids), -1)
+        position[chosen] = np.arange(len(chosen))
+        labels = position[self.labels]
+        return replace(
+            self,
+            features=self.features[labels >= 0],
+            labels=labels[labels >= 0],
+            ids=tuple(self.ids[c] for c in chosen),
+            names=tuple(self.names[c] for c in chosen),
+            text=None if self.text is None else self.text[chosen],
+        )
+
+    def counts(self) -> Integers:
+        """Return each class's number of rows."""
+        return np.bincount(self.labels, minlength=len(self.ids))
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """A verified cache file."""
+
+    path: Path
+    sha256: str  # of the arrays, classes and backbone, so copies made at different times agree
+    train: Embeddings = field(repr=False)
+    test: Embeddings = field(repr=False)
+    provenance: Provenance = field(repr=False)
+
+
+def check_finite(rows: Floats, what: str) -> None:
+    """Refuse NaN and infinity, naming the rows that hold them."""
+    block = 16_384  # keeps the mask small
+    bad = [
+        start + row
+        for start in range(0, len(rows), block)
+        for row in np.flatnonzero(~np.isfinite(rows[start : start + block]).all(axis=1))
+    ]
+    if bad:
+        raise RapfError(
+            f"The {what} hold NaN or infinite values, in row {some(bad)} (counting from 0). "
+            "Remove those rows, or compute the features again in float32."
+        )
+
+
+def check_splits(train: Embeddings, test: Embeddings) -> None:
+    """Refuse splits that no method could learn from and be scored on."""
+    classes = len(train.ids)
+    for name, split in (("training", train), ("test", test)):
+        if split.features.ndim != 2 or 0 in split.features.shape:
+            raise RapfError(
+                f"The {name} features have the shape {split.features.shape}. Give a matrix with a row for each image."
+            )
+        if split.labels.shape != (len(split.features),):
+            raise RapfError(
+                f"There are {len(split.features):,} {name} rows, but the labels have the shape "
+                f"{split.labels.shape}. Give one label a row."
+            )
+        if split.labels.min() < 0 or split.labels.max() >= classes:
+            raise RapfError(
+                f"The {name} labels run from {split.labels.min()} to {split.labels.max()}, but there are "
+                f"{classes} classes. Number them from 0 to {classes - 1}."
+            )
+        check_finite(split.features, f"{name} features")
+    if train.features.shape[1] != test.features.shape[1]:
+        raise RapfError(
+            f"Training features are {train.features.shape[1]} wide and test features {test.features.shape[1]}. "
+            "Compute both with one model."
+        )
+    if empty := [train.names[c] for c in np.flatnonzero(train.counts() == 0)]:
+        raise RapfError(f"These classes have no training rows: {some(empty)}. Add rows, or remove the classes.")
+    if train.text is not None:
+        _check_text(train, train.text)
+
+
+def _check_text(split: Embeddings, text: Floats) -> None:
+    if text.ndim != 2 or len(text) != len(split.ids):
+        raise RapfError(
+            f"The text features have the shape {text.shape}, but there are {len(split.ids)} classes. "
+            "Give one row a class."
+        )
+    check_finite(text, "text features")
+    if zero := [split.names[c] for c in np.flatnonzero(~text.any(axis=1))]:
+        raise RapfError(f"The text features of {some(zero)} are all zeros. Encode those names again.")
+    if split.backbone.aligned and text.shape[1] != split.features.shape[1]:
+        raise RapfError(
+            f"Image features {split.features.shape[1]} wide and text features {text.shape[1]} wide "
+            "cannot share a space. Leave out --aligned."
+        )

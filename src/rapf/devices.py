@@ -1,0 +1,34 @@
+"""Which device to compute on, and in what precision."""
+
+import torch
+
+from rapf.errors import RapfError
+
+
+def pick_device(name: str, *, prefer_mps: bool = False) -> torch.device:
+    """Return the named device if this machine has it. `auto` is CUDA where there is one."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    mps = torch.backends.mps.is_available()
+    if name == "auto":
+        return torch.device("cuda" if gpus else "mps" if mps and prefer_mps else "cpu")
+    present = ["cpu", *(["cuda", *gpus] if gpus else []), *(["mps"] if mps else [])]
+    if name not in present:
+        raise RapfError(f"This machine has no device '{name}'. Set --device to one of: auto, {', '.join(present)}.")
+    return torch.device(name)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Say whether the device has bfloat16 instructions. Emulated, bfloat16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def check_precision(precision: str, device: torch.device) -> torch.dtype:
+    """Return the dtype of that name, if the device computes in it."""
+    native = {"float32": True, "bfloat16": has_bfloat16(device), "float16": device.type == "cuda"}
+    if not native.get(precision):
+        choices = ", ".join(name for name, present in native.items() if present)
+        raise RapfError(f"The device '{device}' does not compute in '{precision}'. Choose from: auto, {choices}.")
+    dtype: torch.dtype = getattr(torch, precision)
+    return dtype

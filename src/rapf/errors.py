@@ -1,0 +1,20 @@
+"""The one exception that users are meant to see."""
+
+from collections.abc import Iterable
+
+
+class RapfError(Exception):
+    """A fault that the user can put right. Its message gives the cause, then the remedy."""
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """List the first few items for a message, and count the rest."""
+    shown = [str(item) for item in items]
+    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def reason(error: BaseException) -> str:
+    """Quote another library's error in one short line."""
+    text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return text if len(text) <= 240 else f"{text[:240]}..."

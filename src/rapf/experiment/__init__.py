@@ -1,0 +1,1 @@
+"""Running a method over a scenario, and what comes of it."""

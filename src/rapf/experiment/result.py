@@ -1,0 +1,117 @@
+"""What a run counted, and the metrics that follow from it. Accuracies are in percent."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rapf.cache.embeddings import Backbone
+
+
+@dataclass(frozen=True)
+class Source:
+    """The cache that a result was measured on."""
+
+    path: str
+    sha256: str
+    dataset: str
+    backbone: Backbone
+
+
+@dataclass(frozen=True)
+class Result:
+    """One method with one setting, on one class order with one seed."""
+
+    method: str
+    method_version: int
+    params: dict[str, Any]
+    preset: str | None
+    seed: int
+    base: int
+    increment: int
+    order: tuple[int, ...] = field(repr=False)
+    cache: Source = field(repr=False)
+    device: str
+    versions: dict[str, str] = field(repr=False)
+    seconds: float  # all learning and scoring
+    test_rows: list[int] = field(repr=False)  # [task]
+    correct: list[list[int]] = field(repr=False)  # [t][s]: test rows of task s that were right after task t
+    tasks: list[dict[str, int | float]] = field(repr=False)  # [task]: the method's own figures
+    warnings: dict[str, str] = field(repr=False)
+    names: tuple[str, ...] = field(repr=False)  # [class], in the cache's numbering, as are the next two
+    labels: list[int] = field(repr=False)  # [test row]
+    predictions: list[int] = field(repr=False)  # [test row], after the last task
+
+    @property
+    def accuracy(self) -> list[float]:
+        """A_t: after each task, the share of test rows of all classes so far that were right."""
+        return [100 * sum(right) / sum(self.test_rows[: len(right)]) for right in self.correct]
+
+    @property
+    def avg(self) -> float:
+        return statistics.fmean(self.accuracy)
+
+    @property
+    def last(self) -> float:
+        return self.accuracy[-1]
+
+    @property
+    def forgetting(self) -> float:
+        """The mean, over every task but the last, of its best earlier accuracy less its final one."""
+        *earlier, final = self.correct
+        drops = [
+            100 * (max(right[task] for right in earlier[task:]) - final[task]) / self.test_rows[task]
+            for task in range(len(earlier))
+        ]
+        return statistics.fmean(drops or [0])
+
+    @property
+    def pairs(self) -> list[int]:
+        """The number of neighbour pairs in each task."""
+        return [int(task.get("pairs", 0)) for task in self.tasks]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A mean over orders, and their sample standard deviation (n - 1), which is 0 for one order."""
+
+    mean: float
+    std: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        return cls(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else 0.0)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One setting, over several class orders."""
+
+    runs: tuple[Result, ...]
+    files: tuple[Path, ...] = ()  # where each run was saved
+
+    @property
+    def avg(self) -> Spread:
+        return Spread.of([run.avg for run in self.runs])
+
+    @property
+    def last(self) -> Spread:
+        return Spread.of([run.last for run in self.runs])
+
+    @property
+    def forgetting(self) -> Spread:
+        return Spread.of([run.forgetting for run in self.runs])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `rapf run --json` prints."""
+        first = self.runs[0]
+        setting = "method", "params", "preset", "seed", "base", "increment", "device", "versions"
+        each = "accuracy", "avg", "last", "forgetting", "pairs", "seconds", "warnings"
+        return {
+            **{name: getattr(first, name) for name in setting},
+            "cache": asdict(first.cache),
+            **{name: asdict(getattr(self, name)) for name in ("avg", "last", "forgetting")},
+            "runs": [{"order": list(run.order), **{name: getattr(run, name) for name in each}} for run in self.runs],
+            "files": [str(path) for path in self.files],
+        }

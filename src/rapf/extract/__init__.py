@@ -1,0 +1,1 @@
+"""From images to a cache: datasets, encoders, and the read-encode-write pipeline."""

@@ -1,0 +1,65 @@
+"""Reading users' text files, and writing files that appear whole or not at all."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import charset_normalizer
+
+from rapf.errors import RapfError, reason
+
+PathLike = str | os.PathLike[str]
+
+
+def user_path(path: PathLike) -> Path:
+    """Return a path as the user meant it, with `~` expanded."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name like "~x")
+
+
+def read_text(path: Path, what: str) -> str:
+    """Return the text of a file saved as UTF-8, UTF-16 or Windows-1252. `what` names it in errors."""
+    if not path.is_file():
+        raise RapfError(f"There is no {what} at {path}. Check the path.")
+    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    if text is None:
+        raise RapfError(f"The {what} {path} is not text. Save it as plain text in UTF-8.")
+    return str(text)
+
+
+def fingerprint(value: object) -> str:
+    """Return the SHA-256 of a JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_hash(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    """Return a file's size and modification time: enough to notice a change without reading it."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def publish(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write. It replaces `path`, synced, only if the block succeeds."""
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise RapfError(
+            f"Could not write {path}: {reason(error)}. Choose a folder that you can write to, with free space."
+        ) from error

@@ -1,0 +1,1 @@
+"""Scenarios, learners and the parts that methods are built from."""

@@ -1,0 +1,34 @@
+"""The table of methods. A new one is a file beside this and an entry here."""
+
+from collections.abc import Mapping
+from typing import Any, get_type_hints
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from rapf.errors import RapfError
+from rapf.incremental.learner import Learner
+from rapf.incremental.methods.ncm import NearestClassMean
+from rapf.incremental.methods.rapf import Rapf
+from rapf.incremental.methods.zero_shot import ZeroShot
+
+METHODS: dict[str, type[Learner]] = {"rapf": Rapf, "zero-shot": ZeroShot, "ncm": NearestClassMean}
+
+
+def create_learner(method: str, parameters: Mapping[str, object], seed: int, device: torch.device) -> Learner:
+    """Return a new learner. A parameter may be given as text, as it is typed on the command line."""
+    if method not in METHODS:
+        raise RapfError(f"There is no method '{method}'. Choose from: {', '.join(METHODS)}.")
+    kind = METHODS[method]
+    valid, types = kind.parameter_names(), get_type_hints(kind, include_extras=True)
+    values: dict[str, Any] = {}
+    for name, value in parameters.items():
+        if name not in valid:
+            remedy = f"Choose from: {', '.join(valid)}." if valid else "It has no parameters, so leave that out."
+            raise RapfError(f"The method {method} has no parameter '{name}'. {remedy}")
+        try:
+            values[name] = TypeAdapter(types[name]).validate_python(value)
+        except ValidationError as error:
+            wanted = ", or ".join(fault["msg"].removeprefix("Input should be ").split(", unable")[0] for fault in error.errors())
+            raise RapfError(f"{name} cannot be '{value}'. It should be {wanted}.") from error
+    return kind(seed=seed, device=device, **values)

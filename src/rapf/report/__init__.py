@@ -1,0 +1,1 @@
+"""Caches and results, laid out for reading. Nothing here needs torch."""
