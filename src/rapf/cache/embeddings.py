@@ -38,7 +38,7 @@ class Provenance:
     test_images_sha256: str | None = None  # of the test images' names: equal splits have equal hashes
     templates: tuple[str, ...] = ()
     unreadable: tuple[str, ...] = ()  # images left out
-    caveats: tuple[str, ...] = ()  # ways in which the data differ from the published set
+    caveats: dict[str, str] = field(default_factory=dict)  # how the data differ from the paper's, by topic
     images_key: str | None = None  # equal keys mean equal image features
     request_key: str | None = None  # equal keys mean that the same extraction was asked for
     created: str | None = None

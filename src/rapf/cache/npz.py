@@ -9,19 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rapf.cache.catalog import cache_name
 from rapf.cache.embeddings import Backbone, Embeddings, Floats, Integers, Provenance, check_splits
 from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
 from rapf.errors import RapfError, reason, some
+from rapf.files import file_hash, fingerprint
 from rapf.terminal import log
 
 _REQUIRED = ("train_x", "train_y", "test_x", "test_y")
 _LAYOUT = "Save train_x, train_y, test_x, test_y and optionally text and names with numpy.savez"
 
 
-def import_npz(source: Path, out: Path, aligned: bool | None = None) -> None:
-    """Write `source` to the cache `out`. Unless `aligned` says, measure whether text shares the images' space."""
-    check_replaceable(out)
+def import_npz(source: Path, folder: Path, out: Path | None, aligned: bool | None) -> Path:
+    """Return the path of a cache of `source`: `out`, or else a name in `folder` that is these contents' own.
+
+    Unless `aligned` says, whether text shares the images' space is measured.
+    """
     arrays = _load(source)
+    out = out or folder / cache_name(source.stem, fingerprint([file_hash(source), aligned])[:8])
+    check_replaceable(out)
     features = {split: _features(arrays, f"{split}_x") for split in ("train", "test")}
     labels = {split: _labels(arrays, f"{split}_y") for split in ("train", "test")}
     text = _features(arrays, "text") if "text" in arrays else None
@@ -40,6 +46,7 @@ def import_npz(source: Path, out: Path, aligned: bool | None = None) -> None:
     provenance = Provenance(source.stem, split="as imported", versions={"rapf": version("rapf")})
     splits = {split: Rows(labels[split], [features[split]]) for split in features}
     write_cache(out, splits, ids, names, text, backbone, provenance)
+    return out
 
 
 def _load(source: Path) -> dict[str, NDArray[Any]]:

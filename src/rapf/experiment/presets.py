@@ -52,5 +52,7 @@ def find_preset(name: str | None, base: int, increment: int) -> Preset | None:
         raise RapfError(f"There is no preset '{name}'. Choose from: none, {', '.join([*USUAL_INCREMENT, *PRESETS])}.")
     preset = PRESETS.get(f"{name}-b{base}-inc{increment}")
     if preset is None:
-        log.warning("The authors released no settings for %s at B%d Inc%d, so the defaults are used.", name, base, increment)
+        log.warning(
+            "The authors released no settings for %s at B%d Inc%d, so the defaults are used.", name, base, increment
+        )
     return preset

@@ -2,8 +2,7 @@
 
 import platform
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,26 +11,12 @@ from rapf.devices import pick_device
 from rapf.errors import RapfError
 from rapf.experiment.loop import check_scorable, run_scenario
 from rapf.experiment.presets import PRESETS, USUAL_INCREMENT, Preset, find_preset
+from rapf.experiment.request import Request
 from rapf.experiment.result import Result, Source, Summary
 from rapf.experiment.store import save_result
 from rapf.incremental.methods import create_learner
 from rapf.incremental.scenario import Scenario, read_order, seeded_order, task_sizes
 from rapf.terminal import log, progress
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What the user asked for. None leaves the choice to rapf."""
-
-    method: str = "rapf"
-    params: Mapping[str, object] = field(default_factory=dict)
-    orders: int | None = None
-    order_files: tuple[Path, ...] = ()
-    base: int | None = None
-    increment: int | None = None
-    seed: int = 0
-    preset: str | None = None
-    device: str = "auto"
 
 
 def run_request(cache: Cache, request: Request, folder: Path | None) -> Summary:
@@ -40,7 +25,7 @@ def run_request(cache: Cache, request: Request, folder: Path | None) -> Summary:
         raise RapfError(f"The seed cannot be {request.seed}. Give a whole number from 0 up.")
     scenarios = _scenarios(cache, request)
     preset = _preset(cache, request, scenarios[0])
-    for caveat in cache.provenance.caveats:
+    for caveat in cache.provenance.caveats.values():
         log.warning("%s", caveat)
 
     runs, files, warned = [], [], set()

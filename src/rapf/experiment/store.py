@@ -44,4 +44,6 @@ def read_result(path: Path) -> Result:
             raise ValueError("it does not match its checksum")
         return _RESULT.validate_python(envelope["result"])
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise RapfError(f"Could not read the result {path}: {reason(error)}. Check the path, or run it again.") from error
+        raise RapfError(
+            f"Could not read the result {path}: {reason(error)}. Check the path, or run it again."
+        ) from error

@@ -60,7 +60,9 @@ class Gaussians:
 
     def add(self, class_rows: Sequence[Tensor], shrink_under: float) -> None:
         """Fit a task's classes, with shrinkage for those of fewer than `shrink_under` rows."""
-        self._variances += [float((x - x.mean(dim=0)).square().sum()) / (x.numel() - x.shape[1]) for x in class_rows if len(x) > 1]
+        self._variances += [
+            float((x - x.mean(dim=0)).square().sum()) / (x.numel() - x.shape[1]) for x in class_rows if len(x) > 1
+        ]
         typical = float(np.mean(self._variances or [0.0]))
         self.classes += [fit_gaussian(rows, len(rows) < shrink_under, typical) for rows in class_rows]
 

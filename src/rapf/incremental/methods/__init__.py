@@ -29,6 +29,8 @@ def create_learner(method: str, parameters: Mapping[str, object], seed: int, dev
         try:
             values[name] = TypeAdapter(types[name]).validate_python(value)
         except ValidationError as error:
-            wanted = ", or ".join(fault["msg"].removeprefix("Input should be ").split(", unable")[0] for fault in error.errors())
+            wanted = ", or ".join(
+                fault["msg"].removeprefix("Input should be ").split(", unable")[0] for fault in error.errors()
+            )
             raise RapfError(f"{name} cannot be '{value}'. It should be {wanted}.") from error
     return kind(seed=seed, device=device, **values)

@@ -1,0 +1,122 @@
+"""The public functions. Each imports its heavy libraries only when it is called."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from rapf.cache.catalog import cache_folder, find_cache
+from rapf.cache.embeddings import Cache
+from rapf.cache.hdf5 import read_cache
+from rapf.cache.npz import import_npz
+from rapf.errors import RapfError
+from rapf.experiment.request import Request
+from rapf.experiment.result import Result, Summary
+from rapf.experiment.store import read_result, runs_folder
+from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE, EncodingRequest
+from rapf.files import PathLike, user_path
+
+
+def extract_features(
+    dataset: PathLike,
+    *,
+    root: PathLike = "data",
+    model: PathLike = DEFAULT_MODEL,
+    weights: PathLike | None = None,
+    text_model: PathLike | None = None,
+    templates: str | Iterable[str] = (),
+    out: PathLike | None = None,
+    cache_dir: PathLike | None = None,
+    split_file: PathLike | None = None,
+    class_file: PathLike | None = None,
+    test_fraction: float = 0.2,
+    split_seed: int = 0,
+    skip_unreadable: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    batch_size: int = 64,
+    workers: int | None = None,
+) -> Path:
+    """Encode a dataset's images and class names, as `rapf extract` does, and return the cache's path."""
+    from rapf.extract.datasets import DatasetRequest, list_images
+
+    encoding = EncodingRequest(
+        model=str(model),
+        weights=_optional(weights),
+        text_model=None if text_model is None else str(text_model),
+        templates=((templates,) if isinstance(templates, str) else tuple(templates)) or (DEFAULT_TEMPLATE,),
+        precision=precision,
+        skip_unreadable=skip_unreadable,
+        device=device,
+        batch_size=batch_size,
+        workers=workers,
+    )
+    source = DatasetRequest(
+        dataset=dataset if isinstance(dataset, str) else str(user_path(dataset).absolute()),  # a path is never a name
+        root=user_path(root),
+        split_file=_optional(split_file),
+        class_file=_optional(class_file),
+        test_fraction=test_fraction,
+        split_seed=split_seed,
+    )
+    images = list_images(source)
+
+    from rapf.extract.pipeline import extract
+
+    return extract(images, encoding, cache_folder(cache_dir), _optional(out))
+
+
+def import_features(
+    file: PathLike, *, out: PathLike | None = None, cache_dir: PathLike | None = None, aligned: bool | None = None
+) -> Path:
+    """Turn an .npz file of embeddings into a cache, as `rapf import` does, and return the cache's path."""
+    return import_npz(user_path(file), cache_folder(cache_dir), _optional(out), aligned)
+
+
+def load_cache(path: PathLike | None = None, *, dataset: str | None = None, cache_dir: PathLike | None = None) -> Cache:
+    """Read and verify a cache: the one at `path`, else the one made last (of `dataset`), else the bundled sample."""
+    if path is not None and dataset is not None:
+        raise RapfError("Both a cache and a dataset were named. Give only one of --cache and --dataset.")
+    return read_cache(find_cache(cache_folder(cache_dir), dataset) if path is None else user_path(path))
+
+
+def run(
+    cache: Cache | PathLike | None = None,
+    *,
+    method: str = "rapf",
+    orders: int | None = None,
+    order_files: PathLike | Iterable[PathLike] = (),
+    base: int | None = None,
+    increment: int | None = None,
+    seed: int = 0,
+    preset: str | None = None,
+    device: str = "auto",
+    runs_dir: PathLike | None = None,
+    save: bool = True,
+    **params: object,
+) -> Summary:
+    """Learn the cache's classes task by task, as `rapf run` does. Other keywords are the method's parameters."""
+    from rapf.experiment.runner import run_request
+
+    files = order_files if isinstance(order_files, Iterable) and not isinstance(order_files, str) else [order_files]
+    request = Request(
+        method=method,
+        params=params,
+        orders=orders,
+        order_files=tuple(map(user_path, files)),
+        base=base,
+        increment=increment,
+        seed=seed,
+        preset=preset,
+        device=device,
+    )
+    return run_request(
+        cache if isinstance(cache, Cache) else load_cache(cache), request, runs_folder(runs_dir) if save else None
+    )
+
+
+def load_result(path: PathLike) -> Result:
+    """Read and verify a result that `run` saved."""
+    return read_result(user_path(path))
+
+
+def _optional(path: PathLike | None) -> Path | None:
+    return None if path is None else user_path(path)

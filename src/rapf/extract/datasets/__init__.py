@@ -1,0 +1,108 @@
+"""The table of datasets, and the steps from a dataset's name to its split, named images."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rapf.errors import RapfError, some
+from rapf.extract.class_file import read_class_names
+from rapf.extract.datasets.cifar import read_cifar100
+from rapf.extract.datasets.cub import read_cub200
+from rapf.extract.datasets.imagenet import read_imagenet1k, read_imagenet100, read_imagenet_r
+from rapf.extract.folders import read_folder
+from rapf.extract.images import ImageSet
+from rapf.extract.splits import file_split, seeded_split
+from rapf.files import user_path
+from rapf.terminal import log
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    read: Callable[[Path], ImageSet]
+    counts: tuple[int, int, int]  # as published: classes, training images, test images
+    test_images_sha256: str | None = None  # of the authors' split, where there is no official one
+
+
+BENCHMARKS = {
+    "cifar100": Benchmark(read_cifar100, (100, 50_000, 10_000)),
+    "imagenet100": Benchmark(read_imagenet100, (100, 129_395, 5_000)),
+    "imagenet1k": Benchmark(read_imagenet1k, (1_000, 1_281_167, 50_000)),
+    "imagenet-r": Benchmark(
+        read_imagenet_r, (200, 24_000, 6_000), "d51bdf0a3dcfaeeae9eb141d86622ca5b5b824ab5fb472274aaa405fee9b0d31"
+    ),
+    "cub200": Benchmark(read_cub200, (200, 5_994, 5_794)),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetRequest:
+    dataset: str  # a name from BENCHMARKS, or a folder
+    root: Path
+    split_file: Path | None
+    class_file: Path | None
+    test_fraction: float
+    split_seed: int
+
+
+def list_images(request: DatasetRequest) -> ImageSet:
+    """Find the dataset, downloading it if need be, and settle its split and class names."""
+    for path in request.split_file, request.class_file:
+        if path is not None and not path.is_file():  # before a long download, not after it
+            raise RapfError(f"There is no file at {path}. Check the path.")
+    images = _read(request.dataset, request.root)
+    if request.split_file is not None:
+        images = file_split(images, request.split_file)
+    elif not images.test:
+        images = seeded_split(images, request.test_fraction, request.split_seed)
+    if request.class_file is not None:
+        caveats = {topic: text for topic, text in images.caveats.items() if topic != "names"}
+        images = replace(images, names=read_class_names(request.class_file, images.ids), caveats=caveats)
+    if images.benchmark is not None:
+        images = replace(images, caveats=images.caveats | _differences(images, BENCHMARKS[images.benchmark]))
+    _check_classes(images)
+    for caveat in images.caveats.values():
+        log.warning("%s", caveat)
+    return images
+
+
+def _read(dataset: str, root: Path) -> ImageSet:
+    if dataset in BENCHMARKS:
+        return replace(BENCHMARKS[dataset].read(root), dataset=dataset, benchmark=dataset)
+    for folder in user_path(dataset), root / dataset:
+        if dataset and folder.is_dir():
+            return read_folder(folder)
+    cause = (
+        "is a file, not a folder"
+        if user_path(dataset).is_file()
+        else "is neither a known dataset nor a folder that exists"
+    )
+    raise RapfError(f"'{dataset}' {cause}. Give a folder of class folders, or one of: {', '.join(BENCHMARKS)}.")
+
+
+def _differences(images: ImageSet, published: Benchmark) -> dict[str, str]:
+    found = {}
+    counts = len(images.ids), len(images.train), len(images.test)
+    if counts != published.counts:
+        describe = "{:,} classes, {:,} training and {:,} test images".format
+        found["counts"] = (
+            f"This copy of {images.dataset} differs from the published one: it has {describe(*counts)}, where "
+            f"{describe(*published.counts)} are expected. Its accuracies are not comparable with the paper's."
+        )
+    if published.test_images_sha256 not in (None, images.test_digest()):
+        found["split"] = (
+            f"This split of {images.dataset} ({images.split}) is not the authors', so its accuracies are not "
+            "comparable with the paper's. Give their split with --split-file."
+        )
+    return found
+
+
+def _check_classes(images: ImageSet) -> None:
+    def without(labels: set[int]) -> list[str]:
+        return [class_id for label, class_id in enumerate(images.ids) if label not in labels]
+
+    if untrained := without({item.label for item in images.train}):
+        raise RapfError(f"These classes have no training images: {some(untrained)}. Add some, or remove the classes.")
+    if not images.test:
+        raise RapfError("No image is left to test on. Give some class two images or more, or add a test folder.")
+    if untested := without({item.label for item in images.test}):
+        log.warning("These classes have no test images, so no accuracy will count them: %s.", some(untested))

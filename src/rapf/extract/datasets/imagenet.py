@@ -1,0 +1,138 @@
+"""ImageNet-1K, its first hundred classes, and ImageNet-R."""
+
+import csv
+import io
+import re
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+from rapf.errors import RapfError, reason, some
+from rapf.extract.download import Archive, fetch
+from rapf.extract.folders import class_items, image_files, read_folder, subfolders
+from rapf.extract.images import ImageSet, Item
+from rapf.files import read_text
+
+R_ARCHIVE = Archive(
+    "https://people.eecs.berkeley.edu/~hendrycks/imagenet-r.tar", "a61312130a589d0ca1a8fca1f2bd3337", "imagenet-r"
+)
+
+_OTHER_NAMES = (
+    "ImageNet-R's README.txt is missing or names no classes, so they have ImageNet's names, which are not the paper's. "
+    "Give the authors' imagenet_R_classes.txt with --class-file."
+)
+_WNID = re.compile(r"n\d{8}")
+_KAGGLE = "ILSVRC/Data/CLS-LOC"
+_DEVKIT = "ILSVRC2012_devkit_t12"
+_DEVKIT_FILES = "data/meta.mat", "data/ILSVRC2012_validation_ground_truth.txt"
+
+
+def read_imagenet1k(root: Path) -> ImageSet:
+    return _read_imagenet(root, "imagenet1k", 1000)
+
+
+def read_imagenet100(root: Path) -> ImageSet:
+    """The paper's ImageNet-100 is the first hundred ids in sorted order. Other sets share the name."""
+    return _read_imagenet(root, "imagenet100", 100)
+
+
+def read_imagenet_r(root: Path) -> ImageSet:
+    """ImageNet-R has no official split, so it comes back unsplit unless its folders are split already."""
+    folder = root / R_ARCHIVE.folder
+    if not folder.is_dir():
+        classes = len(_wnids(root) or _wnids(root / "train"))
+        folder = root if 0 < classes <= 200 else fetch(R_ARCHIVE, root)
+    images = read_folder(folder)
+    readme = read_text(folder / "README.txt", "README") if (folder / "README.txt").is_file() else ""
+    names = dict(re.findall(r"^(n\d{8})[ \t]+(.*\S)", readme, re.MULTILINE))
+    if names.keys() >= set(images.ids):
+        return replace(images, names=tuple(names[wnid] for wnid in images.ids))
+    known = _clip_names()
+    return replace(images, names=tuple(known.get(wnid, wnid) for wnid in images.ids), caveats={"names": _OTHER_NAMES})
+
+
+def _clip_names() -> dict[str, str]:
+    """Return the names that CLIP is evaluated with, by WordNet id, in sorted order."""
+    from open_clip import IMAGENET_CLASSNAMES
+    from timm.data import ImageNetInfo
+
+    return dict(zip(ImageNetInfo().label_names(), IMAGENET_CLASSNAMES, strict=True))
+
+
+def _wnids(folder: Path) -> list[str]:
+    return [name for name in subfolders(folder) if _WNID.fullmatch(name)] if folder.is_dir() else []
+
+
+def _read_imagenet(root: Path, dataset: str, classes: int) -> ImageSet:
+    homes = [root / name for name in (dataset, "imagenet", "imagenet1k", "ImageNet", "ILSVRC2012", "")]
+    places = [(home, folder) for home in homes for folder in (home, home / _KAGGLE) if _wnids(folder / "train")]
+    if not places:
+        raise RapfError(
+            f"ImageNet is not in {root}, and its licence rules out an automatic download. From https://image-net.org, "
+            f"fetch ILSVRC2012_img_train.tar, ILSVRC2012_img_val.tar and {_DEVKIT}.tar.gz. Unpack the images to "
+            f"{root / 'imagenet'}/train/<wnid>/ and {root / 'imagenet'}/val/, and leave the devkit beside those two "
+            "folders. If you have a copy, Kaggle's included, name its folder with --root."
+        )
+    home, folder = (path.resolve() for path in places[0])
+    names = _clip_names()
+    present = set(_wnids(folder / "train"))
+    ids = tuple(wnid for wnid in list(names)[:classes] if wnid in present)
+    if len(ids) < classes and (others := sorted(present - set(ids))) and (len(present) <= classes or not ids):
+        raise RapfError(
+            f"{folder} is not the paper's {dataset}, which is the first {classes} of ImageNet's sorted ids: it has "
+            f"{len(ids)} of those, and also {some(others)}. Point --root at the whole of ImageNet, or use these "
+            f"classes as they are with --dataset {folder}."
+        )
+    test = _validation_items(home, folder, ids)
+    return ImageSet(
+        dataset, ids, tuple(names[wnid] for wnid in ids), class_items(folder / "train", ids), test, "official"
+    )
+
+
+def _validation_items(home: Path, folder: Path, ids: tuple[str, ...]) -> list[Item]:
+    candidates = [folder / name for name in ("val", "valid", "validation", "test") if (folder / name).is_dir()]
+    if not candidates:
+        raise RapfError(f"{folder} has no val folder. Unpack ILSVRC2012_img_val.tar to {folder / 'val'}.")
+    if _wnids(candidates[0]):
+        return class_items(candidates[0], ids)
+    truth, labels = _validation_truth(home, folder), {wnid: label for label, wnid in enumerate(ids)}
+    items = []
+    for name, path in image_files(candidates[0]):
+        if (wnid := truth.get(Path(name).stem)) is None:
+            raise RapfError(f"ImageNet's validation labels do not cover {path}. Remove it, or fetch the labels again.")
+        if wnid in labels:
+            items.append(Item(f"{wnid}/{name}", labels[wnid], path))
+    return sorted(items, key=lambda item: item.key)
+
+
+def _validation_truth(home: Path, folder: Path) -> dict[str, str]:
+    """Return the WordNet id of each validation image, for a val folder that is not sorted into classes."""
+    kaggle_home = Path(str(folder).removesuffix(str(Path(_KAGGLE))))
+    try:
+        if (solution := kaggle_home / "LOC_val_solution.csv").is_file():
+            rows = csv.DictReader(read_text(solution, "list of labels").splitlines())
+            return {row["ImageId"]: row["PredictionString"].split()[0] for row in rows}
+        if (home / _DEVKIT).is_dir():
+            return _devkit_truth(*((home / _DEVKIT / name).read_bytes() for name in _DEVKIT_FILES))
+        if (archive := home / f"{_DEVKIT}.tar.gz").is_file():
+            with tarfile.open(archive) as tar:
+                return _devkit_truth(
+                    *((tar.extractfile(f"{_DEVKIT}/{name}") or io.BytesIO()).read() for name in _DEVKIT_FILES)
+                )
+    except (LookupError, ValueError, EOFError, tarfile.TarError) as error:
+        raise RapfError(
+            f"Could not read ImageNet's validation labels in {home}: {reason(error)}. Fetch them again."
+        ) from error
+    raise RapfError(
+        f"The validation images in {folder} are not sorted into class folders, and their labels are missing. "
+        f"Put {_DEVKIT}.tar.gz, or Kaggle's LOC_val_solution.csv, in {kaggle_home}."
+    )
+
+
+def _devkit_truth(meta: bytes, ground_truth: bytes) -> dict[str, str]:
+    """The ground truth holds the devkit's own ids, which are not ranks in sorted order."""
+    from scipy.io import loadmat
+
+    synsets = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
+    wnids = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
+    return {f"ILSVRC2012_val_{image:08}": wnids[int(word)] for image, word in enumerate(ground_truth.split(), start=1)}

@@ -1,0 +1,1 @@
+"""Image and text models, a file for each library."""

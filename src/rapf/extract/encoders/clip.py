@@ -1,0 +1,112 @@
+"""CLIP models, through open_clip. Its defaults can give random weights or the wrong activation; these cannot."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import open_clip
+import torch
+from safetensors.torch import save_file
+
+from rapf.errors import RapfError, some
+from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, loading, weights_hash
+from rapf.files import file_hash
+
+OPENAI_VIT_B_16_SHA256 = "5806e77cd80f8b59890b7e101eabd078d9fb84e6937f9e85e4ecb61988df416f"
+
+_WEIGHT_ENDINGS = ".safetensors", ".bin", ".pt", ".pth"
+
+
+def load_named(model: str, weights: Path | None, device: torch.device) -> ImageEncoder:
+    """Load `ARCHITECTURE[:TAG]`. The tag settles activation and preprocessing, even when `weights` is given."""
+    architecture, _, tag = model.partition(":")
+    architecture = architecture.replace("/", "-")  # OpenAI writes ViT-B/16
+    if architecture not in open_clip.list_models():
+        raise RapfError(
+            f"There is no model, file or folder '{model}'. Give --model an open_clip name (ViT-B-32:openai), a model "
+            "on huggingface.co (timm/resnet18.a1_in1k, facebook/dinov2-small), or the path of a model's folder."
+        )
+    tag = _settle_tag(architecture, tag, weights)
+    config = open_clip.get_pretrained_cfg(architecture, tag)
+    quick_gelu = bool(config.get("quick_gelu")) or architecture.endswith("-quickgelu")
+    name = architecture.removesuffix("-quickgelu") + (f":{tag}" if tag else "")
+    if weights is None:
+        source = f"https://huggingface.co/{config['hf_hub']}" if config.get("hf_hub") else config.get("url")
+        with loading(
+            name, f"Check the connection, or fetch its weights from {source} and give the file with --weights."
+        ):
+            return _load(name, architecture, device, pretrained=tag, force_quick_gelu=quick_gelu)
+    preprocessing = {f"image_{key}": config.get(key) for key in ("mean", "std", "interpolation", "resize_mode")}
+    with (
+        loading(name, f"Check that {weights} is whole, and holds open_clip weights for {architecture}."),
+        _checkpoint(weights) as file,
+    ):
+        return _load(name, architecture, device, pretrained=str(file), force_quick_gelu=quick_gelu, **preprocessing)
+
+
+def load_described(location: str, device: torch.device) -> ImageEncoder:
+    """Load `hf-hub:REPOSITORY` or `local-dir:FOLDER`, whose open_clip_config.json describes the model."""
+    name = Path(location).name if location.startswith("local-dir:") else location
+    with loading(location, "Check that it can be reached, and holds open_clip_config.json and a file of weights."):
+        return _load(name, location, device)
+
+
+def _settle_tag(architecture: str, tag: str, weights: Path | None) -> str:
+    tags = open_clip.list_pretrained_tags_by_model(architecture)
+    if tag and open_clip.get_pretrained_cfg(architecture, tag):
+        return tag
+    if not tag and weights is None and ("openai" in tags or len(tags) == 1):
+        return "openai" if "openai" in tags else str(tags[0])
+    if not tag and weights is not None:
+        kinds = {bool(open_clip.get_pretrained_cfg(architecture, other).get("quick_gelu")) for other in tags}
+        if len(kinds) < 2:
+            return str(tags[0]) if len(tags) == 1 else ""
+        cause = f"A file of weights does not say which activation {architecture} was trained with"
+    else:
+        cause = f"{architecture} has no weights tagged '{tag}'" if tag else f"{architecture} has no default weights"
+    remedy = (
+        f"Write --model {architecture}:TAG, with one of: {some(tags, 20)}" if tags else "Give a file with --weights"
+    )
+    raise RapfError(f"{cause}. {remedy}.")
+
+
+@contextmanager
+def _checkpoint(weights: Path) -> Iterator[Path]:
+    """Yield a file that open_clip can read, given a file of weights or a folder with one."""
+    if weights.is_dir():
+        files = [file for ending in _WEIGHT_ENDINGS for file in sorted(weights.glob(f"[!.]*{ending}"))]
+        files = [file for file in files if file.name.startswith("open_clip")][:1] or files
+        if len(files) != 1:
+            raise RapfError(f"{weights} holds {len(files)} files of weights. Give the path of one file with --weights.")
+        weights = files[0]
+    if weights.suffix != ".pt" or file_hash(weights) != OPENAI_VIT_B_16_SHA256:
+        yield weights
+        return
+    # OpenAI's own file is TorchScript, and loading that can run code: hence the hash.
+    state = torch.jit.load(weights, map_location="cpu").state_dict()
+    extras = "input_resolution", "context_length", "vocab_size"
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "weights.safetensors")
+        save_file({key: value.contiguous() for key, value in state.items() if key not in extras}, file)
+        yield file
+
+
+def _load(name: str, location: str, device: torch.device, **options: Any) -> ImageEncoder:
+    # Of open_clip's factories, only this one raises when there are no weights.
+    model, transform = open_clip.create_model_from_pretrained(location, **options)
+    tokenizer = open_clip.get_tokenizer(location)
+    sha256 = weights_hash(model)
+    model.eval().to(device)
+    layers = {type(module).__name__ for module in model.modules()}
+    return ImageEncoder(
+        name,
+        sha256,
+        activation="+".join(sorted(layer for layer in layers if "ELU" in layer.upper())) or None,
+        preprocessing=json.dumps(open_clip.get_model_preprocess_cfg(model), sort_keys=True),
+        transform=transform,
+        encode=lambda images: model.encode_image(images, normalize=False),
+        text=TextEncoder(name, sha256, lambda prompts: model.encode_text(tokenizer(prompts).to(device))),
+    )

@@ -1,0 +1,50 @@
+"""What extraction needs from a model, whichever library it comes from."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from rapf.errors import RapfError, reason
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    name: str
+    weights_sha256: str
+    encode: Callable[[list[str]], Tensor]  # prompts to [prompts, text width]
+
+
+@dataclass(frozen=True)
+class ImageEncoder:
+    name: str
+    weights_sha256: str
+    activation: str | None
+    preprocessing: str
+    transform: Callable[[Image], Tensor]  # runs in worker processes, so it must pickle
+    encode: Callable[[Tensor], Tensor]  # a batch of transformed images to [images, image width]
+    text: TextEncoder | None = None  # a text tower that shares this space
+
+
+def weights_hash(model: torch.nn.Module) -> str:
+    """Hash the weights as loaded, so that the file format they came in makes no difference."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(model.state_dict().items()):
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+@contextmanager
+def loading(name: str, remedy: str) -> Iterator[None]:
+    """Turn whatever a model library raises into one message."""
+    try:
+        yield
+    except RapfError:
+        raise
+    except Exception as error:
+        raise RapfError(f"Could not load the model {name}: {reason(error)}. {remedy}") from error

@@ -1,0 +1,95 @@
+"""Image and text models in Hugging Face's own formats. These need the `hf` extra."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from rapf.errors import RapfError, some
+from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, loading, weights_hash
+
+try:
+    import transformers
+    from sentence_transformers import SentenceTransformer
+except ImportError as error:
+    raise RapfError(
+        "Hugging Face image models and --text-model need the `hf` extra. "
+        "In rapf's source folder, run: pip install '.[hf]'"
+    ) from error
+
+_REMEDY = "Check the name and the connection, or give the path of a folder that holds the model."
+
+
+def load_image_model(location: str, device: torch.device) -> ImageEncoder:
+    """Features are the model's pooled output, or its class token where the checkpoint has no pooler."""
+    with loading(location, _REMEDY):
+        model = _trained(transformers.AutoModel, location)
+        processor = transformers.AutoImageProcessor.from_pretrained(location)
+        two_towers = hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(location) if two_towers else None
+    name, sha256 = _short(location), weights_hash(model)
+    model.eval().to(device)
+
+    def encode(images: Tensor) -> Tensor:
+        return _pooled((model.get_image_features if two_towers else model)(pixel_values=images))
+
+    def encode_text(prompts: list[str]) -> Tensor:
+        length = model.config.text_config.max_position_embeddings  # SigLIP was trained on padded prompts
+        tokens = tokenizer(prompts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+        return _pooled(model.get_text_features(**tokens.to(device)))
+
+    return ImageEncoder(
+        name,
+        sha256,
+        activation=getattr(getattr(model.config, "vision_config", model.config), "hidden_act", None),
+        preprocessing=json.dumps(json.loads(processor.to_json_string()), sort_keys=True),
+        transform=partial(_pixels, processor),
+        encode=encode,
+        text=TextEncoder(name, sha256, encode_text) if two_towers else None,
+    )
+
+
+def load_text_model(location: str, device: torch.device) -> TextEncoder:
+    """Load a sentence encoder, which pools tokens as its publisher says, or else by their mean."""
+    with loading(location, _REMEDY):
+        transformers.logging.disable_progress_bar()
+        model = SentenceTransformer(location, device=str(device))
+        # sentence-transformers fills gaps in a checkpoint with random numbers, so look for gaps.
+        inner = model.transformers_model
+        checked = model if inner is None else _trained(type(inner), inner.name_or_path)
+    encode = partial(model.encode, convert_to_tensor=True, show_progress_bar=False)
+    return TextEncoder(_short(location), weights_hash(checked), encode)
+
+
+def _trained(kind: Any, location: str) -> Any:
+    """Load a model that has no random weights. A pooler that the checkpoint lacks is taken off."""
+    transformers.logging.disable_progress_bar()
+    model, report = kind.from_pretrained(location, output_loading_info=True, dtype=torch.float32)
+    missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
+    if essential := [key for key in missing if not key.startswith("pooler.")]:
+        raise RapfError(
+            f"The checkpoint of {location} lacks the weights {some(essential, 3)}, which would be random. "
+            "Fetch it again."
+        )
+    if missing:
+        model.pooler = None
+    return model
+
+
+def _pooled(output: Any) -> Tensor:
+    pooled = getattr(output, "pooler_output", None)
+    features: Tensor = output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+    return features
+
+
+def _pixels(processor: Any, image: Image) -> Tensor:
+    pixels: Tensor = processor(images=image.convert("RGB"), return_tensors="pt")["pixel_values"][0]
+    return pixels
+
+
+def _short(location: str) -> str:
+    return Path(location).name if Path(location).is_dir() else location

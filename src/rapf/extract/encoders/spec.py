@@ -1,0 +1,71 @@
+"""From what the user typed to a model. Libraries are imported only when their model is wanted."""
+
+import json
+import re
+from pathlib import Path
+
+import torch
+
+from rapf.errors import RapfError
+from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, loading
+from rapf.extract.request import DEFAULT_MODEL, local_path
+
+
+def load_encoders(
+    model: str, weights: Path | None, text_model: str | None, device: torch.device
+) -> tuple[ImageEncoder, TextEncoder]:
+    """Return the image encoder, and `text_model` or else the image encoder's own text tower."""
+    if weights is not None and not weights.exists():
+        raise RapfError(f"There is no file or folder at {weights}. Check the path given to --weights.")
+    image = _load_image_encoder(model, weights, device)
+    if text_model is not None:
+        from rapf.extract.encoders.hugging_face import load_text_model
+
+        return image, load_text_model(str(local_path(text_model) or text_model), device)
+    if image.text is None:
+        raise RapfError(
+            f"{image.name} encodes only images, and RAPF needs text features of the class names too. "
+            "Add a text model, such as --text-model sentence-transformers/all-MiniLM-L6-v2."
+        )
+    return image, image.text
+
+
+def _load_image_encoder(model: str, weights: Path | None, device: torch.device) -> ImageEncoder:
+    path = local_path(model)
+    if path is None and re.match(r"local-dir:|[.~/]|\w:\\", model):
+        raise RapfError(
+            f"There is no file or folder at {model.removeprefix('local-dir:')}. Check the path given to --model."
+        )
+    if path is None and model.startswith("timm/"):
+        from rapf.extract.encoders.timm_models import load_timm
+
+        return load_timm(model, weights, device)
+    if path is None and not model.startswith("hf-hub:") and ("/" not in model or re.match(r"ViT-[BL]/\d", model)):
+        from rapf.extract.encoders.clip import load_named
+
+        return load_named(model, weights, device)
+    if weights is not None:
+        raise RapfError(
+            f"{model} comes with its own weights. Leave out --weights, or give --model an architecture's name."
+        )
+    return _load_packaged(model, path, device)
+
+
+def _load_packaged(model: str, path: Path | None, device: torch.device) -> ImageEncoder:
+    """Load a folder or a hub repository, with the library that its configuration file is for."""
+    from rapf.extract.encoders import clip, timm_models
+
+    if model.startswith("hf-hub:"):
+        return clip.load_described(model, device)
+    if path is not None and (path / "open_clip_config.json").is_file():
+        return clip.load_described(f"local-dir:{path}", device)
+    if path is not None and not (path / "config.json").is_file():
+        return clip.load_named(DEFAULT_MODEL, path, device)  # bare weights are the default model's
+    if path is not None:
+        with loading(model, "Fetch its config.json again."):
+            is_timm = "architecture" in json.loads((path / "config.json").read_bytes())
+        if is_timm:
+            return timm_models.load_timm(f"local-dir:{path}", None, device)
+    from rapf.extract.encoders.hugging_face import load_image_model
+
+    return load_image_model(str(path or model), device)

@@ -1,0 +1,83 @@
+"""Caches, described for the terminal."""
+
+from pathlib import Path
+
+from rich import box
+from rich.table import Column, Table
+
+from rapf.cache.embeddings import Backbone, Cache, Embeddings
+from rapf.cache.hdf5 import read_header
+from rapf.errors import RapfError
+from rapf.terminal import log, plain
+
+
+def describe_weights(backbone: Backbone) -> str:
+    """Name the models behind a cache's features, in one line."""
+    if backbone.weights_sha256 is None:
+        return "not known (imported features)"
+    facts = ", ".join(filter(None, [backbone.activation, backbone.precision, f"sha256 {backbone.weights_sha256[:12]}"]))
+    text = "" if backbone.aligned else f"; text from {backbone.text_model}"
+    return f"{backbone.model} ({facts}){text}"
+
+
+def facts_table(facts: list[tuple[str, object]]) -> Table:
+    """Lay out labelled facts, leaving out the empty ones."""
+    table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for label, fact in facts:
+        if fact:
+            table.add_row(label, plain(fact))
+    return table
+
+
+def cache_table(cache: Cache) -> Table:
+    """Describe a cache that has been verified."""
+    train, origin, backbone = cache.train, cache.provenance, cache.train.backbone
+    space = "in the images' space" if backbone.aligned else "not in the images' space"
+    names = ", ".join(train.names[:8]) + (", ..." if len(train.names) > 8 else "")
+    return facts_table(
+        [
+            ("Cache", cache.path),
+            ("Verified", f"sha256 {cache.sha256}"),
+            ("Dataset", origin.dataset),
+            ("Classes", f"{len(train.ids):,}: {names}"),
+            ("Train", _rows(train)),
+            ("Test", _rows(cache.test)),
+            ("Split", origin.split),
+            ("Features", f"{train.features.shape[1]} wide, {train.features.dtype}"),
+            ("Text", "none" if train.text is None else f"{train.text.shape[1]} wide, {space}"),
+            *(("Template", template) for template in origin.templates),
+            ("Weights", describe_weights(backbone)),
+            ("Transform", backbone.preprocessing),
+            ("Made", f"{origin.created} with {', '.join(' '.join(pair) for pair in origin.versions.items())}"),
+            *(("Caveat", caveat) for caveat in origin.caveats.values()),
+            *(("Unreadable", image) for image in origin.unreadable),
+        ]
+    )
+
+
+def _rows(split: Embeddings) -> str:
+    counts = split.counts()
+    return f"{len(split.labels):,} rows, {counts.min():,} to {counts.max():,} a class"
+
+
+def catalog_table(paths: list[Path]) -> Table:
+    """List caches from their headers. One that cannot be read is listed too, with a warning."""
+    words = (Column(title, overflow="fold") for title in ("Cache", "Dataset", "Model"))
+    table = Table(
+        *words,
+        *(Column(title, justify="right") for title in ("Classes", "Train", "Test")),
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+    )
+    for path in paths:
+        try:
+            header = read_header(path)
+        except RapfError as error:
+            log.warning("%s", error)
+            table.add_row(plain(path), "unreadable")
+            continue
+        counts = len(header.ids), *(header.arrays[f"{split}/labels"].shape[0] for split in ("train", "test"))
+        table.add_row(
+            *map(plain, (path, header.provenance.dataset, header.backbone.model)), *(f"{count:,}" for count in counts)
+        )
+    return table
