@@ -32,7 +32,7 @@ def extract_features(
     skip_unreadable: bool = False,
     device: str = "auto",
     precision: str = "auto",
-    batch_size: int = 64,
+    batch_size: int | None = None,
     workers: int | None = None,
 ) -> Path:
     """Encode a dataset's images and class names, as `rapf extract` does, and return the cache's path."""

@@ -85,7 +85,9 @@ def extract(
     ] = False,
     device: Device = "auto",
     precision: Annotated[str, Option(metavar="P", help="auto, float32, bfloat16 or float16.")] = "auto",
-    batch_size: Annotated[int, Option(metavar="N", help="Images encoded at once.")] = 64,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Images encoded at once.  [default: 16 on a CPU, else 128]")
+    ] = None,
     workers: Annotated[
         int | None, Option(metavar="N", help="Processes that decode images.  [default: by the cores]")
     ] = None,
@@ -165,7 +167,7 @@ def run(
     ] = None,
     seed: Annotated[int, Option(metavar="S", help="Seeds training. It never changes a class order.")] = 0,
     preset: Annotated[
-        str | None, Option(metavar="P", help="The authors' settings: cub200, cifar100-b50-inc5 and so on, or none.")
+        str | None, Option(metavar="P", help="none, few-rows, or the authors': cub200, cifar100-b50-inc5 and so on.")
     ] = None,
     settings: Annotated[
         list[str] | None,
@@ -219,7 +221,10 @@ def _announce(path: Path) -> None:
 
 def _show(content: object) -> None:
     """A file or a pipe has no width, so a path or a hash is not folded there."""
-    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000).print(content)
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as captured:
+        console.print(content)
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
 def main() -> None:

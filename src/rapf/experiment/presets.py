@@ -1,7 +1,8 @@
-"""The settings that the authors released for each of the paper's datasets and scenarios."""
+"""Named settings for RAPF: the authors', for the paper's datasets and scenarios, and one for small datasets."""
 
 from dataclasses import dataclass
 
+from rapf.cache.embeddings import Cache
 from rapf.errors import RapfError
 from rapf.terminal import log
 
@@ -28,18 +29,26 @@ USUAL_INCREMENT = {"cifar100": 10, "imagenet100": 10, "imagenet-r": 20, "cub200"
 
 @dataclass(frozen=True)
 class Preset:
-    dataset: str
-    base: int
-    increment: int
+    name: str
     parameters: dict[str, object]
-
-    @property
-    def name(self) -> str:
-        return f"{self.dataset}-b{self.base}-inc{self.increment}"
+    sizes: tuple[int, int] | None = None  # the base and increment that it was made for
 
 
-_ROWS = [Preset(*setting, dict(zip(_COLUMNS, values, strict=True))) for setting, values in _SETTINGS.items()]
-PRESETS = {preset.name: preset for preset in _ROWS}
+_AUTHORS = [
+    Preset(f"{dataset}-b{base}-inc{increment}", dict(zip(_COLUMNS, values, strict=True)), (base, increment))
+    for (dataset, base, increment), values in _SETTINGS.items()
+]
+# A small task takes few steps, and the default bias undoes too much of them. This is the authors' CUB-200 value.
+_FEW_ROWS = Preset("few-rows", {"fusion_bias": 0.8})
+_FEW_ROWS_A_CLASS = 50
+
+PRESETS = {preset.name: preset for preset in (_FEW_ROWS, *_AUTHORS)}
+
+
+def usual_preset(cache: Cache) -> str | None:
+    """Name the preset that a cache gets unasked."""
+    few = len(cache.train.labels) < _FEW_ROWS_A_CLASS * len(cache.train.ids)
+    return cache.provenance.benchmark or (_FEW_ROWS.name if few else None)
 
 
 def find_preset(name: str | None, base: int, increment: int) -> Preset | None:

@@ -10,7 +10,7 @@ from rapf.cache.embeddings import Cache
 from rapf.devices import pick_device
 from rapf.errors import RapfError
 from rapf.experiment.loop import check_scorable, run_scenario
-from rapf.experiment.presets import PRESETS, USUAL_INCREMENT, Preset, find_preset
+from rapf.experiment.presets import PRESETS, USUAL_INCREMENT, Preset, find_preset, usual_preset
 from rapf.experiment.request import Request
 from rapf.experiment.result import Result, Source, Summary
 from rapf.experiment.store import save_result
@@ -28,16 +28,15 @@ def run_request(cache: Cache, request: Request, folder: Path | None) -> Summary:
     for caveat in cache.provenance.caveats.values():
         log.warning("%s", caveat)
 
-    runs, files, warned = [], [], set()
+    runs, files = [], []
     with progress("Learning", len(scenarios) * len(scenarios[0].tasks()), "tasks") as advance:
         for scenario in scenarios:
             runs.append(result := _run_order(cache, request, preset, scenario, advance))
             if folder is not None:
                 files.append(save_result(result, folder))
-            for name, message in result.warnings.items():
-                if name not in warned:
-                    warned.add(name)
-                    log.warning("%s", message)
+    for name in dict.fromkeys(name for run in runs for name in run.warnings):
+        messages = [run.warnings[name] for run in runs if name in run.warnings]
+        log.warning("%s%s", messages[0], f" (In {len(messages)} of {len(runs)} orders.)" if len(runs) > 1 else "")
     return Summary(tuple(runs), tuple(files))
 
 
@@ -54,8 +53,8 @@ def _scenarios(cache: Cache, request: Request) -> list[Scenario]:
     orders = orders or [seeded_order(classes, number) for number in range(request.orders or 1)]
 
     base, increment = request.base, request.increment
-    if (named := PRESETS.get(request.preset or "")) and base is None and increment is None:
-        base, increment = named.base, named.increment
+    if (named := PRESETS.get(request.preset or "")) and named.sizes and base is None and increment is None:
+        base, increment = named.sizes
     usual = USUAL_INCREMENT.get(request.preset or "") or USUAL_INCREMENT.get(cache.provenance.benchmark or "")
     scenarios = [Scenario(*task_sizes(classes, base, increment, usual), order) for order in orders]
     for scenario in scenarios:
@@ -65,7 +64,7 @@ def _scenarios(cache: Cache, request: Request) -> list[Scenario]:
 
 def _preset(cache: Cache, request: Request, scenario: Scenario) -> Preset | None:
     if request.method == "rapf":
-        return find_preset(request.preset or cache.provenance.benchmark, scenario.base, scenario.increment)
+        return find_preset(request.preset or usual_preset(cache), scenario.base, scenario.increment)
     if request.preset not in (None, "none"):
         raise RapfError(f"Presets hold settings for the method rapf, not {request.method}. Leave out --preset.")
     return None

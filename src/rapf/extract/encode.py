@@ -34,13 +34,14 @@ class Hardware:
     workers: int
 
     @classmethod
-    def choose(cls, device: torch.device, precision: str, batch_size: int, workers: int | None) -> "Hardware":
+    def choose(cls, device: torch.device, precision: str, batch_size: int | None, workers: int | None) -> "Hardware":
         """Fill in what was left open: mixed precision on CUDA, and more workers where the encoder is fast."""
         if precision == "auto":
             precision = "float16" if device.type == "cuda" else "float32"
         check_precision(precision, device)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         usual = max(1, cores // 8) if device.type == "cpu" else min(cores, 16)
+        batch_size = batch_size or (16 if device.type == "cpu" else 128)  # large batches slow a CPU down
         return cls(device, precision, batch_size, usual if workers is None else workers)
 
 

@@ -25,7 +25,7 @@ class EncodingRequest:
     precision: str
     skip_unreadable: bool
     device: str
-    batch_size: int
+    batch_size: int | None
     workers: int | None
 
     def __post_init__(self) -> None:
@@ -35,7 +35,7 @@ class EncodingRequest:
                     f"The template '{template}' has no place for the class name. "
                     f"Mark it with {{}}, as in '{DEFAULT_TEMPLATE}'"
                 )
-        if self.batch_size < 1 or (self.workers or 0) < 0:
+        if (self.batch_size is not None and self.batch_size < 1) or (self.workers or 0) < 0:
             raise RapfError(
                 "The batch size or the number of workers is too low. "
                 "Give --batch-size 1 or more, and --workers 0 or more."

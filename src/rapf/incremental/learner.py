@@ -75,7 +75,7 @@ class Learner(ABC):
     def _class_rows(self, task: Embeddings, x: Tensor) -> tuple[Tensor, ...]:
         """Split the task's features `x` by class."""
         by_class = torch.as_tensor(task.labels.argsort(kind="stable"), device=self.device)
-        return x[by_class].split(task.counts().tolist())
+        return torch.split(x[by_class], task.counts().tolist())
 
     def _unit_text(self, task: Embeddings) -> Tensor:
         if task.text is None:

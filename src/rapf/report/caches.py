@@ -1,5 +1,6 @@
 """Caches, described for the terminal."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
@@ -20,7 +21,7 @@ def describe_weights(backbone: Backbone) -> str:
     return f"{backbone.model} ({facts}){text}"
 
 
-def facts_table(facts: list[tuple[str, object]]) -> Table:
+def facts_table(facts: Sequence[tuple[str, object]]) -> Table:
     """Lay out labelled facts, leaving out the empty ones."""
     table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for label, fact in facts:

@@ -30,7 +30,7 @@ def load_image_model(location: str, device: torch.device) -> ImageEncoder:
         model = _trained(transformers.AutoModel, location)
         processor = transformers.AutoImageProcessor.from_pretrained(location)
         two_towers = hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location) if two_towers else None
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(location) if two_towers else None
     name, sha256 = _short(location), weights_hash(model)
     model.eval().to(device)
 
