@@ -76,7 +76,7 @@ def _by_position(names: list[str], ids: tuple[str, ...], path: Path) -> tuple[st
 
 def _check_numbers(rows: list[list[str]], path: Path) -> None:
     """Order files count on the numbering, so a file that numbers the classes another way is refused."""
-    first = int(rows[0][0] == "1")
+    first = 0 if any(row[0] == "0" for row in rows) else 1
     for number, (given, class_id, _) in enumerate(rows, start=first):
         if not given.isdecimal() or int(given) != number:
             raise RapfError(

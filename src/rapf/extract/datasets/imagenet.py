@@ -75,17 +75,16 @@ def _read_imagenet(root: Path, dataset: str, classes: int) -> ImageSet:
         )
     home, folder = (path.resolve() for path in places[0])
     names = _clip_names()
-    present = set(_wnids(folder / "train"))
-    ids = tuple(wnid for wnid in list(names)[:classes] if wnid in present)
-    if len(ids) < classes and (others := sorted(present - set(ids))) and (len(present) <= classes or not ids):
-        raise RapfError(
-            f"{folder} is not the paper's {dataset}, which is the first {classes} of ImageNet's sorted ids: it has "
-            f"{len(ids)} of those, and also {some(others)}. Point --root at the whole of ImageNet, or use these "
-            f"classes as they are with --dataset {folder}."
+    ids, caveats = tuple(_wnids(folder / "train")[:classes]), {}
+    if others := sorted(set(ids) - set(list(names)[:classes])):
+        caveats["classes"] = (
+            f"These are not the classes of the paper's {dataset}, which are the first {classes} of ImageNet's sorted "
+            f"ids: {len(others)} are others ({some(others, 3)}). Accuracies are not comparable with the paper's. "
+            "For its classes, point --root at the whole of ImageNet."
         )
-    test = _validation_items(home, folder, ids)
+    train, test = class_items(folder / "train", ids), _validation_items(home, folder, ids)
     return ImageSet(
-        dataset, ids, tuple(names[wnid] for wnid in ids), class_items(folder / "train", ids), test, "official"
+        dataset, ids, tuple(names.get(wnid, wnid) for wnid in ids), train, test, "official", caveats=caveats
     )
 
 

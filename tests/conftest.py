@@ -1,0 +1,76 @@
+import json
+import logging
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import blobs, image_tree
+from hypothesis import settings
+
+import rapf
+from rapf.cli import main
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "RAPF_CACHE_DIR", "RAPF_RUNS_DIR":
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command line in this process. An exception other than an exit fails the test."""
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["rapf", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code or 0, out=out, err=err)
+
+    yield call
+    logging.getLogger("rapf").handlers.clear()
+
+
+@pytest.fixture
+def make_cache(tmp_path):
+    """Import blobs, with any arrays replaced, or left out if given as None."""
+
+    def make(name="blobs", arrays=None, **changes):
+        arrays = (arrays or blobs()) | changes
+        np.savez(tmp_path / f"{name}.npz", **{key: array for key, array in arrays.items() if array is not None})
+        return rapf.import_features(tmp_path / f"{name}.npz")
+
+    return make
+
+
+@pytest.fixture
+def photos(tmp_path):
+    image_tree(tmp_path / "photos/train", {"ant": 4, "bee": 3, "cat_fish": 4})
+    image_tree(tmp_path / "photos/test", {"ant": 2, "bee": 2, "cat_fish": 1}, seed=1)
+    return tmp_path / "photos"
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    """A folder with a two-layer CLIP, whose weights are random but fixed."""
+    import open_clip
+    import torch
+    from safetensors.torch import save_file
+
+    config = {
+        "embed_dim": 32,
+        "quick_gelu": True,
+        "vision_cfg": {"image_size": 32, "layers": 2, "width": 64, "patch_size": 8},
+        "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 64, "heads": 2, "layers": 2},
+    }
+    folder = tmp_path_factory.mktemp("tiny-clip")
+    torch.manual_seed(0)
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    return folder

@@ -1,0 +1,247 @@
+"""The paper's five datasets, each as a miniature of its real layout."""
+
+import hashlib
+import pickle
+import shutil
+import tarfile
+import threading
+from dataclasses import replace
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import image_tree, labelled, save_image, shared
+from scipy.io import savemat
+from timm.data import ImageNetInfo
+
+import rapf
+from rapf import RapfError
+from rapf.extract.datasets import DatasetRequest, cifar, cub, imagenet, list_images
+from rapf.extract.download import Archive
+from rapf.extract.images import decode
+
+TENCH, GOLDFISH, GOOSE, SWAN = "n01440764", "n01443537", "n01855672", "n01860187"  # ranks 0, 1, 99 and 100
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 3, 32, 32), dtype=np.uint8)
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    """Point every download at a folder served on this machine, and return a way to publish an archive there."""
+    served = tmp_path / "served"
+    served.mkdir()
+    http = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served))
+    threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
+    places = {"cifar100": (cifar, "ARCHIVE"), "cub200": (cub, "ARCHIVE"), "imagenet-r": (imagenet, "R_ARCHIVE")}
+    for module, name in places.values():
+        real: Archive = getattr(module, name)
+        monkeypatch.setattr(module, name, replace(real, url=f"http://127.0.0.1:{http.server_port}/{real.file_name}"))
+
+    def publish(dataset):
+        archive = getattr(*places[dataset])
+        MAKERS[dataset](tmp_path / "upstream")
+        with tarfile.open(served / archive.file_name, "w:gz") as tar:
+            tar.add(tmp_path / "upstream" / archive.folder, archive.folder)
+        md5 = hashlib.md5((served / archive.file_name).read_bytes()).hexdigest()
+        monkeypatch.setattr(*places[dataset], replace(archive, md5=md5))
+        return served / archive.file_name
+
+    yield publish
+    http.shutdown()
+    http.server_close()
+
+
+def listed(dataset, root="data", split_file=None, class_file=None):
+    files = {"split_file": split_file, "class_file": class_file}
+    return list_images(DatasetRequest(dataset=dataset, root=Path(root), test_fraction=0.2, split_seed=0, **files))
+
+
+def make_cifar(root):
+    folder = root / "cifar-100-python"
+    folder.mkdir(parents=True)
+    contents = {
+        "meta": {b"fine_label_names": [b"apple", b"aquarium_fish"], b"coarse_label_names": [b"fish"]},
+        "train": {b"data": PIXELS[:4].reshape(4, -1), b"fine_labels": [1, 0, 0, 1], b"coarse_labels": [0] * 4},
+        "test": {b"data": PIXELS[4:].reshape(2, -1), b"fine_labels": [1, 0], b"coarse_labels": [0] * 2},
+    }
+    for name, content in contents.items():  # the real files name NumPy 1's module
+        (folder / name).write_bytes(pickle.dumps(content, protocol=2).replace(b"numpy._core", b"numpy.core"))
+
+
+def make_cub(root):
+    classes = ["001.Black_footed_Albatross", "002.Laysan_Albatross"]
+    folder = image_tree(root / "CUB_200_2011/images", dict.fromkeys(classes, 3), "jpg").parent
+    tables = {
+        "classes": classes,
+        "images": [f"{name}/{n}.jpg" for name in classes for n in range(3)],
+        "image_class_labels": [1, 1, 1, 2, 2, 2],
+        "train_test_split": [0, 1, 1, 1, 1, 0],
+    }
+    for name, values in tables.items():
+        (folder / f"{name}.txt").write_text("".join(f"{n} {value}\n" for n, value in enumerate(values, start=1)))
+
+
+def make_imagenet_r(root):
+    folder = image_tree(root / "imagenet-r", {GOLDFISH: 5, "n01484850": 5}, "jpg")
+    (folder / "README.txt").write_text(
+        f"ImageNet-R has renditions.\n\n{GOLDFISH} goldfish\nn01484850 great_white_shark\n"
+    )
+
+
+def make_imagenet(root, layout="sorted", wnids=(TENCH, GOLDFISH, GOOSE, SWAN)):
+    home = root / "imagenet"
+    folder = home / "ILSVRC/Data/CLS-LOC" if layout == "kaggle" else home
+    image_tree(folder / "train", dict.fromkeys(wnids, 2), "JPEG")
+    truth = {f"ILSVRC2012_val_{n:08}": wnid for n, wnid in enumerate([GOOSE, SWAN, TENCH, GOLDFISH], start=1)}
+    for n, (image, wnid) in enumerate(truth.items()):
+        save_image(folder / "val" / (wnid if layout == "sorted" else "") / f"{image}.JPEG", seed=n)
+    if layout == "kaggle":
+        lines = ["ImageId,PredictionString", *(f"{image},{wnid} 1 2 3 4 " for image, wnid in reversed(truth.items()))]
+        (home / "LOC_val_solution.csv").write_text("\n".join(lines))
+    elif layout.startswith("devkit"):
+        devkit = home / "ILSVRC2012_devkit_t12"
+        (devkit / "data").mkdir(parents=True)
+        synsets = np.array([(1, SWAN), (2, GOLDFISH), (3, GOOSE), (4, TENCH)], [("ILSVRC2012_ID", "O"), ("WNID", "O")])
+        savemat(devkit / "data/meta.mat", {"synsets": synsets[:, None]})
+        (devkit / "data/ILSVRC2012_validation_ground_truth.txt").write_text("3\n1\n4\n2\n")
+        if layout == "devkit archive":
+            shutil.make_archive(devkit, "gztar", home, devkit.name)
+            shutil.rmtree(devkit)
+
+
+MAKERS = {
+    "cifar100": make_cifar,
+    "cub200": make_cub,
+    "imagenet-r": make_imagenet_r,
+    "imagenet100": partial(make_imagenet, wnids=(TENCH, GOLDFISH, GOOSE)),
+    "imagenet1k": make_imagenet,
+}
+
+
+@pytest.mark.parametrize(
+    ("dataset", "names", "train", "test"),
+    [
+        ("cifar100", ("apple", "aquarium_fish"), [1, 0, 0, 1], [1, 0]),
+        ("cub200", ("Black_footed_Albatross", "Laysan_Albatross"), [0, 0, 1, 1], [0, 1]),
+        ("imagenet-r", ("goldfish", "great_white_shark"), [0] * 4 + [1] * 4, [0, 1]),
+        ("imagenet100", ("tench", "goldfish", "goose"), [0, 0, 1, 1, 2, 2], [0, 1, 2]),
+        ("imagenet1k", ("tench", "goldfish", "goose", "black swan"), [0, 0, 1, 1, 2, 2, 3, 3], [0, 1, 2, 3]),
+    ],
+)
+def test_each_dataset_extracts_and_runs_and_says_that_its_counts_differ(cli, tiny_clip, dataset, names, train, test):
+    MAKERS[dataset](Path("data"))
+    done = cli("extract", "--dataset", dataset, "--model", tiny_clip)
+    cache = rapf.load_cache(dataset=dataset)
+    assert (cache.train.names, cache.train.labels.tolist(), cache.test.labels.tolist()) == (names, train, test)
+    assert cache.provenance.benchmark == dataset
+    counts = f"it has {len(names)} classes, {len(train)} training and {len(test)} test images"
+    assert counts in done.err
+    done = cli("run", "--dataset", dataset, "--increment", 1, "--set", "epochs=1")
+    assert done.code == 0
+    assert counts in done.err
+
+
+@pytest.mark.parametrize("root", ["data", "data/cifar-100-python"])
+def test_cifar_pixels_are_in_planes(root):
+    make_cifar(Path("data"))
+    assert np.array_equal(decode(listed("cifar100", root).test[1], False), PIXELS[5].transpose(1, 2, 0))
+
+
+def test_cifar_as_folders_corrects_the_misspelt_crab():
+    for split in "train", "test":
+        image_tree(Path("data/cifar100", split), {"apple": 1, "cra": 1})
+    assert listed("cifar100").names == ("apple", "crab")
+
+
+def test_a_cifar_pickle_can_build_nothing_but_arrays():
+    make_cifar(Path("data"))
+    Path("data/cifar-100-python/meta").write_bytes(pickle.dumps(Path("x")))
+    with pytest.raises(RapfError, match="asks for pathlib"):
+        listed("cifar100")
+
+
+def test_cub_follows_its_lists():
+    make_cub(Path("data"))
+    assert labelled(listed("cub200"), "test") == {
+        "001.Black_footed_Albatross/0.jpg": "Black_footed_Albatross",
+        "002.Laysan_Albatross/2.jpg": "Laysan_Albatross",
+    }
+
+
+@pytest.mark.parametrize("layout", ["sorted", "devkit", "devkit archive", "kaggle"])
+@pytest.mark.parametrize("root", ["data", "data/imagenet"])
+def test_imagenet_validation_labels_are_the_same_in_every_layout(layout, root):
+    make_imagenet(Path("data"), layout)
+    found = {Path(key).stem[-1]: name for key, name in labelled(listed("imagenet1k", root), "test").items()}
+    assert found == {"1": "goose", "2": "black swan", "3": "tench", "4": "goldfish"}
+
+
+def test_imagenet_without_validation_labels_is_refused():
+    make_imagenet(Path("data"), "flat")
+    with pytest.raises(RapfError, match="labels are missing"):
+        listed("imagenet1k")
+
+
+def make_classes(wnids):
+    for wnid in wnids:
+        for split in "train", "val":
+            Path("data", split, wnid).mkdir(parents=True)
+            Path("data", split, wnid, "0.JPEG").touch()
+
+
+def test_imagenet100_is_the_first_hundred_ids():
+    make_classes(ImageNetInfo().label_names()[:103])
+    images = listed("imagenet100")
+    assert (len(images.train), len(images.test), images.ids[0], images.ids[-1]) == (100, 100, TENCH, GOOSE)
+    assert images.caveats.keys() == {"counts"}
+    assert listed("imagenet100", class_file=shared("official/imagenet100_classes.txt")).names == images.names
+
+
+def test_another_imagenet100_is_said_to_be_another():
+    make_classes(ImageNetInfo().label_names()[::10])
+    assert "90 are others" in listed("imagenet100").caveats["classes"]
+
+
+def test_imagenet_r_is_the_papers_only_with_the_authors_split_and_names():
+    split_file, class_file = shared("official/imgr_train_test_split.txt"), shared("official/imagenet_R_classes.txt")
+    for line in split_file.read_text().splitlines():
+        if "/" in line:
+            Path("data/imagenet-r", line).parent.mkdir(parents=True, exist_ok=True)
+            Path("data/imagenet-r", line).touch()
+    images = listed("imagenet-r", split_file=split_file, class_file=class_file)
+    assert (len(images.train), len(images.test), images.names[2], images.caveats) == (24_000, 6_000, "hammerhead", {})
+    assert {"split", "names"} <= listed("imagenet-r").caveats.keys()
+
+
+def test_a_named_dataset_stops_at_an_unreadable_image_unless_told_to_skip(tiny_clip):
+    make_cub(Path("data"))
+    Path("data/CUB_200_2011/images/001.Black_footed_Albatross/1.jpg").unlink()
+    with pytest.raises(RapfError, match=r"Albatross/1\.jpg.*--skip-unreadable"):
+        rapf.extract_features("cub200", model=tiny_clip)
+    cache = rapf.load_cache(rapf.extract_features("cub200", model=tiny_clip, skip_unreadable=True))
+    assert cache.train.labels.tolist() == [0, 1, 1]
+    assert "unreadable" in cache.provenance.caveats
+
+
+@pytest.mark.parametrize(("dataset", "images"), [("cifar100", 4), ("cub200", 4), ("imagenet-r", 8)])
+def test_a_dataset_is_downloaded_once(server, dataset, images):
+    published = server(dataset)
+    assert len(listed(dataset).train) == images
+    published.unlink()
+    assert len(listed(dataset).train) == images
+
+
+def test_a_download_with_the_wrong_checksum_is_not_kept(server):
+    published = server("cub200")
+    published.write_bytes(published.read_bytes()[:-1])
+    with pytest.raises(RapfError, match="published MD5"):
+        listed("cub200")
+    assert not list(Path("data").iterdir())
+
+
+def test_a_failed_download_says_where_to_put_the_file_and_that_works(server):
+    with pytest.raises(RapfError, match=r"404.*put CUB_200_2011\.tgz in data"):
+        listed("cub200")
+    server("cub200").rename("data/CUB_200_2011.tgz")
+    assert len(listed("cub200").test) == 2

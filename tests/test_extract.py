@@ -1,0 +1,184 @@
+"""The pipeline, on a tiny CLIP."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import pytest
+import torch
+from helpers import image_tree, save_image
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from torch.nn.functional import cosine_similarity, normalize
+
+import rapf
+from rapf import RapfError
+from rapf.devices import has_bfloat16
+from rapf.extract import encode, pipeline
+
+
+@pytest.fixture
+def extract(photos, tiny_clip):
+    return lambda **options: rapf.load_cache(
+        rapf.extract_features(photos, **{"model": tiny_clip, "device": "cpu"} | options)
+    )
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The number of images given to the encoder by each extraction."""
+    counts = []
+
+    def counting(items, *rest, **options):
+        counts.append(len(items))
+        return encode.encode_images(items, *rest, **options)
+
+    monkeypatch.setattr(pipeline, "encode_images", counting)
+    return counts
+
+
+@pytest.fixture(scope="module")
+def own(tiny_clip):
+    """open_clip's own outputs for files, and for prompts."""
+    model, transform = open_clip.create_model_from_pretrained(f"local-dir:{tiny_clip}")
+    model.eval().requires_grad_(False)
+    return (
+        lambda paths: model.encode_image(torch.stack([transform(Image.open(path)) for path in paths])),
+        lambda prompts: model.encode_text(open_clip.tokenize(prompts), normalize=True),
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_cached_features_equal_open_clips_own(extract, photos, own, workers):
+    for mode in "P", "RGBA", "L":
+        save_image(photos / f"train/bee/{mode}.png", mode=mode)
+    save_image(photos / "train/bee/CMYK.jpg", mode="CMYK")
+    cache = extract(workers=workers, batch_size=4)
+    for name, split in ("train", cache.train), ("test", cache.test):
+        paths = sorted((photos / name).glob("*/*"))
+        assert np.allclose(split.features, own[0](paths), atol=1e-5)
+        assert [split.names[label] for label in split.labels] == [path.parent.name for path in paths]
+    assert np.allclose(
+        cache.train.text, own[1]([f"a good photo of a {name}." for name in ("ant", "bee", "cat_fish")]), atol=1e-6
+    )
+    assert (cache.train.backbone.aligned, cache.train.backbone.activation) == (True, "QuickGELU")
+    assert list(Path("cache").iterdir()) == [cache.path]
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "recorded"), [("cpu", "bfloat16", "bfloat16"), ("cuda", "auto", "float16")]
+)
+def test_mixed_precision_is_close_and_recorded(extract, device, precision, recorded):
+    if not (torch.cuda.is_available() if device == "cuda" else has_bfloat16(torch.device("cpu"))):
+        pytest.skip(f"there is no {device} with {recorded}")
+    exact, mixed = extract().train, extract(device=device, precision=precision).train
+    assert (mixed.backbone.precision, mixed.features.dtype) == (recorded, np.float16)
+    assert cosine_similarity(torch.tensor(exact.features), torch.tensor(mixed.features).float()).min() > 0.999
+
+
+def test_the_same_request_does_no_work(extract, monkeypatch):
+    path = extract().path
+    written = path.stat().st_mtime_ns
+    monkeypatch.delattr(pipeline, "load_encoders")
+    assert extract().path == path
+    assert path.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("out", [None, "mine.h5"])
+def test_new_templates_encode_only_text_and_are_averaged(extract, own, encoded, out):
+    first, second = extract(out=out), extract(out=out, templates=["a {}", "{} {x} or {}"])
+    assert encoded == [16]
+    assert np.array_equal(first.train.features, second.train.features)
+    assert np.allclose(
+        second.train.text[1], normalize(own[1](["a bee", "bee {x} or bee"]).mean(dim=0), dim=0), atol=1e-6
+    )
+    assert (first.path == second.path) == (out is not None)
+
+
+def test_a_changed_image_is_never_answered_with_old_features(extract, photos, own):
+    extract(out="mine.h5")
+    changed = save_image(photos / "train/ant/0.png", seed=99)
+    assert np.allclose(extract(out="mine.h5").train.features[:1], own[0]([changed]), atol=1e-5)
+
+
+def test_changed_weights_are_never_answered_with_old_features(extract, tiny_clip):
+    weights = Path(shutil.copytree(tiny_clip, "model"), "open_clip_model.safetensors")
+    before = extract(model="model", out="mine.h5")
+    state = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    save_file(state | {"visual.proj": 2 * state["visual.proj"]}, weights)
+    assert np.allclose(extract(model="model", out="mine.h5").train.features, 2 * before.train.features, atol=1e-5)
+
+
+def test_a_damaged_cache_is_made_again(extract):
+    first = extract()
+    first.path.write_bytes(first.path.read_bytes()[:3000])
+    assert extract().sha256 == first.sha256
+
+
+def test_unreadable_images_are_named_and_shift_no_label(extract, photos, caplog):
+    clean = extract()
+    for name in "00", "01", "02":  # a whole batch of them
+        (photos / f"train/ant/{name}.png").write_text("not an image")
+    cut = save_image(photos / "test/bee/0cut.jpg", size=(200, 200))
+    cut.write_bytes(cut.read_bytes()[:5000])
+    cache = extract(batch_size=2)
+    for found, expected in (cache.train, clean.train), (cache.test, clean.test):
+        assert np.allclose(found.features, expected.features, atol=1e-5)
+        assert np.array_equal(found.labels, expected.labels)
+    assert len(cache.provenance.unreadable) == 4
+    assert str(cut) in cache.provenance.unreadable[-1]
+    assert str(cut) in caplog.text
+
+
+def test_a_class_with_no_readable_image_is_refused(extract, photos):
+    for path in (photos / "train/bee").iterdir():
+        path.write_bytes(b"")
+    with pytest.raises(RapfError, match="No training image of bee"):
+        extract()
+
+
+def test_an_unsplit_folder_with_a_class_of_one_image_runs(tiny_clip, caplog):
+    cache = rapf.load_cache(
+        rapf.extract_features(image_tree(Path("set"), {"a": 5, "b": 1, "c": 5, "d": 5}), model=tiny_clip)
+    )
+    assert (cache.train.counts().tolist(), cache.test.counts().tolist()) == ([4, 1, 4, 4], [1, 0, 1, 1])
+    assert "no test images" in caplog.text
+    assert len(rapf.run(cache, epochs=1).runs[0].predictions) == 3
+
+
+KILLED_AFTER_THREE_SHARDS = """
+import os, signal, sys
+import rapf
+from rapf.extract import encode, shards
+
+encode._SECONDS_A_SHARD = -1
+append = shards.Shards.append
+
+def append_or_die(self, shard):
+    if len(self.faults) == 12:
+        os.kill(os.getpid(), signal.SIGKILL)
+    append(self, shard)
+
+shards.Shards.append = append_or_die
+rapf.extract_features(sys.argv[1], model=sys.argv[2], batch_size=4, workers=0, device="cpu")
+"""
+
+
+def test_a_killed_extraction_resumes_to_the_same_cache(extract, photos, tiny_clip, encoded):
+    killed = subprocess.run([sys.executable, "-c", KILLED_AFTER_THREE_SHARDS, photos, tiny_clip])
+    assert killed.returncode == -signal.SIGKILL
+    assert not list(Path("cache").glob("*.h5"))
+    shutil.copytree("cache", "damaged")
+    second = sorted(Path("damaged").glob(".partial-*/*.npz"))[1]
+    content = bytearray(second.read_bytes())
+    content[300] ^= 1
+    second.write_bytes(content)
+
+    caches = [extract(batch_size=4, cache_dir=folder) for folder in ("cache", "damaged", "unbroken")]
+    assert encoded == [4, 12, 16]
+    assert len({cache.sha256 for cache in caches}) == 1
+    assert list(Path("cache").iterdir()) == [caches[0].path]

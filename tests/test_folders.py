@@ -1,0 +1,151 @@
+"""Users' folders, and the files that split them and name their classes."""
+
+import unicodedata
+
+import numpy as np
+import pytest
+from helpers import image_tree, labelled, save_image, shared
+from PIL import Image
+
+from rapf import RapfError
+from rapf.extract.class_file import read_class_names
+from rapf.extract.folders import read_folder
+from rapf.extract.images import Item, decode
+from rapf.extract.splits import file_split, seeded_split
+
+
+def keys(items):
+    return [item.key for item in items]
+
+
+def test_clutter_is_passed_over_and_every_image_is_found(tmp_path, caplog):
+    folder = tmp_path / "set"
+    for name in "b/1.JPG", "b/more/2.webp", "train/x y.tiff", unicodedata.normalize("NFD", "é/1.png"):
+        save_image(folder / name)
+    for name in "b/._1.png", "__MACOSX/b/1.png", "b/.ipynb_checkpoints/1.png", "loose.png":
+        save_image(folder / name)
+    (folder / "b/Thumbs.db").touch()
+    (folder / "a-empty").mkdir()
+    (folder / "b/more/loop").symlink_to(folder / "b")
+    (folder / "b/up").symlink_to(folder)
+    (folder / "c").symlink_to(image_tree(tmp_path / "elsewhere", {"c": 1}) / "c")
+    images = read_folder(folder)
+    assert images.ids == ("b", "c", "train", "é")
+    assert labelled(images, "train") == {
+        "b/1.JPG": "b",
+        "b/more/2.webp": "b",
+        "c/0.png": "c",
+        "train/x y.tiff": "train",
+        "é/1.png": "é",
+    }
+    assert "a-empty" in caplog.text
+    assert "loose.png" in caplog.text
+
+
+@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("train", "val"), ("Train", "Valid")])
+def test_a_class_missing_from_the_test_folder_shifts_no_label(tmp_path, train, test):
+    image_tree(tmp_path / train, {"a": 1, "b": 1, "c": 1})
+    image_tree(tmp_path / test, {"a": 1, "c": 1})
+    assert labelled(read_folder(tmp_path), "test") == {"a/0.png": "a", "c/0.png": "c"}
+
+
+def test_a_class_missing_from_the_training_folder_is_named(photos):
+    image_tree(photos / "test", {"dog": 1})
+    with pytest.raises(RapfError, match=r"but none in .*: dog"):
+        read_folder(photos)
+
+
+def test_the_split_is_seeded_stratified_and_disjoint(tmp_path):
+    whole = read_folder(image_tree(tmp_path, {"a": 20, "b": 10, "c": 2, "d": 1}))
+    first, again, other = (seeded_split(whole, 0.2, seed) for seed in (0, 0, 1))
+    assert keys(first.test) == keys(again.test) != keys(other.test)
+    assert np.bincount([item.label for item in first.test], minlength=4).tolist() == [4, 2, 1, 0]
+    assert sorted(keys(first.train + first.test)) == sorted(keys(whole.train))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_split_file_as_windows_saves_it(tmp_path, encoding):
+    whole = read_folder(image_tree(tmp_path / "set", {"a": 2, "é": 2}))
+    text = "train\r\né\\1.png\r\na/0.png \r\n\r\ntest\r\na/1.png\r\na/stray.py\r\né/0.png"
+    (tmp_path / "split.txt").write_bytes(text.encode(encoding))
+    images = file_split(whole, tmp_path / "split.txt")
+    assert (keys(images.train), keys(images.test)) == (["a/0.png", "é/1.png"], ["a/1.png", "é/0.png"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train\na/0.png\ntest\na/0.png", "a/0.png more than once"),
+        ("train\na/0.png\ntest\na/9.png", "lacks: a/9.png"),
+        ("a/0.png", "under no heading"),
+        ("train\na/0.png", "both training and test"),
+    ],
+)
+def test_a_bad_split_file_names_the_fault(tmp_path, text, message):
+    (tmp_path / "split.txt").write_text(text)
+    with pytest.raises(RapfError, match=message):
+        file_split(read_folder(image_tree(tmp_path / "set", {"a": 2, "b": 2})), tmp_path / "split.txt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0\tn1\tcafé au lait\n1\tn2\ttea, black\n2\tn3\t7 up\n",
+        "1\tcafé au lait\r\n2\ttea, black\r\n3\t7 up\r\n\r\n",
+        "n3\t7 up\nn1\tcafé au lait\nn2\ttea, black",
+        "2 7 up\n0 café au lait\n1 tea, black",
+        "n1 café au lait\nn2 tea, black\nn3 7 up",
+        'number,id,name\n0,n1,café au lait\n1,n2,"tea, black"\n2,n3,7 up\n,,\n',
+        "1;café au lait\n2;tea, black\n3;7 up",
+        "café au lait\ntea, black\n7 up\n",
+    ],
+)
+def test_class_files_as_people_save_them(tmp_path, text, encoding):
+    (tmp_path / "classes").write_bytes(text.encode(encoding))
+    assert read_class_names(tmp_path / "classes", ("n1", "n2", "n3")) == ("café au lait", "tea, black", "7 up")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("n1\ta\nn1\tb", "repeats class n1 and lacks class n2"),
+        ("n1\ta\nn2\tb\nn9\tc", "unknown class n9"),
+        ("0\tn2\ta\n1\tn1\tb", "gives n1 the number 1"),
+        ("a\nb\nc", "names 3 classes, but the dataset has 2"),
+        ("n2\nn1", "in another order"),
+        ("", "is empty"),
+    ],
+)
+def test_a_bad_class_file_names_the_fault(tmp_path, text, message):
+    (tmp_path / "classes").write_text(text)
+    with pytest.raises(RapfError, match=message):
+        read_class_names(tmp_path / "classes", ("n1", "n2"))
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("cub200", ("Black_footed_Albatross", "Common_Yellowthroat")),
+        ("imagenet100", ("tench", "goose")),
+        ("imagenet_R", ("goldfish", "acorn")),
+    ],
+)
+def test_the_authors_class_files(name, ends):
+    path = shared(f"official/{name}_classes.txt")
+    rows = [line.split("\t") for line in path.read_text().splitlines()]
+    names = read_class_names(path, tuple(row[1] if len(row) == 3 else f"{row[0]:0>3}.{row[1]}" for row in rows))
+    assert (names[0], names[-1]) == ends
+
+
+def test_sixteen_bit_grey_keeps_its_shades(tmp_path):
+    shades = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    Image.fromarray(shades * 257).save(tmp_path / "x.png")
+    assert np.array_equal(decode(Item("x", 0, str(tmp_path / "x.png")), True).convert("L"), shades)
+
+
+def test_exif_rotation_is_applied_only_when_asked(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    item = Item("x", 0, str(save_image(tmp_path / "x.jpg", size=(40, 20), exif=exif)))
+    assert (decode(item, True).size, decode(item, False).size) == ((20, 40), (40, 20))
