@@ -191,3 +191,10 @@ def test_a_wheel_runs_in_an_empty_folder_with_the_hub_off(tmp_path):
     assert Path(printed["cache"]["path"]).with_name("NOTICE.txt").is_file()
     assert len(printed["runs"]) == 3
     assert printed["last"]["mean"] > 60
+
+
+def test_a_terminal_without_unicode_still_gets_its_table(make_cache):
+    path = make_cache(names=np.array(list("猫bcdef")))
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run([sys.executable, "-m", "rapf", "info", path], env=ascii_only, capture_output=True, check=True)
+    assert rb"6: \u732b, b" in done.stdout

@@ -182,3 +182,13 @@ def test_a_killed_extraction_resumes_to_the_same_cache(extract, photos, tiny_cli
     assert encoded == [4, 12, 16]
     assert len({cache.sha256 for cache in caches}) == 1
     assert list(Path("cache").iterdir()) == [caches[0].path]
+
+
+def test_class_names_that_are_codes_get_a_warning_that_a_class_file_ends(tiny_clip, caplog):
+    folder = image_tree(Path("set"), {"n01440764": 2, "n01443537": 2})
+    Path("names.txt").write_text("n01443537 goldfish\nn01440764 tench")
+    named = rapf.load_cache(rapf.extract_features(folder, model=tiny_clip, class_file="names.txt"))
+    assert named.train.names == ("tench", "goldfish")
+    assert "are codes" not in caplog.text
+    rapf.extract_features(folder, model=tiny_clip)
+    assert "are codes" in caplog.text

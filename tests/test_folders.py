@@ -97,6 +97,7 @@ def test_a_bad_split_file_names_the_fault(tmp_path, text, message):
         "2 7 up\n0 café au lait\n1 tea, black",
         "n1 café au lait\nn2 tea, black\nn3 7 up",
         'number,id,name\n0,n1,café au lait\n1,n2,"tea, black"\n2,n3,7 up\n,,\n',
+        '0.0\t"café\nau lait"\n1.0\ttea, black\n2.0\t7 up',
         "1;café au lait\n2;tea, black\n3;7 up",
         "café au lait\ntea, black\n7 up\n",
     ],

@@ -1,5 +1,6 @@
 """The command line: parse, make one library call, print."""
 
+import io
 import json
 import logging
 import os
@@ -233,6 +234,8 @@ def main() -> None:
     log.handlers[:] = [StderrHandler()]
     log.setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class name may lie outside the locale's characters
     try:
         app(prog_name="rapf")
     except RapfError as error:

@@ -14,7 +14,8 @@ _REMEDY = "Give one line a class: `number<tab>name`, `number<tab>folder<tab>name
 
 def read_class_names(path: Path, ids: tuple[str, ...]) -> tuple[str, ...]:
     """Return a name for each id. Lines are matched by folder name, else by number (from 0 or 1), else by position."""
-    lines = [canonical(line.strip()) for line in read_text(path, "class file").splitlines()]
+    text = re.sub(r"^(\d+)\.0+(?=[\t,;])", r"\1", read_text(path, "class file"), flags=re.MULTILINE)  # 7.0 is 7
+    lines = [canonical(line.strip()) for line in text.splitlines()]
     rows = _columns([line for line in lines if line.strip(",;") and not line.startswith("#")], ids)
     if not rows:
         raise RapfError(f"The class file {path} is empty. {_REMEDY}")
@@ -53,7 +54,8 @@ def _columns(lines: list[str], ids: tuple[str, ...]) -> list[list[str]]:
         return cell.isdecimal() or cell in known
 
     for delimiter in "\t", ",", ";", " ":
-        rows = [[cell.strip() for cell in row if cell.strip()] for row in csv.reader(lines, delimiter=delimiter)]
+        table = csv.reader((f"{line} " for line in lines), delimiter=delimiter)  # a quoted line break is a space
+        rows = [[cell.strip() for cell in row if cell.strip()] for row in table]
         keyed = [len(row) > 1 and is_key(row[0]) for row in rows]
         if delimiter == "\t" and any(len(row) > 1 for row in rows):
             return rows[keyed.index(True) if any(keyed) else 0 :]  # from below any title or heading

@@ -1,5 +1,6 @@
 """The table of datasets, and the steps from a dataset's name to its split, named images."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -104,5 +105,11 @@ def _check_classes(images: ImageSet) -> None:
         raise RapfError(f"These classes have no training images: {some(untrained)}. Add some, or remove the classes.")
     if not images.test:
         raise RapfError("No image is left to test on. Give some class two images or more, or add a test folder.")
+    if all(re.fullmatch(r"n?\d+", name) for name in images.names):
+        log.warning(
+            "The class names are codes (%s), so their prompts say nothing about the classes. "
+            "Give real names with --class-file.",
+            some(images.names, 3),
+        )
     if untested := without({item.label for item in images.test}):
         log.warning("These classes have no test images, so no accuracy will count them: %s.", some(untested))
