@@ -8,6 +8,8 @@ from typing import Any
 
 from rapf.cache.embeddings import Backbone
 
+DISTANCE_BINS = 100  # equal bins from 0 to 2, the range of distances between unit vectors
+
 
 @dataclass(frozen=True)
 class Source:
@@ -17,6 +19,31 @@ class Source:
     sha256: str
     dataset: str
     backbone: Backbone
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Scores on training rows that were held out, and so not trained on."""
+
+    fraction: float
+    rows: list[int]  # [task]
+    correct: list[list[int]]  # [t][s], as for test rows
+
+    @property
+    def accuracy(self) -> list[float]:
+        return _accuracy(self.correct, self.rows)
+
+    @property
+    def avg(self) -> float:
+        return statistics.fmean(self.accuracy)
+
+    @property
+    def last(self) -> float:
+        return self.accuracy[-1]
+
+
+def _accuracy(correct: list[list[int]], rows: list[int]) -> list[float]:
+    return [100 * sum(right) / sum(rows[: len(right)]) for right in correct]
 
 
 @dataclass(frozen=True)
@@ -42,11 +69,18 @@ class Result:
     names: tuple[str, ...] = field(repr=False)  # [class], in the cache's numbering, as are the next two
     labels: list[int] = field(repr=False)  # [test row]
     predictions: list[int] = field(repr=False)  # [test row], after the last task
+    label_noise: float = 0.0  # the share of training labels that were made wrong
+    validation: Validation | None = field(default=None, repr=False)  # None if every training row was trained on
+    trained_weights: int | None = None
+    keeps_rows: bool = False  # the method stores exemplars
+    caveat: str | None = None  # how the method differs from the published one
+    neighbours: list[tuple[int, int, float]] = field(default_factory=list, repr=False)  # (old, new, text distance)
+    text_distances: list[int] = field(default_factory=list, repr=False)  # all (old, new) pairs, in DISTANCE_BINS
 
     @property
     def accuracy(self) -> list[float]:
         """A_t: after each task, the share of test rows of all classes so far that were right."""
-        return [100 * sum(right) / sum(self.test_rows[: len(right)]) for right in self.correct]
+        return _accuracy(self.correct, self.test_rows)
 
     @property
     def avg(self) -> float:

@@ -1,6 +1,7 @@
 """What every method has in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Embeddings, Floats
-from rapf.errors import RapfError
+from rapf.errors import RapfError, some
 
 _ROWS_AT_ONCE = 8192
 
@@ -19,10 +20,14 @@ _ROWS_AT_ONCE = 8192
 class Learner(ABC):
     """A classifier that is given classes a task at a time.
 
-    A method's fields are its whole configuration. Classes are numbered in the order in which they arrived.
+    A method's fields are its whole configuration, and its public tensors are all that it has learned.
+    Classes are numbered in the order in which they arrived.
     """
 
     version: ClassVar[int] = 1  # raise it when the same parameters come to give other results
+    merges: ClassVar[bool] = False  # a task may bring more rows of a class that is known
+    keeps_rows: ClassVar[bool] = False  # it stores features of single images
+    logit_scale: ClassVar[float] = 1.0  # turns scores into logits
 
     seed: int = 0
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
@@ -41,8 +46,14 @@ class Learner(ABC):
     @torch.inference_mode()
     def learn(self, task: Embeddings) -> None:
         """Add the task's classes."""
+        known = set(self.ids)
+        if not self.merges and (again := [class_id for class_id in task.ids if class_id in known]):
+            raise RapfError(
+                f"This method cannot add rows to the classes that it knows: {some(again)}. "
+                "Leave those classes out, or use a method that can, such as gda."
+            )
         self.history.append(self._learn(task))
-        self.ids += task.ids
+        self.ids += [class_id for class_id in task.ids if class_id not in known]
 
     @torch.inference_mode()
     def scores(self, features: Floats | Tensor) -> Tensor:
@@ -53,6 +64,23 @@ class Learner(ABC):
         """Return each row's class."""
         starts = range(0, len(features), _ROWS_AT_ONCE)
         return torch.cat([self.scores(features[start : start + _ROWS_AT_ONCE]).argmax(dim=1) for start in starts])
+
+    def state(self) -> dict[str, Tensor]:
+        """Return what has been learned. With `ids` and `history`, it is enough to go on from."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor) and name[0] != "_"}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Take up the `state` of a learner with the same fields."""
+        for name in self.state():
+            setattr(self, name, state[name].to(self.device))
+
+    def trained_weights(self) -> int:
+        """Return how many numbers were fitted by optimising a loss. Class statistics do not count."""
+        return 0
+
+    def caveat(self) -> str | None:
+        """Say how this differs from the published method of its name, or from a fair incremental one."""
+        return None
 
     def warnings(self) -> dict[str, str]:
         """Return reasons to doubt what has been learned so far, each under a short name."""
@@ -71,6 +99,11 @@ class Learner(ABC):
 
     def _tensor(self, array: Floats | Tensor) -> Tensor:
         return torch.as_tensor(array, device=self.device).float()
+
+    def _places(self, task: Embeddings) -> Tensor:
+        """Return the number of each of the task's classes. Those that are new follow the known ones."""
+        numbers = {class_id: number for number, class_id in enumerate(dict.fromkeys([*self.ids, *task.ids]))}
+        return torch.tensor([numbers[class_id] for class_id in task.ids], device=self.device)
 
     def _class_rows(self, task: Embeddings, x: Tensor) -> tuple[Tensor, ...]:
         """Split the task's features `x` by class."""

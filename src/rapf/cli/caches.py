@@ -1,0 +1,117 @@
+"""The commands that make caches and describe them."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rapf import api
+from rapf.cache.catalog import cache_folder, find_cache, list_caches
+from rapf.cli.common import CacheDir, Device, show
+from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE
+from rapf.files import user_path
+from rapf.report.caches import cache_table, catalog_table
+from rapf.terminal import log
+
+Out = Annotated[
+    Path | None, Option(metavar="FILE", help="Where to write the cache.  [default: in the folder of caches]")
+]
+
+
+def extract(
+    dataset: Annotated[
+        str,
+        Option(
+            metavar="NAME|FOLDER",
+            help="cifar100, imagenet100, imagenet1k, imagenet-r, cub200, or a folder of class folders.",
+        ),
+    ],
+    root: Annotated[Path, Option(metavar="DIR", help="Where a named dataset lies, or is downloaded to.")] = Path(
+        "data"
+    ),
+    model: Annotated[
+        str, Option(metavar="M", help="An open_clip ARCHITECTURE[:TAG], timm/NAME, a Hugging Face model, or a folder.")
+    ] = DEFAULT_MODEL,
+    weights: Annotated[Path | None, Option(metavar="PATH", help="The model's weights, in place of a download.")] = None,
+    text_model: Annotated[
+        str | None, Option(metavar="M", help="Encodes class names when --model has no text tower.")
+    ] = None,
+    template: Annotated[
+        list[str] | None,
+        Option(metavar="T", help=f"A prompt; repeat to average several.  [default: {DEFAULT_TEMPLATE}]"),
+    ] = None,
+    out: Out = None,
+    cache_dir: CacheDir = None,
+    split_file: Annotated[Path | None, Option(metavar="FILE", help="Lists the training and the test images.")] = None,
+    class_file: Annotated[Path | None, Option(metavar="FILE", help="Gives each class its name for the prompt.")] = None,
+    test_fraction: Annotated[
+        float, Option(metavar="F", help="The share of each class to test on, if there is no split.")
+    ] = 0.2,
+    split_seed: Annotated[int, Option(metavar="S", help="Seeds that split.")] = 0,
+    skip_unreadable: Annotated[
+        bool, Option("--skip-unreadable", help="Go on without a named dataset's unreadable images.")
+    ] = False,
+    device: Device = "auto",
+    precision: Annotated[str, Option(metavar="P", help="auto, float32, bfloat16 or float16.")] = "auto",
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Images encoded at once.  [default: 16 on a CPU, else 128]")
+    ] = None,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="Processes that decode images.  [default: by the cores]")
+    ] = None,
+) -> None:
+    """Encode a dataset's images and class names into a cache."""
+    path = api.extract_features(
+        dataset,
+        root=root,
+        model=model,
+        weights=weights,
+        text_model=text_model,
+        templates=template or (),
+        out=out,
+        cache_dir=cache_dir,
+        split_file=split_file,
+        class_file=class_file,
+        test_fraction=test_fraction,
+        split_seed=split_seed,
+        skip_unreadable=skip_unreadable,
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        workers=workers,
+    )
+    _announce(path)
+
+
+def import_(
+    file: Annotated[Path, Argument(help="An .npz file with train_x, train_y, test_x, test_y, text and names.")],
+    out: Out = None,
+    cache_dir: CacheDir = None,
+    aligned: Annotated[
+        bool | None, Option(help="Whether image and text features share a space.  [default: measured]")
+    ] = None,
+) -> None:
+    """Make a cache from embeddings computed elsewhere."""
+    _announce(api.import_features(file, out=out, cache_dir=cache_dir, aligned=aligned))
+
+
+def info(
+    cache: Annotated[str | None, Argument(help="A cache file, or the name of a dataset that has one.")] = None,
+    cache_dir: CacheDir = None,
+) -> None:
+    """List the caches, or describe and verify one."""
+    folder = cache_folder(cache_dir)
+    if cache is not None:
+        path = user_path(cache)
+        is_name = not path.is_file() and path.name == cache and path.suffix not in (".h5", ".hdf5")
+        show(cache_table(api.load_cache(find_cache(folder, cache) if is_name else path)))
+    elif paths := list_caches(folder):
+        show(catalog_table(paths))
+    else:
+        log.info("There are no caches in %s, so `rapf run` uses the bundled sample. `rapf extract` makes one.", folder)
+
+
+def _announce(path: Path) -> None:
+    print(path)
+    log.info("Next: rapf run --cache %s", shlex.quote(str(path)))

@@ -1,0 +1,38 @@
+"""Options and output that several commands share."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from typer import Option
+
+from rapf.errors import RapfError
+
+CacheDir = Annotated[
+    Path | None, Option(metavar="DIR", help="The folder of caches.  [default: $RAPF_CACHE_DIR, or cache]")
+]
+Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")]
+RunsDir = Annotated[
+    Path | None, Option(metavar="DIR", help="The folder of results.  [default: $RAPF_RUNS_DIR, or runs]")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
+
+
+def show(content: object) -> None:
+    """Print to standard output. A file or a pipe has no width, so a path or a hash is not folded there."""
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as captured:
+        console.print(content)
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+
+
+def parse_settings(settings: list[str]) -> dict[str, str]:
+    parameters: dict[str, str] = {}
+    for setting in settings:
+        name, equals, value = (part.strip() for part in setting.partition("="))
+        if not equals:
+            raise RapfError(f"--set {setting} gives no value. Write --set NAME=VALUE, such as --set fusion_bias=0.8.")
+        if parameters.setdefault(name.replace("-", "_"), value) != value:
+            raise RapfError(f"{name} is given two values. Keep one.")
+    return parameters
