@@ -6,38 +6,24 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, shared, splits
+from helpers import blobs, shared
 
 import rapf
 from rapf import RapfError
-from rapf.experiment.loop import run_scenario
 from rapf.incremental.learner import Learner
 from rapf.incremental.methods import METHODS
-from rapf.incremental.scenario import Scenario, seeded_order
-
-
-class Spy(Learner):
-    def __post_init__(self):
-        super().__post_init__()
-        self.tasks, self.scored = [], []
-
-    def _learn(self, task):
-        self.tasks.append(task)
-        return {}
-
-    def _scores(self, x):
-        self.scored.append(x.numpy())
-        return torch.zeros(len(x), len(self.ids))
+from rapf.incremental.scenario import seeded_order
 
 
 def rows(x):
     return sorted(map(tuple, x))
 
 
-def test_a_learner_sees_no_old_rows_and_no_future_names():
-    (train, test), spy = splits(), Spy()
-    run_scenario(spy, train, test, Scenario(4, 1, (5, 0, 3, 1, 4, 2)), lambda _: None)
-    seen = []
+def test_a_learner_sees_no_old_rows_and_no_future_names(make_cache, spies, tmp_path):
+    cache = rapf.load_cache(make_cache())
+    (tmp_path / "order").write_text("5 0 3 1 4 2")
+    rapf.run(cache, method="spy", base=4, increment=1, order_files="order")
+    train, test, spy, seen = cache.train, cache.test, spies[-1], []
     for task, scored, classes in zip(spy.tasks, spy.scored, [[5, 0, 3, 1], [4], [2]], strict=True):
         seen += classes
         assert task.names == tuple(f"class {c}" for c in classes)

@@ -57,7 +57,7 @@ def test_cached_features_equal_open_clips_own(extract, photos, own, workers):
     for mode in "P", "RGBA", "L":
         save_image(photos / f"train/bee/{mode}.png", mode=mode)
     save_image(photos / "train/bee/CMYK.jpg", mode="CMYK")
-    cache = extract(workers=workers, batch_size=4)
+    cache = extract(decoders=workers, batch_size=4)
     for name, split in ("train", cache.train), ("test", cache.test):
         paths = sorted((photos / name).glob("*/*"))
         assert np.allclose(split.features, own[0](paths), atol=1e-5)
@@ -164,7 +164,7 @@ def append_or_die(self, shard):
     append(self, shard)
 
 shards.Shards.append = append_or_die
-rapf.extract_features(sys.argv[1], model=sys.argv[2], batch_size=4, workers=0, device="cpu")
+rapf.extract_features(sys.argv[1], model=sys.argv[2], batch_size=4, decoders=0, device="cpu")
 """
 
 

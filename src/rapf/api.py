@@ -8,6 +8,7 @@ from rapf.cache.embeddings import Cache
 from rapf.cache.hdf5 import read_cache
 from rapf.cache.npz import import_npz
 from rapf.errors import RapfError
+from rapf.experiment.lab import run_request
 from rapf.experiment.request import Request
 from rapf.experiment.result import Result, Summary
 from rapf.experiment.store import read_result, runs_folder
@@ -33,7 +34,7 @@ def extract_features(
     device: str = "auto",
     precision: str = "auto",
     batch_size: int | None = None,
-    workers: int | None = None,
+    decoders: int | None = None,
 ) -> Path:
     """Encode a dataset's images and class names, as `rapf extract` does, and return the cache's path."""
     from rapf.extract.datasets import DatasetRequest, list_images
@@ -47,7 +48,7 @@ def extract_features(
         skip_unreadable=skip_unreadable,
         device=device,
         batch_size=batch_size,
-        workers=workers,
+        decoders=decoders,
     )
     source = DatasetRequest(
         dataset=dataset if isinstance(dataset, str) else str(user_path(dataset).absolute()),  # a path is never a name
@@ -88,14 +89,13 @@ def run(
     increment: int | None = None,
     seed: int = 0,
     preset: str | None = None,
+    label_noise: float = 0.0,
     device: str = "auto",
     runs_dir: PathLike | None = None,
     save: bool = True,
     **params: object,
 ) -> Summary:
     """Learn the cache's classes task by task, as `rapf run` does. Other keywords are the method's parameters."""
-    from rapf.experiment.runner import run_request
-
     files = order_files if isinstance(order_files, Iterable) and not isinstance(order_files, str) else [order_files]
     request = Request(
         method=method,
@@ -104,9 +104,10 @@ def run(
         order_files=tuple(map(user_path, files)),
         base=base,
         increment=increment,
-        seed=seed,
+        seeds=(seed,),
         preset=preset,
         device=device,
+        label_noise=label_noise,
     )
     return run_request(
         cache if isinstance(cache, Cache) else load_cache(cache), request, runs_folder(runs_dir) if save else None

@@ -7,6 +7,11 @@ class RapfError(Exception):
     """A fault that the user can put right. Its message gives the cause, then the remedy."""
 
 
+def missing_extra(feature: str, extra: str) -> RapfError:
+    """Return the error for a feature whose optional libraries are not installed."""
+    return RapfError(f"{feature} needs the `{extra}` extra. In rapf's source folder, run: pip install '.[{extra}]'")
+
+
 def some(items: Iterable[object], most: int = 5) -> str:
     """List the first few items for a message, and count the rest."""
     shown = [str(item) for item in items]

@@ -43,7 +43,7 @@ def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Calla
         count += units
         now = time.monotonic()
         rate = (count - done) / max(now - start, 1e-9)
-        left = timedelta(seconds=round(max(total - count, 0) / rate))
+        left = timedelta(seconds=round(max(total - count, 0) / rate)) if rate > 0 else "unknown time"
         status = f"{count:,}/{total:,} {unit}, {rate:,.1f} {unit}/s, {left} left"
         bar.update(task, completed=count, status=status)
         if not stderr.is_terminal and (count == total or now - last_line > _SECONDS_BETWEEN_LINES):

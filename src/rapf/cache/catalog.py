@@ -2,9 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from rapf.cache.hdf5 import read_header
+from rapf.cache.hdf5 import Header, read_header
 from rapf.errors import RapfError, some
 from rapf.files import PathLike, user_path
 from rapf.terminal import log
@@ -27,11 +28,19 @@ def list_caches(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: (path.stat().st_mtime_ns, path.name), reverse=True)
 
 
+def headers(folder: Path) -> Iterator[tuple[Path, Header]]:
+    """Yield the folder's caches, the one made last first, and warn of any that cannot be read."""
+    for path in list_caches(folder):
+        try:
+            yield path, read_header(path)
+        except RapfError as error:
+            log.warning("%s", error)
+
+
 def find_cache(folder: Path, dataset: str | None = None) -> Path:
     """Return the cache made last, of this dataset if one is named, and else the bundled sample."""
-    paths = list_caches(folder)
     if dataset is None:
-        if paths:
+        if paths := list_caches(folder):
             log.info("Using the cache made last, %s.", paths[0])
             return paths[0]
         log.info(
@@ -41,12 +50,8 @@ def find_cache(folder: Path, dataset: str | None = None) -> Path:
         )
         return SAMPLE
     present = set()
-    for path in paths:
-        try:
-            name = read_header(path).provenance.dataset
-        except RapfError as error:
-            log.warning("%s", error)
-            continue
+    for path, header in headers(folder):
+        name = header.provenance.dataset
         if {dataset, user_path(dataset).resolve().name} & {name, path.stem}:
             return path
         present.add(name)

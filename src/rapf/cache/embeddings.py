@@ -56,12 +56,12 @@ class Embeddings:
     text: Floats | None  # [classes, text width]
     backbone: Backbone
 
-    def select(self, classes: Sequence[int]) -> "Embeddings":
-        """Return a copy that holds only these classes, renumbered from 0 in the order given."""
+    def select(self, classes: Sequence[int], among: NDArray[np.bool_] | bool = True) -> "Embeddings":
+        """Return a copy of these classes' rows `among` those marked, renumbered from 0 in the order given."""
         chosen = list(classes)
         position = np.full(len(self.ids), -1)
         position[chosen] = np.arange(len(chosen))
-        labels = position[self.labels]
+        labels = np.where(among, position[self.labels], -1)
         return replace(
             self,
             features=self.features[labels >= 0],

@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from rapf import __version__
-from rapf.cli import caches, experiments
+from rapf.cli import caches, experiments, sweep
 from rapf.errors import RapfError, reason
 from rapf.terminal import StderrHandler, log
 
@@ -20,6 +20,9 @@ app.command()(caches.extract)
 app.command("import")(caches.import_)
 app.command()(caches.info)
 app.command()(experiments.run)
+app.command()(sweep.sweep)
+app.command()(experiments.ablate)
+app.command()(experiments.reproduce)
 
 
 def _print_version(wanted: bool) -> None:

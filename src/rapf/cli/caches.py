@@ -57,7 +57,7 @@ def extract(
     batch_size: Annotated[
         int | None, Option(metavar="N", help="Images encoded at once.  [default: 16 on a CPU, else 128]")
     ] = None,
-    workers: Annotated[
+    decoders: Annotated[
         int | None, Option(metavar="N", help="Processes that decode images.  [default: by the cores]")
     ] = None,
 ) -> None:
@@ -79,7 +79,7 @@ def extract(
         device=device,
         precision=precision,
         batch_size=batch_size,
-        workers=workers,
+        decoders=decoders,
     )
     _announce(path)
 

@@ -27,12 +27,14 @@ def show(content: object) -> None:
     print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
-def parse_settings(settings: list[str]) -> dict[str, str]:
+def parse_settings(settings: list[str] | None, alpha: str | None = None) -> dict[str, str]:
+    """Return the values of --alpha and of each --set, by name."""
     parameters: dict[str, str] = {}
-    for setting in settings:
+    for setting in [*([] if alpha is None else [f"alpha={alpha}"]), *(settings or [])]:
         name, equals, value = (part.strip() for part in setting.partition("="))
         if not equals:
             raise RapfError(f"--set {setting} gives no value. Write --set NAME=VALUE, such as --set fusion_bias=0.8.")
-        if parameters.setdefault(name.replace("-", "_"), value) != value:
+        method, dot, name = name.rpartition(".")
+        if parameters.setdefault(method + dot + name.replace("-", "_"), value) != value:
             raise RapfError(f"{name} is given two values. Keep one.")
     return parameters

@@ -1,71 +1,142 @@
-"""The commands that run experiments."""
+"""The commands that run one setting, the paper's ablation, and its tables."""
 
 import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from rapf import api
-from rapf.cli.common import CacheDir, Device, parse_settings, show
+from rapf.cache.catalog import cache_folder
+from rapf.cli.common import CacheDir, Device, Json, RunsDir, parse_settings, show
+from rapf.experiment.ablation import Ablation, step_requests
+from rapf.experiment.executor import Executor
+from rapf.experiment.lab import Lab, run_request
+from rapf.experiment.paper import TITLES, table_key
+from rapf.experiment.reproduce import reproduce as reproduce_tables
 from rapf.experiment.request import Request
 from rapf.experiment.store import runs_folder
 from rapf.files import user_path
+from rapf.report.paper import paper_dict, paper_tables
 from rapf.report.results import summary_tables
+from rapf.report.sweeps import ablation_tables
+
+Dataset = Annotated[str | None, Option(metavar="NAME", help="Use this dataset's latest cache.")]
+CacheFile = Annotated[Path | None, Option(metavar="FILE", help="Use this cache.  [default: the one made last]")]
+Alpha = Annotated[
+    str | None, Option(metavar="A", help="The neighbour threshold, or auto.  [default: the preset's, or 0.65]")
+]
+Orders = Annotated[int | None, Option(metavar="N", help="How many seeded class orders to run.  [default: 1]")]
+Base = Annotated[int | None, Option(metavar="N", help="Classes in the first task; 0 for as many as in the rest.")]
+Increment = Annotated[int | None, Option(metavar="N", help="Classes in each task.  [default: for about ten tasks]")]
+OrderFiles = Annotated[list[Path] | None, Option(metavar="F", help="A class order to run; repeat for several.")]
+Seed = Annotated[int, Option(metavar="S", help="Seeds training. It never changes a class order.")]
+Preset = Annotated[
+    str | None, Option(metavar="P", help="none, few-rows, or the authors': cub200, cifar100-b50-inc5 and so on.")
+]
+Settings = Annotated[
+    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Set a parameter of the method; repeat for several.")
+]
+LabelNoise = Annotated[float, Option(metavar="P", help="Give this share of training rows a wrong label.")]
+
+METHOD_NAMES = "rapf, auto, zero-shot, ncm, gda, fecam, ranpac, ranpac-star, proof or joint"
 
 
 def run(
-    dataset: Annotated[str | None, Option(metavar="NAME", help="Use this dataset's latest cache.")] = None,
-    cache: Annotated[Path | None, Option(metavar="FILE", help="Use this cache.  [default: the one made last]")] = None,
-    method: Annotated[str, Option(metavar="M", help="rapf, zero-shot or ncm.")] = "rapf",
-    alpha: Annotated[
-        float | None, Option(metavar="A", help="The neighbour threshold.  [default: the preset's, or 0.65]")
-    ] = None,
-    orders: Annotated[
-        int | None, Option(metavar="N", help="How many seeded class orders to run.  [default: 1]")
-    ] = None,
-    base: Annotated[
-        int | None, Option(metavar="N", help="Classes in the first task; 0 for as many as in the rest.")
-    ] = None,
-    increment: Annotated[
-        int | None, Option(metavar="N", help="Classes in each task.  [default: for about ten tasks]")
-    ] = None,
-    order_file: Annotated[
-        list[Path] | None, Option(metavar="F", help="A class order to run; repeat for several.")
-    ] = None,
-    seed: Annotated[int, Option(metavar="S", help="Seeds training. It never changes a class order.")] = 0,
-    preset: Annotated[
-        str | None, Option(metavar="P", help="none, few-rows, or the authors': cub200, cifar100-b50-inc5 and so on.")
-    ] = None,
-    settings: Annotated[
-        list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="Set a parameter of the method; repeat for several."),
-    ] = None,
+    dataset: Dataset = None,
+    cache: CacheFile = None,
+    method: Annotated[str, Option(metavar="M", help=f"{METHOD_NAMES}.")] = "rapf",
+    alpha: Alpha = None,
+    orders: Orders = None,
+    base: Base = None,
+    increment: Increment = None,
+    order_file: OrderFiles = None,
+    seed: Seed = 0,
+    preset: Preset = None,
+    settings: Settings = None,
+    label_noise: LabelNoise = 0.0,
     device: Device = "auto",
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")] = False,
+    as_json: Json = False,
     cache_dir: CacheDir = None,
-    runs_dir: Annotated[
-        Path | None, Option(metavar="DIR", help="Where results are saved.  [default: $RAPF_RUNS_DIR, or runs]")
-    ] = None,
+    runs_dir: RunsDir = None,
 ) -> None:
     """Learn a cache's classes task by task, and report the accuracy."""
     request = Request(
         method=method,
-        params=parse_settings([*([] if alpha is None else [f"alpha={alpha}"]), *(settings or [])]),
+        params=parse_settings(settings, alpha),
         orders=orders,
         order_files=tuple(map(user_path, order_file or [])),
         base=base,
         increment=increment,
-        seed=seed,
+        seeds=(seed,),
         preset=preset,
         device=device,
+        label_noise=label_noise,
     )
-    features = api.load_cache(cache, dataset=dataset, cache_dir=cache_dir)
-
-    from rapf.experiment.runner import run_request  # imports torch
-
-    summary = run_request(features, request, runs_folder(runs_dir))
+    summary = run_request(api.load_cache(cache, dataset=dataset, cache_dir=cache_dir), request, runs_folder(runs_dir))
     if as_json:
         print(json.dumps(summary.to_dict()))
     else:
         show(summary_tables(summary))
+
+
+def ablate(
+    dataset: Dataset = None,
+    cache: CacheFile = None,
+    alpha: Alpha = None,
+    orders: Annotated[
+        int | None, Option(metavar="N", help="How many seeded class orders to run.  [default: 3]")
+    ] = None,
+    base: Base = None,
+    increment: Increment = None,
+    order_file: OrderFiles = None,
+    seed: Seed = 0,
+    preset: Preset = None,
+    settings: Settings = None,
+    label_noise: LabelNoise = 0.0,
+    device: Device = "auto",
+    as_json: Json = False,
+    cache_dir: CacheDir = None,
+    runs_dir: RunsDir = None,
+) -> None:
+    """Run the paper's Table 5 on any cache: RAPF's parts, added one at a time."""
+    request = Request(
+        params=parse_settings(settings, alpha),
+        orders=3 if orders is None and not order_file else orders,
+        order_files=tuple(map(user_path, order_file or [])),
+        base=base,
+        increment=increment,
+        seeds=(seed,),
+        preset=preset,
+        device=device,
+        label_noise=label_noise,
+    )
+    features = api.load_cache(cache, dataset=dataset, cache_dir=cache_dir)
+    ablation = Ablation(Lab(runs_folder(runs_dir), Executor()).complete(features, step_requests(request)))
+    if as_json:
+        print(json.dumps(ablation.to_dict()))
+    else:
+        show(ablation_tables(ablation))
+
+
+def reproduce(
+    table: Annotated[str | None, Argument(help=f"One of: {', '.join(TITLES)}.  [default: all]")] = None,
+    dataset: Annotated[str | None, Option(metavar="NAME", help="Run only this one of the paper's datasets.")] = None,
+    cache: Annotated[Path | None, Option(metavar="FILE", help="Run on this cache, whatever it holds.")] = None,
+    orders: Orders = None,
+    order_file: OrderFiles = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    as_json: Json = False,
+    cache_dir: CacheDir = None,
+    runs_dir: RunsDir = None,
+) -> None:
+    """Run a table of the paper, and show ours beside the published figures."""
+    tables = list(TITLES) if table is None else [table_key(table)]
+    common = Request(orders=orders, order_files=tuple(map(user_path, order_file or [])), seeds=(seed,), device=device)
+    lab, features = Lab(runs_folder(runs_dir), Executor()), api.load_cache(cache) if cache else None
+    parts = reproduce_tables(lab, tables, common, cache_folder(cache_dir), features, dataset)
+    if as_json:
+        print(json.dumps(paper_dict(parts)))
+    else:
+        show(paper_tables(parts))

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rapf.cache.embeddings import Backbone
+from rapf.cache.embeddings import Backbone, Cache
 
 DISTANCE_BINS = 100  # equal bins from 0 to 2, the range of distances between unit vectors
 
@@ -19,6 +19,10 @@ class Source:
     sha256: str
     dataset: str
     backbone: Backbone
+
+    @classmethod
+    def of(cls, cache: Cache) -> "Source":
+        return cls(str(cache.path), cache.sha256, cache.provenance.dataset, cache.train.backbone)
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class Result:
     caveat: str | None = None  # how the method differs from the published one
     neighbours: list[tuple[int, int, float]] = field(default_factory=list, repr=False)  # (old, new, text distance)
     text_distances: list[int] = field(default_factory=list, repr=False)  # all (old, new) pairs, in DISTANCE_BINS
+    runs_together: int = 1  # how many runs were trained at once. `seconds` is then an equal share of their time
 
     @property
     def accuracy(self) -> list[float]:
@@ -120,7 +125,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Summary:
-    """One setting, over several class orders."""
+    """One setting, over several class orders and seeds."""
 
     runs: tuple[Result, ...]
     files: tuple[Path, ...] = ()  # where each run was saved
@@ -137,14 +142,23 @@ class Summary:
     def forgetting(self) -> Spread:
         return Spread.of([run.forgetting for run in self.runs])
 
+    @property
+    def validation(self) -> dict[str, Spread]:
+        """`avg` and `last` on validation rows, or nothing if none were held out."""
+        checks = [run.validation for run in self.runs if run.validation]
+        return {name: Spread.of([getattr(check, name) for check in checks]) for name in ("avg", "last") if checks}
+
     def to_dict(self) -> dict[str, Any]:
         """Return what `rapf run --json` prints."""
         first = self.runs[0]
-        setting = "method", "params", "preset", "seed", "base", "increment", "device", "versions"
-        each = "accuracy", "avg", "last", "forgetting", "pairs", "seconds", "warnings"
+        setting = "method", "params", "preset", "seed", "base", "increment", "label_noise", "device", "versions"
+        each = "seed", "accuracy", "avg", "last", "forgetting", "pairs", "seconds", "warnings"
         return {
             **{name: getattr(first, name) for name in setting},
             "cache": asdict(first.cache),
+            **{name: getattr(first, name) for name in ("trained_weights", "keeps_rows", "caveat")},
+            "scored_on": "test",
+            "validation": {name: asdict(spread) for name, spread in self.validation.items()} or None,
             **{name: asdict(getattr(self, name)) for name in ("avg", "last", "forgetting")},
             "runs": [{"order": list(run.order), **{name: getattr(run, name) for name in each}} for run in self.runs],
             "files": [str(path) for path in self.files],

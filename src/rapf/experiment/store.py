@@ -6,7 +6,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from rapf.cache.embeddings import Cache
 from rapf.errors import RapfError, reason
+from rapf.experiment.request import Job
 from rapf.experiment.result import Result
 from rapf.files import PathLike, fingerprint, publish, user_path
 
@@ -14,18 +16,36 @@ FORMAT = "rapf-result"
 VERSION = 1
 
 _RESULT = TypeAdapter(Result)
-_IDENTITY = "method", "method_version", "params", "seed", "base", "increment", "order", "device", "versions"
 
 
 def runs_folder(folder: PathLike | None) -> Path:
     return user_path(folder or os.environ.get("RAPF_RUNS_DIR") or "runs")
 
 
-def save_result(result: Result, folder: Path) -> Path:
-    """Write a result atomically. Only a repeat of the same run, with the same outcome, replaces it."""
+def check_writable(folder: Path) -> None:
+    """Find out before training, and not after it, that results cannot be saved."""
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise RapfError(f"Results cannot be saved in {folder}. Name a folder that you can write to with --runs-dir.")
+
+
+def result_path(folder: Path, cache: Cache, job: Job) -> Path:
+    """Name a job's file by all that decides its result."""
+    setting, course, scenario = job.setting, job.course, job.course.scenario
+    key = fingerprint(
+        [
+            [VERSION, cache.sha256],
+            [setting.method, setting.version, setting.params, setting.device.partition(":")[0]],
+            [scenario.base, scenario.increment, scenario.order],
+            [course.seed, float(course.label_noise), float(course.validation)],
+        ]
+    )
+    return folder / f"{setting.method}-{key[:20]}.json"
+
+
+def save_result(result: Result, path: Path) -> Path:
+    """Write a result atomically."""
     content = _RESULT.dump_python(result, mode="json")
-    key = fingerprint([result.cache.sha256, result.correct, *(content[name] for name in _IDENTITY)])
-    path = folder / f"{result.method}-{key[:16]}.json"
     envelope = {"format": FORMAT, "format_version": VERSION, "sha256": fingerprint(content), "result": content}
     with publish(path) as temporary:
         temporary.write_text(json.dumps(envelope, separators=(",", ":")), encoding="utf-8")

@@ -38,7 +38,7 @@ def extract(images: ImageSet, request: EncodingRequest, folder: Path, out: Path 
         return out
 
     device = pick_device(request.device, prefer_mps=True)
-    hardware = Hardware.choose(device, request.precision, request.batch_size, request.workers)
+    hardware = Hardware.choose(device, request.precision, request.batch_size, request.decoders)
     encoder, text_encoder = load_encoders(request.model, request.weights, request.text_model, device)
     image_space = encoder.weights_sha256, encoder.activation, encoder.preprocessing, hardware.precision
     backbone = Backbone(

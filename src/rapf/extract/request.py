@@ -26,7 +26,7 @@ class EncodingRequest:
     skip_unreadable: bool
     device: str
     batch_size: int | None
-    workers: int | None
+    decoders: int | None
 
     def __post_init__(self) -> None:
         for template in self.templates:
@@ -35,10 +35,10 @@ class EncodingRequest:
                     f"The template '{template}' has no place for the class name. "
                     f"Mark it with {{}}, as in '{DEFAULT_TEMPLATE}'"
                 )
-        if (self.batch_size is not None and self.batch_size < 1) or (self.workers or 0) < 0:
+        if (self.batch_size is not None and self.batch_size < 1) or (self.decoders or 0) < 0:
             raise RapfError(
-                "The batch size or the number of workers is too low. "
-                "Give --batch-size 1 or more, and --workers 0 or more."
+                "The batch size or the number of decoders is too low. "
+                "Give --batch-size 1 or more, and --decoders 0 or more."
             )
 
     def digest(self) -> str:

@@ -1,9 +1,9 @@
 """What every method has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ class Learner(ABC):
     version: ClassVar[int] = 1  # raise it when the same parameters come to give other results
     merges: ClassVar[bool] = False  # a task may bring more rows of a class that is known
     keeps_rows: ClassVar[bool] = False  # it stores features of single images
+    trains_together: ClassVar[bool] = False  # `_learn_together` is faster than one by one
     logit_scale: ClassVar[float] = 1.0  # turns scores into logits
 
     seed: int = 0
@@ -43,17 +44,23 @@ class Learner(ABC):
     def parameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.parameter_names()}
 
-    @torch.inference_mode()
     def learn(self, task: Embeddings) -> None:
         """Add the task's classes."""
-        known = set(self.ids)
-        if not self.merges and (again := [class_id for class_id in task.ids if class_id in known]):
+        self.learn_together([self], task)
+
+    @classmethod
+    @torch.inference_mode()
+    def learn_together(cls, learners: Sequence[Self], task: Embeddings) -> None:
+        """Add the task's classes to learners that have had the same tasks, with one seed on one device."""
+        known = set(learners[0].ids)
+        if not cls.merges and (again := [class_id for class_id in task.ids if class_id in known]):
             raise RapfError(
                 f"This method cannot add rows to the classes that it knows: {some(again)}. "
                 "Leave those classes out, or use a method that can, such as gda."
             )
-        self.history.append(self._learn(task))
-        self.ids += [class_id for class_id in task.ids if class_id not in known]
+        for learner, figures in zip(learners, cls._learn_together(learners, task), strict=True):
+            learner.history.append(figures)
+            learner.ids += [class_id for class_id in task.ids if class_id not in known]
 
     @torch.inference_mode()
     def scores(self, features: Floats | Tensor) -> Tensor:
@@ -82,6 +89,14 @@ class Learner(ABC):
         """Say how this differs from the published method of its name, or from a fair incremental one."""
         return None
 
+    def neighbours(self) -> list[tuple[int, int, float]]:
+        """Return the (old, new, text distance) pairs that training set out to separate."""
+        return []
+
+    def text_distances(self, bins: int) -> list[int]:
+        """Count the (old, new) pairs that neighbours were chosen from, in equal bins of distance from 0 to 2."""
+        return []
+
     def warnings(self) -> dict[str, str]:
         """Return reasons to doubt what has been learned so far, each under a short name."""
         return {}
@@ -89,6 +104,10 @@ class Learner(ABC):
     @abstractmethod
     def _learn(self, task: Embeddings) -> dict[str, float]:
         """Learn the task, and return any figures worth recording about it."""
+
+    @classmethod
+    def _learn_together(cls, learners: Sequence[Self], task: Embeddings) -> list[dict[str, float]]:
+        return [learner._learn(task) for learner in learners]
 
     @abstractmethod
     def _scores(self, x: Tensor) -> Tensor: ...

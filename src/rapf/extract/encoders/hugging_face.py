@@ -9,17 +9,14 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from rapf.errors import RapfError, some
+from rapf.errors import RapfError, missing_extra, some
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, loading, weights_hash
 
 try:
     import transformers
     from sentence_transformers import SentenceTransformer
 except ImportError as error:
-    raise RapfError(
-        "Hugging Face image models and --text-model need the `hf` extra. "
-        "In rapf's source folder, run: pip install '.[hf]'"
-    ) from error
+    raise missing_extra("A Hugging Face image model, or --text-model,", "hf") from error
 
 _REMEDY = "Check the name and the connection, or give the path of a folder that holds the model."
 

@@ -1,0 +1,121 @@
+"""Getting results: stored ones where there are any, and else trained and stored at once."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rapf.cache.embeddings import Cache
+from rapf.errors import RapfError
+from rapf.experiment.executor import Executor, Outcome
+from rapf.experiment.plan import Planner
+from rapf.experiment.request import Job, Request
+from rapf.experiment.result import Result, Source, Summary
+from rapf.experiment.settings import SettingsRecord
+from rapf.experiment.store import check_writable, read_result, result_path, save_result
+from rapf.terminal import log, progress
+
+
+def run_request(cache: Cache, request: Request, folder: Path | None) -> Summary:
+    """Train every order afresh, saving each in `folder` as it finishes."""
+    executor = Executor()
+    jobs = Planner(cache, executor.settle).jobs(request)
+    if folder is not None:
+        check_writable(folder)
+    runs, files = [], []
+    with progress("Learning", _tasks(jobs), "tasks") as advance:
+        for job in jobs:
+            ((_, outcome),) = executor.run(cache, [job], advance)
+            if isinstance(outcome, RapfError):
+                raise outcome
+            runs.append(outcome)
+            if folder is not None:
+                files.append(save_result(outcome, result_path(folder, cache, job)))
+    warn([summary := Summary(tuple(runs), tuple(files))])
+    return summary
+
+
+class Lab:
+    """A folder of results, and an executor for the runs that it lacks."""
+
+    def __init__(self, folder: Path, executor: Executor) -> None:
+        self.folder, self.executor = folder, executor
+        self.trained = self.reused = 0
+        self.record = SettingsRecord(folder, executor.settle)
+        self._planners: dict[Cache, Planner] = {}
+
+    def planner(self, cache: Cache) -> Planner:
+        if cache not in self._planners:
+            self._planners[cache] = Planner(cache, self.record.settle)
+        return self._planners[cache]
+
+    def stored(self, cache: Cache, job: Job) -> Result | None:
+        """Return the job's result, if a whole one is stored."""
+        path = result_path(self.folder, cache, job)
+        if not path.exists():
+            return None
+        try:
+            result = read_result(path)
+        except RapfError:
+            log.warning("The result %s is damaged, so it is computed again.", path)
+            return None
+        self.reused += 1
+        return replace(result, preset=job.preset, cache=Source.of(cache))
+
+    def store(self, cache: Cache, job: Job, result: Result) -> None:
+        save_result(result, result_path(self.folder, cache, job))
+        self.trained += 1
+
+    def summaries(self, plans: Sequence[tuple[Cache, list[Job]]]) -> list[Summary | RapfError]:
+        """Return the summary of each plan's jobs, or why one of them failed."""
+        self.record.save()
+        paths = [[result_path(self.folder, cache, job) for job in jobs] for cache, jobs in plans]
+        wanted = {
+            path: (cache, job)
+            for (cache, jobs), its_paths in zip(plans, paths, strict=True)
+            for job, path in zip(jobs, its_paths, strict=True)
+        }
+        outcomes: dict[Path, Outcome] = {
+            path: result for path, (cache, job) in wanted.items() if (result := self.stored(cache, job))
+        }
+        if missing := [run for path, run in wanted.items() if path not in outcomes]:
+            check_writable(self.folder)
+            log.info("%s runs are stored already, and %s are to do.", f"{len(outcomes):,}", f"{len(missing):,}")
+            outcomes |= self._train(missing)
+        return [_summary([outcomes[path] for path in its_paths], its_paths) for its_paths in paths]
+
+    def complete(self, cache: Cache, requests: Sequence[Request]) -> list[Summary]:
+        """Return each request's summary, where all of them are needed."""
+        summaries = []
+        for summary in self.summaries([(cache, self.planner(cache).jobs(request)) for request in requests]):
+            if isinstance(summary, RapfError):
+                raise summary
+            summaries.append(summary)
+        warn(summaries)
+        return summaries
+
+    def _train(self, runs: list[tuple[Cache, Job]]) -> dict[Path, Outcome]:
+        outcomes = {}
+        with progress("Learning", _tasks([job for _, job in runs]), "tasks") as advance:
+            for cache in dict.fromkeys(cache for cache, _ in runs):
+                for job, outcome in self.executor.run(cache, [job for its, job in runs if its is cache], advance):
+                    outcomes[result_path(self.folder, cache, job)] = outcome
+                    if isinstance(outcome, Result):
+                        self.store(cache, job, outcome)
+        return outcomes
+
+
+def warn(summaries: Sequence[Summary]) -> None:
+    """Give each kind of warning once, with how many runs had it."""
+    runs = [run for summary in summaries for run in summary.runs]
+    for name in dict.fromkeys(name for run in runs for name in run.warnings):
+        messages = [run.warnings[name] for run in runs if name in run.warnings]
+        log.warning("%s%s", messages[0], f" (In {len(messages)} of {len(runs)} runs.)" if len(runs) > 1 else "")
+
+
+def _summary(outcomes: list[Outcome], paths: list[Path]) -> Summary | RapfError:
+    failure = next((outcome for outcome in outcomes if isinstance(outcome, RapfError)), None)
+    return failure or Summary(tuple(run for run in outcomes if isinstance(run, Result)), tuple(paths))
+
+
+def _tasks(jobs: Sequence[Job]) -> int:
+    return sum(len(job.course.scenario.tasks()) for job in jobs)

@@ -1,0 +1,73 @@
+"""From a request to jobs: defaults, then the preset, then what the user set."""
+
+from collections.abc import Callable, Mapping
+from functools import cache as memoised
+from pathlib import Path
+
+from rapf.cache.embeddings import Cache, Integers
+from rapf.errors import RapfError, some
+from rapf.experiment.presets import PRESETS, USUAL_INCREMENT, Preset, find_preset, usual_preset
+from rapf.experiment.request import Course, Job, Request, Setting
+from rapf.incremental.scenario import Scenario, read_order, seeded_order, task_sizes
+from rapf.terminal import log
+
+Settle = Callable[[str, Mapping[str, object], str], Setting]  # from a method, some parameters and a device
+
+
+class Planner:
+    """Plans requests on one cache. What they have in common is worked out, and warned of, once."""
+
+    def __init__(self, cache: Cache, settle: Settle) -> None:
+        self.cache, self._settle = cache, settle
+        self._scenarios, self._find_preset = memoised(self._make_scenarios), memoised(find_preset)
+        for caveat in cache.provenance.caveats.values():
+            log.warning("%s", caveat)
+
+    def jobs(self, request: Request) -> list[Job]:
+        """Return a job for each order and seed, or refuse the request."""
+        sizes = self.sizes(request)
+        scenarios = self._scenarios(*sizes, request.orders, request.order_files, request.validation > 0)
+        preset = self._preset(request, *sizes)
+        params = {**(preset.parameters if preset else {}), **request.params}
+        setting = self._settle(request.method, params, request.device)
+        name = preset.name if preset else None
+        return [
+            Job(setting, Course(scenario, seed, request.label_noise, request.validation), name)
+            for scenario in scenarios
+            for seed in request.seeds
+        ]
+
+    def sizes(self, request: Request) -> tuple[int, int]:
+        """Return the request's base and increment."""
+        base, increment = request.base, request.increment
+        if (named := PRESETS.get(request.preset or "")) and named.sizes and base is None and increment is None:
+            base, increment = named.sizes
+        usual = USUAL_INCREMENT.get(request.preset or "") or USUAL_INCREMENT.get(self.cache.provenance.benchmark or "")
+        return task_sizes(len(self.cache.train.ids), base, increment, usual)
+
+    def _make_scenarios(
+        self, base: int, increment: int, count: int | None, files: tuple[Path, ...], validated: bool
+    ) -> list[Scenario]:
+        train, test = self.cache.train, self.cache.test
+        orders = [read_order(path, len(train.ids)) for path in files]
+        orders = orders or [seeded_order(len(train.ids), number) for number in range(count or 1)]
+        scenarios = [Scenario(base, increment, order) for order in orders]
+        self._check_rows(scenarios, test.counts(), "no test rows, so it cannot be scored. Add test images")
+        if validated:
+            fault = "no training row to spare for validation. Give --validation 0, add training images"
+            self._check_rows(scenarios, train.counts() - 1, fault)
+        return scenarios
+
+    def _check_rows(self, scenarios: list[Scenario], counts: Integers, fault: str) -> None:
+        """Refuse a task whose accuracy would be 0 out of 0."""
+        for classes in (task for scenario in scenarios for task in scenario.tasks()):
+            if not counts[list(classes)].any():
+                names = some(self.cache.train.names[c] for c in classes)
+                raise RapfError(f"The task of {names} has {fault} for one of its classes, or use a larger --increment.")
+
+    def _preset(self, request: Request, base: int, increment: int) -> Preset | None:
+        if request.method == "rapf":
+            return self._find_preset(request.preset or usual_preset(self.cache), base, increment)
+        if request.preset not in (None, "none"):
+            raise RapfError(f"Presets hold settings for the method rapf, not {request.method}. Leave out --preset.")
+        return None

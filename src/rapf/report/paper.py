@@ -1,0 +1,104 @@
+"""The paper's tables beside ours, for the terminal and as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+
+from rapf.experiment.paper import TITLES, Line, Part, extract_command
+from rapf.report.caches import describe_weights, facts_table
+from rapf.report.results import columns, method_notes, spread_text
+from rapf.terminal import plain
+
+
+def paper_tables(parts: Sequence[Part]) -> Group:
+    """Show each part, and end with the caches that are missing."""
+    shown = [item for part in parts for item in (*_part(part), "")]
+    if missing := list(dict.fromkeys(part.dataset for part in parts if part.cache is None)):
+        shown += ["These caches are missing. To make them:", *(f"  {extract_command(name)}" for name in missing)]
+    return Group(*shown)
+
+
+def paper_dict(parts: Sequence[Part]) -> dict[str, Any]:
+    """Return what `rapf reproduce --json` prints."""
+    return {
+        "tables": [
+            {
+                "table": part.table,
+                "dataset": part.dataset,
+                "cache": part.cache and str(part.cache),
+                "comparable": part.comparable,
+                "differences": part.differences,
+                "notes": part.notes,
+                "rows": [
+                    {
+                        "published": asdict(line.entry),
+                        "quoted_only": line.entry.recipe is None,
+                        "ours": line.ours and line.ours.to_dict(),
+                        "last_difference": _gap(line) if part.comparable else None,
+                        "failure": line.failure,
+                    }
+                    for line in part.lines
+                ],
+            }
+            for part in parts
+        ],
+        "missing": {part.dataset: extract_command(part.dataset) for part in parts if part.cache is None},
+    }
+
+
+def _part(part: Part) -> list[RenderableType]:
+    ours = [line.ours for line in part.lines if line.ours]
+    quotable = any(line.entry.last is not None for line in part.lines)
+    facts: list[tuple[str, object]] = [("Dataset", part.dataset), ("Cache", part.cache or "missing")]
+    if ours:
+        presets = dict.fromkeys(summary.runs[0].preset for summary in ours if summary.runs[0].preset)
+        facts += [("Weights", describe_weights(ours[0].runs[0].cache.backbone)), ("Orders", len(ours[0].runs))]
+        facts += [("Preset", ", ".join(map(str, presets)) or "none")]
+    facts += [("Differs", text) for text in part.differences]
+    tables: list[RenderableType] = []
+    if part.comparable:
+        tables = [_table(part.lines, ours=True, published=quotable)]
+    elif part.cache:
+        own = {(line.entry.name, _scenario(line, ours=True)): line for line in part.lines if line.entry.recipe}
+        tables = ["\nOurs, on this cache. These cannot be compared with the paper's figures."]
+        tables += [_table(list(own.values()), ours=True, published=False)]
+    if quotable and not part.comparable:
+        tables += ["\nQuoted from the paper, on its own features.", _table(part.lines, ours=False, published=True)]
+
+    notes = [f"{line.entry.name} did not run. {line.failure}" for line in part.lines if line.failure]
+    notes += [f"In the paper, {line.entry.name}: {line.entry.note}." for line in part.lines if line.entry.note]
+    notes += [*method_notes(ours), *part.notes] + ["The paper plots this curve, so no figure is quoted."] * (
+        not quotable
+    )
+    return [plain(TITLES[part.table], "bold"), facts_table(facts), *tables, *map(plain, dict.fromkeys(notes))]
+
+
+def _table(lines: Sequence[Line], *, ours: bool, published: bool) -> Table:
+    titles = ["Our test Avg", "Our test Last"] * ours + ["Paper's Avg", "Paper's Last"] * published
+    table = columns(["Scenario", "Method"], titles + ["Last, ours less paper's"] * (ours and published))
+    scenarios = list(dict.fromkeys(_scenario(line, ours) for line in lines))
+    for line in sorted(lines, key=lambda line: scenarios.index(_scenario(line, ours))):
+        cells = []
+        if ours and line.ours:
+            cells += [spread_text(figure, len(line.ours.runs)) for figure in (line.ours.avg, line.ours.last)]
+        elif ours:
+            cells += ["failed" if line.failure else "quoted only", ""]
+        if published:
+            cells += ["" if figure is None else f"{figure:.2f}" for figure in (line.entry.avg, line.entry.last)]
+        if ours and published and (gap := _gap(line)) is not None:
+            cells.append(f"{gap:+.2f}")
+        table.add_row(_scenario(line, ours), line.entry.name, *cells)
+    return table
+
+
+def _scenario(line: Line, ours: bool) -> str:
+    sizes = line.ours.runs[0] if ours and line.ours else line.entry
+    noise = f", {line.entry.label_noise:.0%} label noise" if line.entry.label_noise else ""
+    return f"B{sizes.base} Inc{sizes.increment}{noise}"
+
+
+def _gap(line: Line) -> float | None:
+    return line.ours.last.mean - line.entry.last if line.ours and line.entry.last is not None else None

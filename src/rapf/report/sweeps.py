@@ -1,0 +1,65 @@
+"""Sweeps and ablations, laid out for the terminal."""
+
+from rich.console import Group, RenderableType
+
+from rapf.experiment.ablation import STEPS, Ablation
+from rapf.experiment.ranking import Row, Sweep
+from rapf.report.caches import facts_table
+from rapf.report.results import columns, course_facts, method_notes, spread_text
+from rapf.terminal import plain
+
+_MOST_ROWS = 40
+
+
+def sweep_tables(sweep: Sweep) -> Group:
+    """Show a ranked table for each cache and scenario, with the command for its best setting."""
+    parts: list[RenderableType] = []
+    for rows in sweep.contests():
+        parts += [*_contest(rows, sweep), ""]
+    counts = {"runs trained": sweep.trained, "runs reused": sweep.reused}
+    counts |= {"settings pruned": len(sweep.pruned), "settings failed": len(sweep.failed)}
+    done = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    return Group(*parts, plain(f"{done}. The results are in {sweep.rows[0].summary.files[0].parent}."))
+
+
+def _contest(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
+    best, check = rows[0].summary, rows[0].summary.runs[0].validation
+    titles = ["Validation Avg", "Validation Last"] * bool(check) + ["Test Avg", "Test Last", "Test forgetting"]
+    table = columns(["Rank"] * bool(check) + ["Setting"], titles)
+    for rank, row in enumerate(rows[:_MOST_ROWS], start=1):
+        summary = row.summary
+        figures = [*summary.validation.values(), summary.avg, summary.last, summary.forgetting]
+        cells = [spread_text(figure, len(summary.runs)) for figure in figures]
+        table.add_row(*[str(rank)] * bool(check), plain(_label(row)), *cells)
+
+    facts = course_facts(best)
+    facts += [("Preset", ", ".join(dict.fromkeys(row.summary.runs[0].preset or "none" for row in rows)))]
+    notes = method_notes([row.summary for row in rows])
+    if len(rows) > _MOST_ROWS:
+        notes.append(f"{len(rows) - _MOST_ROWS:,} more settings are in --json and in `rapf report`.")
+    if check is None:
+        notes.append("No rows were held out for validation, so no setting is chosen.")
+    else:
+        facts.append(("Validation", f"{sum(check.rows):,} training rows an order, held out and not trained on"))
+        notes.append(f"Ranked by validation {sweep.metric.title()}. Test accuracy plays no part in the choice.")
+        notes += ["To run the best setting on all training rows:", rows[0].command()]
+    return [facts_table(facts), table, *map(plain, notes)]
+
+
+def _label(row: Row) -> str:
+    run, preset = row.summary.runs[0], row.request.preset
+    asked = [f"{name}={run.params[name]}" for name in row.request.params]
+    return " ".join([run.method, *([f"preset={preset}"] if preset else []), *asked])
+
+
+def ablation_tables(ablation: Ablation) -> Group:
+    """Show Table 5's rows, with differences that are paired by order."""
+    full, runs = ablation.summaries[-1], len(ablation.summaries[-1].runs)
+    table = columns(["Row"], ["Test Avg", "Test Last", "Last less baseline's", "Last less row above's"])
+    for row, (name, summary) in enumerate(zip(STEPS, ablation.summaries, strict=True)):
+        gains = [spread_text(gain, runs, sign="+") for gain in ablation.differences(row).values()]
+        table.add_row(name, spread_text(summary.avg, runs), spread_text(summary.last, runs), *gains)
+    params = [f"{name}={value}" for name, value in full.runs[0].params.items() if name not in STEPS["baseline"]]
+    facts = [*course_facts(full), ("Method", " ".join(["rapf", *params])), ("Preset", full.runs[0].preset or "none")]
+    note = "Differences are taken within each order, and ± is their standard deviation." if runs > 1 else ""
+    return Group(facts_table(facts), table, note)
