@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from rapf import __version__
-from rapf.cli import caches, experiments, sweep
+from rapf.cli import caches, experiments, report, sweep
 from rapf.errors import RapfError, reason
 from rapf.terminal import StderrHandler, log
 
@@ -23,6 +23,7 @@ app.command()(experiments.run)
 app.command()(sweep.sweep)
 app.command()(experiments.ablate)
 app.command()(experiments.reproduce)
+app.command()(report.report)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,48 @@
+"""The command that lays out saved results."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rapf.cli.common import RunsDir, show
+from rapf.experiment.store import runs_folder
+from rapf.files import user_path
+from rapf.report.output import check_destinations, write_report
+from rapf.report.study import gather_report
+from rapf.report.text_formats import terminal_tables
+from rapf.terminal import log, plain
+
+
+def report(
+    runs: Annotated[
+        list[Path] | None,
+        Argument(metavar="[RUNS]...", help="Result files, or folders of them.  [default: --runs-dir]"),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A file ending in .html, .md, .csv or .tex.  [default: print the tables]"),
+    ] = None,
+    figures: Annotated[
+        Path | None, Option(metavar="DIR", help="Also save each figure in this folder, as PDF and PNG.")
+    ] = None,
+    compare: Annotated[
+        tuple[str, str] | None,
+        Option(metavar="A B", help="The two settings whose errors are compared, such as: ncm 'rapf alpha=0.55'."),
+    ] = None,
+    choose: Annotated[str, Option(metavar="last|avg", help="The validation metric that ranks settings.")] = "last",
+    runs_dir: RunsDir = None,
+) -> None:
+    """Make tables and figures from saved results."""
+    out, figures = out and user_path(out), figures and user_path(figures)
+    check_destinations(out, figures)
+    gathered = gather_report([user_path(place) for place in runs or [runs_folder(runs_dir)]], compare, choose)
+    if out:
+        write_report(gathered, out)
+        show(plain(out))
+    else:
+        show(terminal_tables(gathered))
+    if figures:
+        from rapf.report.figures import save_figures  # imports matplotlib
+
+        log.info("Saved %d figures in %s, each as PDF and PNG.", save_figures(gathered, figures), figures)

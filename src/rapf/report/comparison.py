@@ -1,0 +1,144 @@
+"""Which two runs are laid side by side, and what their final predictions say."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from rapf.cache.embeddings import Integers
+from rapf.errors import RapfError, some
+from rapf.experiment.result import Result
+from rapf.experiment.store import read_result
+from rapf.incremental.scenario import seeded_order
+from rapf.report.settings import Group, Setting, Trial
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A run each of two settings (or of a group's only one), on the same class order and seed."""
+
+    settings: tuple[Setting, ...]
+    results: tuple[Result, ...]  # with their test rows
+    why: str  # how the settings were chosen
+
+    @property
+    def trial(self) -> str:
+        first = self.results[0]
+        number = _order_number(first.order)
+        order = f"the order {some(first.order)}" if number is None else f"order {number}"
+        return f"{order}, seed {first.seed}"
+
+
+_NUMBERED_ORDERS = 10
+
+
+def _order_number(order: tuple[int, ...]) -> int | None:
+    return next((number for number in range(_NUMBERED_ORDERS) if seeded_order(len(order), number) == order), None)
+
+
+def _shared_trials(settings: Sequence[Setting]) -> list[Trial]:
+    return [trial for trial in settings[0].runs if all(trial in setting.runs for setting in settings)]
+
+
+def _compare(settings: Sequence[Setting], why: str, trials: Sequence[Trial] = ()) -> Comparison:
+    """Read the runs of the lowest-numbered order that the settings share."""
+    trials = trials or _shared_trials(settings)
+    numbers = {order: _order_number(order) for order, _ in trials}
+    trial = min(trials, key=lambda trial: (numbers[trial[0]] is None, numbers[trial[0]], trial[1]))
+    return Comparison(tuple(settings), tuple(read_result(setting.runs[trial].path) for setting in settings), why)
+
+
+def _has(setting: Setting, word: str) -> bool:
+    name, equals, text = word.partition("=")
+    if not equals:
+        return word == setting.method
+    value = setting.params.get(name.replace("-", "_"))
+    if isinstance(value, int | float):
+        with suppress(ValueError):
+            return float(text) == value
+    return value is not None and str(value) == text
+
+
+def _select(group: Group, words: str) -> Setting:
+    """Return the one setting that has this label, or else the one with all these words: METHOD and NAME=VALUE."""
+    wanted = words.replace(",", " ").split()
+    found = [setting for setting in group.rows if setting.label.split() == wanted]
+    found = found or [setting for setting in group.rows if all(_has(setting, word) for word in wanted)]
+    if len(found) != 1:
+        fault = f"{len(found)} settings" if found else "no setting"
+        choices = some(f"'{setting.label}'" for setting in found or group.rows)
+        raise RapfError(f"--compare '{words}' matches {fault} of {group.title}. Choose from: {choices}.")
+    return found[0]
+
+
+def asked_comparison(group: Group, choices: Sequence[str]) -> Comparison:
+    """Compare the two settings that the user named."""
+    a, b = (_select(group, words) for words in choices)
+    if a is b:
+        raise RapfError(f"--compare names '{a.label}' twice. Name two different settings.")
+    if not _shared_trials([a, b]):
+        raise RapfError(
+            f"'{a.label}' and '{b.label}' share no class order and seed, so their errors cannot be compared. "
+            "Run both with the same --orders and --seed."
+        )
+    return _compare([a, b], "chosen by --compare")
+
+
+def usual_comparison(group: Group) -> Comparison:
+    """Compare the first row of the table with the next that shares an order and a seed. No test figure chooses."""
+    first, *rest = group.rows
+    second = next((setting for setting in rest if _shared_trials([first, setting])), None)
+    if second is None:
+        return _compare([first], "the table's first row")
+    if [first, second] == group.ranked[:2] and group.validation:
+        return _compare([second, first], "the runner-up and the winner by validation")
+    return _compare([first, second], "the first rows of the table that share a run")
+
+
+def hinge_comparison(group: Group, preferred: Sequence[Setting] = ()) -> Comparison | None:
+    """Compare settings that are equal but for pairs=none and pairs=text, in that order, if there are such."""
+    without = {setting.apart_from("pairs"): setting for setting in group.rows if setting.params.get("pairs") == "none"}
+    for setting in (*preferred, *group.rows):
+        if setting.params.get("pairs") == "text" and (twin := without.get(setting.apart_from("pairs"))):
+            trials = [trial for trial in _shared_trials([setting, twin]) if setting.runs[trial].has_neighbours]
+            if trials:
+                return _compare([twin, setting], "without and with the hinge", trials)
+    return None
+
+
+def neighbour_run(group: Group) -> Comparison | None:
+    """Return a run that recorded text distances, of the first row that found neighbours by them or else of any."""
+    measured = [setting for setting in group.rows if any(setting.first.text_distances)]
+    for setting in measured:
+        trials = [trial for trial, run in setting.runs.items() if run.has_neighbours]
+        if trials and setting.params.get("pairs") == "text":
+            return _compare([setting], "the first row with neighbours", trials)
+    return _compare(measured[:1], "the first row with text distances") if measured else None
+
+
+def confusion(result: Result, block: int = 1) -> Integers:
+    """Return [true, predicted] counts of test rows, with classes in order of arrival and merged `block` at a time."""
+    place = np.argsort(result.order) // block
+    size = int(place.max()) + 1
+    cells = place[result.labels] * size + place[result.predictions]
+    return np.bincount(cells, minlength=size * size).reshape(size, size)
+
+
+def error_fates(result: Result, neighbours: Sequence[tuple[int, int, float]]) -> Integers:
+    """Return [class, 3] counts of test rows: right, taken for one of the class's new neighbours, taken for another."""
+    classes, labels, predictions = len(result.names), np.array(result.labels), np.array(result.predictions)
+    to_neighbour = np.isin(labels * classes + predictions, [old * classes + new for old, new, _ in neighbours])
+    fate = np.where(labels == predictions, 0, np.where(to_neighbour, 1, 2))
+    return np.bincount(labels * 3 + fate, minlength=classes * 3).reshape(classes, 3)
+
+
+def hinge_fates(hinge: Comparison) -> tuple[list[int], Integers]:
+    """Return the old classes that have a neighbour, and their [2, old class, 3] fates without and with the hinge.
+
+    Classes are sorted by rows lost to neighbours in both runs together. Sorting by one run would flatter the other.
+    """
+    neighbours = hinge.results[1].neighbours
+    fates = np.stack([error_fates(result, neighbours) for result in hinge.results])
+    old = sorted({old for old, _, _ in neighbours}, key=lambda old: (-fates[:, old, 1].sum(), old))
+    return old, fates[:, old]

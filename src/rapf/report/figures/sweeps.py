@@ -1,0 +1,147 @@
+"""Sensitivity to swept parameters (the paper's Figure 6): a curve for each, and heat maps for pairs."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from rapf.report.figures.style import COLOURS, WIDTH, Plot, drawable, new_figure, tint
+from rapf.report.sensitivity import Sweep, find_sweeps
+from rapf.report.settings import Group, Setting, value_order
+
+_MOST_TICKS = 7
+_MOST_HEAT_MAPS = 3
+_MOST_WRITTEN_CELLS = 8  # along a side of a heat map
+
+
+def sweep_plots(group: Group) -> Iterator[Plot]:
+    metrics = [f"{rows} {group.choose}" for rows in (["Validation", "Test"] if group.validation else ["Test"])]
+    for sweep in find_sweeps(group):
+        chosen = "its best by validation" if group.validation else "where the grid is fullest"
+        through = f"{sweep.anchor.label}, {chosen}"
+        yield _curves(sweep, metrics, through)
+        if planes := sweep.planes()[:_MOST_HEAT_MAPS]:
+            yield _heat_maps(sweep, planes, metrics, through)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _text(value: object) -> str:
+    return f"{value:g}" if _is_number(value) else drawable(value, 12)
+
+
+def _suits_log_scale(numbers: list[float]) -> bool:
+    """Say whether sorted numbers span much, and crowd at the low end as 1, 10, 100 do and 1, 5, 10 do not."""
+    return len(numbers) > 2 and 0 < 8 * numbers[0] <= numbers[-1] and 3 * float(np.median(numbers)) < numbers[-1]
+
+
+def _lay_out(axes: Axes, values: list[Any]) -> dict[Any, float]:
+    """Return each value's place on the x axis: numbers to scale, or to a log scale, then words."""
+    numbers = sorted({value for value in values if _is_number(value)})
+    words = sorted({value for value in values if not _is_number(value)}, key=str)
+    log = _suits_log_scale(numbers)
+    place = {number: math.log10(number) if log else number for number in numbers}
+    ticks = {x: _text(number) for number, x in place.items()}
+    low, high = min(ticks, default=0), max(ticks, default=0)
+    if len(numbers) > 2 and np.diff(list(ticks)).min() < (high - low) / _MOST_TICKS:
+        even = MaxNLocator(4, integer=log, min_n_ticks=1).tick_values(low, high)
+        ticks = {x: f"{10.0**x if log else round(x, 12):g}" for x in even if low - 1e-9 <= x <= high + 1e-9}
+        if len(ticks) < 2:
+            ticks = {place[number]: f"{number:.3g}" for number in (numbers[0], numbers[-1])}
+    gap = (high - low) / 4 or 1
+    for step, word in enumerate(words, start=1):
+        place[word] = high + step * gap
+        ticks[place[word]] = _text(word)
+    axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.margins(x=0.1)
+    return place
+
+
+def _curve(axes: Axes, sweep: Sweep, name: str, metrics: list[str]) -> None:
+    lines = sweep.lines(name)
+    place = _lay_out(axes, [setting.params[name] for line in lines for setting in line])
+    numeric = any(map(_is_number, place))
+
+    def points(line: list[Setting], metric: str) -> np.ndarray:
+        """Return [setting, 3]: x, mean and standard deviation."""
+        rows = [(place[s.params[name]], s.scores[metric].mean, s.scores[metric].std) for s in line]
+        return np.array(rows).reshape(-1, 3)
+
+    def joined(line: list[Setting]) -> list[Setting]:
+        """A word such as "auto" lies on no line of numbers."""
+        return [setting for setting in line if _is_number(setting.params[name]) == numeric]
+
+    own = next((line for line in lines if sweep.anchor in line), [])
+    others = [line for line in lines if line is not own]
+    if others:  # of the first metric alone, as two clouds would hide each other
+        faint = [points(joined(line), metrics[0])[:, :2] for line in others if len(joined(line)) > 1]
+        axes.add_collection(LineCollection(faint, colors=tint(COLOURS[0]), linewidths=0.4, zorder=1))
+        x, mean, _ = points([setting for line in others for setting in line], metrics[0]).T
+        axes.plot(x, mean, ".", color=tint(COLOURS[0]), markersize=5, markeredgewidth=0, zorder=1)
+    for metric, colour, marker in zip(metrics, COLOURS, "os", strict=False):
+        axes.errorbar(*points(own, metric).T, color=colour, marker=marker, linestyle="none", elinewidth=0.6, capsize=2)
+        axes.plot(*points(joined(own), metric).T[:2], "-" if numeric else ":", color=colour)
+    axes.set_xlabel(drawable(name))
+    axes.grid()
+
+
+def _curves(sweep: Sweep, metrics: list[str], through: str) -> Plot:
+    count = len(sweep.names)
+    across = 2 if count == 4 else min(count, 3)
+    down = math.ceil(count / across)
+    figure = new_figure(2.1 * down + 0.3, WIDTH if count > 1 else WIDTH / 2)
+    panels = figure.subplots(down, across, sharey=True, squeeze=False)
+    for axes, name in zip(panels.flat, sweep.names, strict=False):
+        _curve(axes, sweep, name, metrics)
+    for axes in panels.flat[count:]:
+        axes.remove()
+    for axes in panels[:, 0]:
+        axes.set_ylabel(f"{metrics[0].split()[1]} (%)")
+    handles = [Line2D([], [], color=colour, marker=marker) for colour, marker in zip(COLOURS, "os", strict=False)]
+    figure.legend(handles[: len(metrics)], metrics, loc="outside upper center", ncols=2)
+    method = sweep.anchor.method
+    caption = (
+        f"Sensitivity of {method}. The strong marks vary one parameter of {through}; a bar is ± one standard "
+        f"deviation. Faint marks are the other settings' {metrics[0]}, joined where only that parameter differs."
+    )
+    return Plot(f"sensitivity-{method}", figure, caption)
+
+
+def _heat_map(axes: Axes, across: str, down: str, cells: list[Setting], metric: str, span: float) -> None:
+    columns, rows = (sorted({s.params[name] for s in cells}, key=value_order) for name in (across, down))
+    means = np.full((len(rows), len(columns)), np.nan)
+    for setting in cells:
+        means[rows.index(setting.params[down]), columns.index(setting.params[across])] = setting.scores[metric].mean
+    top = np.nanmax(means)
+    image = axes.imshow(means, vmin=top - span, vmax=top, origin="lower", aspect="auto", interpolation="none")
+    for axis, values in (axes.xaxis, columns), (axes.yaxis, rows):
+        step = math.ceil(len(values) / _MOST_WRITTEN_CELLS)
+        axis.set_ticks(range(0, len(values), step), [_text(value) for value in values[::step]])
+    if max(means.shape) <= _MOST_WRITTEN_CELLS:
+        for row, column in np.argwhere(~np.isnan(means)):
+            mean = means[row, column]
+            colour = "black" if mean > top - 0.45 * span else "white"
+            axes.text(column, row, f"{mean:.1f}", ha="center", va="center", size=7, color=colour, in_layout=False)
+    else:
+        axes.figure.colorbar(image, ax=axes)
+    axes.set(xlabel=drawable(across), ylabel=drawable(down), title=f"{metric} (%)")
+    axes.spines[:].set_visible(False)
+
+
+def _heat_maps(sweep: Sweep, planes: list[tuple[str, str, list[Setting]]], metrics: list[str], through: str) -> Plot:
+    figure = new_figure(2.2 * len(planes), WIDTH / 2 * len(metrics))
+    for row, plane in zip(figure.subplots(len(planes), len(metrics), squeeze=False), planes, strict=True):
+        # One span for both maps, and a point at least, so that a tiny difference does not look large.
+        span = max(1, *(np.ptp([setting.scores[metric].mean for setting in plane[2]]) for metric in metrics))
+        for axes, metric in zip(row, metrics, strict=True):
+            _heat_map(axes, *plane, metric, span)
+    method = sweep.anchor.method
+    held = f" Other parameters are those of {through}." if len(sweep.names) > 2 else ""
+    return Plot(f"heat-{method}", figure, f"Two parameters of {method} at a time. Yellow is each map's highest.{held}")

@@ -1,0 +1,185 @@
+"""A report's tables, as plain text that each format then escapes."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from rapf.experiment.result import Spread
+from rapf.report.caches import describe_weights
+from rapf.report.comparison import Comparison, hinge_fates
+from rapf.report.settings import Group, Setting, counted, gather
+from rapf.report.study import Study
+
+MOST_ROWS = 12  # of a table of classes
+
+_MARKS = {
+    "†": "Keeps exemplars: training rows of old classes.",
+    "§": "Not incremental: a reference, neither ranked nor in bold.",
+    "‡": "Not over the same class orders as the unmarked rows, so not ranked among them, nor in bold.",
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    bold: bool = False
+    marks: str = ""  # explained in the notes
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    columns: list[tuple[str, str]]  # each a heading that neighbouring columns may share, or "", and its own name
+    rows: list[list[Cell]]
+    word_columns: int = 1  # the first columns hold words, and the rest numbers
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def spans(self) -> list[tuple[str, int]]:
+        """The shared headings with their widths, or nothing if there are none."""
+        spans = [(heading, len(list(run))) for heading, run in groupby(heading for heading, _ in self.columns)]
+        return spans if any(heading for heading, _ in spans) else []
+
+
+def results_grid(group: Group) -> Grid:
+    """Return a row for each setting."""
+    metrics = list(group.settings[0].scores)
+    best = {metric: _best(group, metric) for metric in metrics}
+    ranked, comparable = set(group.ranked), set(group.comparable)
+    rows = []
+    for setting in group.rows:
+        applies = setting.first.keeps_rows, setting.is_reference, setting not in comparable
+        row = [Cell(setting.label, marks="".join(mark for mark, true in zip(_MARKS, applies, strict=True) if true))]
+        row.append(Cell(_runs(setting)))
+        for metric, score in setting.scores.items():
+            row.append(Cell(_spread(score, setting), setting in ranked and round(score.mean, 2) == best[metric]))
+        weights = "n/a" if setting.trained_weights is None else f"{setting.trained_weights:,}"
+        rows.append([*row, Cell(weights), Cell(f"{setting.seconds:.2f}")])
+    scores = [(rows_scored, name) for rows_scored, name in map(str.split, metrics)]
+    columns = [("", "Setting"), ("", "Runs"), *scores, ("", "Weights"), ("", "Seconds")]
+    marks = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if any(mark in row[0].marks for row in rows)]
+    return Grid(group.title, columns, rows, notes=[_choice(group), *marks, *_provenance(group)])
+
+
+def _best(group: Group, metric: str) -> float | None:
+    means = [round(setting.scores[metric].mean, 2) for setting in group.ranked]
+    return (min if "Forgetting" in metric else max)(means) if len(means) > 1 else None
+
+
+def _spread(score: Spread, setting: Setting) -> str:
+    return f"{score.mean:.2f} ± {score.std:.2f}" if len(setting.runs) > 1 else f"{score.mean:.2f}"
+
+
+def _runs(setting: Setting) -> str:
+    runs, orders, seeds = len(setting.runs), setting.orders, setting.seeds
+    product = f"{orders} \N{MULTIPLICATION SIGN} {seeds}"
+    return product if runs == orders * seeds else f"{runs} of {product}"
+
+
+def _choice(group: Group) -> str:
+    if not group.validation:
+        return (
+            "Every figure is on test rows, so no winner is named. "
+            "To choose a setting, use `rapf sweep`, which holds out validation rows."
+        )
+    winners = ""
+    for contest in group.contests:
+        if rivals := [setting for setting in contest if not setting.is_reference]:
+            among = f" of the {counted(len(rivals), 'row')} over {counted(rivals[0].orders, 'order')}"
+            winners += f"Winner by validation {group.choose}{among * (len(group.contests) > 1)}: {rivals[0].label}. "
+    return (
+        f"{winners}Validation figures are on the {100 * group.validation:g}% of training rows that were held out, "
+        "and rank the table. Test figures choose nothing."
+    )
+
+
+def _provenance(group: Group) -> list[str]:
+    cache, results = group.first.cache, [result for setting in group.settings for result in setting.results]
+    notes = [
+        "Accuracies are in percent: mean ± sample standard deviation over the runs (orders \N{MULTIPLICATION SIGN} "
+        "seeds). Bold is a column's best. Weights are those trained. Seconds are for one run, on "
+        f"{' and '.join(sorted({result.device for result in results}))}.",
+        f"Cache: {cache.path} (sha256 {cache.sha256[:12]}). Backbone: {describe_weights(cache.backbone)}.",
+    ]
+    for settings in gather(group.settings, lambda setting: setting.method):
+        varied = {name for setting in settings for name in setting.varied}
+        if fixed := [f"{name}={value}" for name, value in settings[0].first.params.items() if name not in varied]:
+            notes.append(f"Every row of {settings[0].method} has {' '.join(fixed)}.")
+    notes += dict.fromkeys(f"{result.method}: {result.caveat}" for result in results if result.caveat)
+    for runs in gather([(name, result) for result in results for name in result.warnings], lambda pair: pair[0]):
+        name, result = runs[0]
+        notes.append(f"Warning in {counted(len(runs), 'run')}, such as: {result.warnings[name]}")
+    if any(result.runs_together > 1 for result in results):
+        notes.append("Runs that were trained together have equal shares of their time.")
+    if group.repeats:
+        notes.append(f"Left out: {counted(group.repeats, 'older result')} of the same setting, order and seed.")
+    return notes
+
+
+def changes_grid(compared: Comparison) -> Grid | None:
+    """Return the confusions whose counts differ most between two runs."""
+    if len(compared.results) < 2:
+        return None
+    a, b = (
+        Counter(cell for cell in zip(result.labels, result.predictions, strict=True) if cell[0] != cell[1])
+        for result in compared.results
+    )
+    changed = sorted((cell for cell in a | b if a[cell] != b[cell]), key=lambda cell: (-abs(b[cell] - a[cell]), cell))
+    names = compared.results[0].names
+    rows = [
+        [
+            Cell(names[cell[0]]),
+            Cell(names[cell[1]]),
+            Cell(str(a[cell])),
+            Cell(str(b[cell])),
+            Cell(f"{b[cell] - a[cell]:+}".replace("-", "\N{MINUS SIGN}")),
+        ]
+        for cell in changed[:MOST_ROWS]
+    ]
+    columns = [("", "Class"), ("", "Taken for"), ("Test rows", "A"), ("Test rows", "B"), ("Test rows", "Change")]
+    first, second = (setting.label for setting in compared.settings)
+    note = f"After the last task of {compared.trial}. A is {first}, and B is {second}."
+    return Grid("The confusions that differ most", columns, rows, 2, [note]) if rows else None
+
+
+def neighbours_grid(run: Comparison) -> Grid | None:
+    """Return the nearest of a run's neighbour pairs."""
+    result = run.results[0]
+    if not result.neighbours or result.params.get("pairs") != "text":
+        return None
+    nearest = sorted(result.neighbours, key=lambda pair: pair[2])[:MOST_ROWS]
+    rows = [
+        [Cell(result.names[old]), Cell(result.names[new]), Cell(f"{distance:.3f}")] for old, new, distance in nearest
+    ]
+    pairs = counted(len(result.neighbours), "pair")
+    note = f"The nearest {len(rows)} of {pairs} of {run.settings[0].label}, in {run.trial}."
+    return Grid("Neighbour pairs", [("", "Old class"), ("", "New class"), ("", "Text distance")], rows, 2, [note])
+
+
+def hinge_grid(hinge: Comparison) -> Grid:
+    """Return where the test rows of old classes with a neighbour went, without and with the hinge."""
+    old, fates = hinge_fates(hinge)
+    names, nearest = hinge.results[0].names, {}
+    for old_class, new_class, _ in sorted(hinge.results[1].neighbours, key=lambda pair: -pair[2]):
+        nearest[old_class] = names[new_class]
+    rows = [[names[c], nearest[c], *fates[:, row].T.ravel()] for row, c in enumerate(old[:MOST_ROWS])]
+    rows.append([f"All {len(old):,} with a neighbour", "", *fates.sum(axis=1).T.ravel()])
+    columns = [("", "Old class"), ("", "Nearest new class")]
+    columns += [(fate, run) for fate in ("Right", "To a neighbour", "Elsewhere") for run in ("without", "with")]
+    without, with_hinge = (setting.label for setting in hinge.settings)
+    note = (
+        f"Test rows after the last task of {hinge.trial}: {without} against {with_hinge}. A neighbour is any new class "
+        "paired with the old one. The classes shown lost most rows to neighbours in the two runs together."
+    )
+    cells = [[Cell(str(value)) for value in row] for row in rows]
+    return Grid("Where old classes' test rows go, without and with the hinge", columns, cells, 2, [note])
+
+
+def class_grids(study: Study) -> dict[str, Grid]:
+    """Return the tables of classes for which the study has the runs."""
+    grids = {
+        "changes": changes_grid(study.compared),
+        "neighbours": study.neighbours and neighbours_grid(study.neighbours),
+        "hinge": study.hinge and hinge_grid(study.hinge),
+    }
+    return {name: grid for name, grid in grids.items() if grid}
