@@ -124,6 +124,14 @@ class Learner(ABC):
         numbers = {class_id: number for number, class_id in enumerate(dict.fromkeys([*self.ids, *task.ids]))}
         return torch.tensor([numbers[class_id] for class_id in task.ids], device=self.device)
 
+    def _labels(self, task: Embeddings) -> Tensor:
+        """Return the number of each row's class."""
+        return self._places(task)[torch.as_tensor(task.labels, device=self.device)]
+
+    def _text_with(self, known: Tensor, task: Embeddings) -> Tensor:
+        """Return the known classes' unit text features, followed by those of the task's new classes."""
+        return torch.cat([known, self._unit_text(task)[self._places(task) >= len(self.ids)]])
+
     def _class_rows(self, task: Embeddings, x: Tensor) -> tuple[Tensor, ...]:
         """Split the task's features `x` by class."""
         by_class = torch.as_tensor(task.labels.argsort(kind="stable"), device=self.device)

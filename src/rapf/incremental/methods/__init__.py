@@ -8,11 +8,17 @@ from pydantic import TypeAdapter, ValidationError
 
 from rapf.errors import RapfError
 from rapf.incremental.learner import Learner
+from rapf.incremental.methods.gda import Gda
 from rapf.incremental.methods.ncm import NearestClassMean
 from rapf.incremental.methods.rapf import Rapf
 from rapf.incremental.methods.zero_shot import ZeroShot
 
-METHODS: dict[str, type[Learner]] = {"rapf": Rapf, "zero-shot": ZeroShot, "ncm": NearestClassMean}
+METHODS: dict[str, type[Learner]] = {
+    "rapf": Rapf,
+    "zero-shot": ZeroShot,
+    "ncm": NearestClassMean,
+    "gda": Gda,
+}
 
 
 def create_learner(method: str, parameters: Mapping[str, object], seed: int, device: torch.device) -> Learner:

@@ -1,0 +1,41 @@
+"""Class counts, means and scatter, gathered a task at a time. They equal those of all the rows taken at once."""
+
+import torch
+from torch import Tensor
+
+
+def grown(array: Tensor, *shape: int) -> Tensor:
+    """Return a copy of the array, padded with zeros to the shape."""
+    larger = array.new_zeros(shape)
+    if array.numel():
+        larger[tuple(map(slice, array.shape))] = array
+    return larger
+
+
+def add_rows(counts: Tensor, means: Tensor, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Add the rows `x` of new or known classes to [classes] counts and [classes, width] means.
+
+    Return the new counts and means, and [rows, width] deviations D. The scatter within the classes grows by D'D, and
+    each class's own scatter by the same product of its rows of D.
+    """
+    classes = max(len(counts), int(labels.max()) + 1)
+    counts, means = grown(counts, classes), grown(means, classes, x.shape[1])
+    added = labels.bincount(minlength=classes)
+    added_means = torch.zeros_like(means).index_add_(0, labels, x) / added.clamp(min=1)[:, None]
+    old_share = (counts / (counts + added).clamp(min=1))[:, None]
+    # Measuring from this point adds the scatter between a class's old and added means to that of its added rows.
+    centres = added_means.lerp(means, old_share.sqrt())
+    return counts + added, added_means.lerp(means, old_share), x - centres[labels]
+
+
+def pooled_covariance(counts: Tensor, scatter: Tensor) -> tuple[Tensor, float]:
+    """Return the covariance within classes, and the factor by which the [width, width] scatter S enters it.
+
+    It is S + trace(S) I / (N - 1), scaled to the rows' variance. With no spread to go by, that variance is taken as 1.
+    """
+    rows, width, trace = int(counts.sum()), len(scatter), float(scatter.trace())
+    identity = torch.eye(width, device=scatter.device)
+    if trace < 1e-9 * rows:
+        return identity / width, 0.0
+    factor = (rows - 1) / ((rows - 1 + width) * (rows - int(counts.count_nonzero())))
+    return factor * (scatter + trace / (rows - 1) * identity), factor

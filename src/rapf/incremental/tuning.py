@@ -1,0 +1,42 @@
+"""How a method chooses its own settings from held-out training rows, without being swayed by a small task."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+_MOST_ROWS = 1000  # enough to choose one or two numbers by
+
+
+def some_rows(eligible: Tensor, random: np.random.Generator) -> Tensor:
+    """Return the places of up to 1,000 of the rows that a mask marks."""
+    places = eligible.nonzero()[:, 0]
+    return places[torch.as_tensor(random.permutation(len(places))[:_MOST_ROWS], device=places.device)]
+
+
+def log_losses(scales: Tensor, scores: Tensor, labels: Tensor, offset: Tensor | float = 0.0) -> Tensor:
+    """Return, for each scale, the summed cross-entropy of the logits `scale * scores + offset`."""
+    return torch.stack([cross_entropy(scale * scores + offset, labels, reduction="sum") for scale in scales])
+
+
+def walk(steps: range, start: int, losses: Callable[[int], Tensor]) -> int:
+    """Move from `start` along the steps while the held-out rows' `losses` fall by more than their standard error.
+
+    So a choice stands until a task gives evidence against it, and only its neighbours need to be tried.
+    """
+    best, least = start, losses(start)
+    for direction in 1, -1:
+        while best + direction in steps and _is_lower(tried := losses(best + direction), least):
+            best, least = best + direction, tried
+        if best != start:
+            break
+    return best
+
+
+def _is_lower(tried: Tensor, least: Tensor) -> bool:
+    if not least.isfinite().all():
+        return True
+    gains = least - tried
+    return len(gains) > 1 and bool(gains.mean() > gains.std() / len(gains) ** 0.5 + 1e-3 * least.mean())
