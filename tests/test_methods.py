@@ -1,18 +1,21 @@
-"""The contract that every method keeps, then what is particular to each."""
+"""The contract that every method keeps."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from helpers import splits
-from learners import accuracy, trained
+from learners import accuracy, new_learner, trained
+from safetensors.torch import load, save
 from torch.testing import assert_close
 
 from rapf import RapfError
-from rapf.incremental.methods import METHODS, create_learner
+from rapf.incremental.methods import METHODS
 
 every_method = pytest.mark.parametrize("method", METHODS)
+baselines = pytest.mark.parametrize("method", [name for name in METHODS if name != "rapf"])
 
 
 @every_method
@@ -41,7 +44,7 @@ def test_the_same_seed_gives_the_same_scores_and_global_state_is_neither_used_no
 @every_method
 def test_a_task_is_neither_changed_nor_kept(method):
     train, test = splits()
-    learner = create_learner(method, {}, 0, torch.device("cpu"))
+    learner = new_learner(method)
     for classes in [0, 1], [2, 3], [4, 5]:
         task = train.select(classes)
         learner.learn(task)
@@ -71,14 +74,89 @@ def test_classes_of_one_row_and_rows_of_zeros_give_finite_scores(method):
     assert trained(method, train).scores(np.vstack([test.features, train.features])).isfinite().all()
 
 
-def test_ncm_is_the_cosine_to_each_mean_of_raw_features():
+@every_method
+def test_a_first_task_may_have_one_class(method):
     train, test = splits()
-    means = np.stack([train.features[train.labels == c].mean(axis=0) for c in range(6)])
-    lengths = np.outer(np.linalg.norm(test.features, axis=1), np.linalg.norm(means, axis=1))
-    assert np.allclose(trained("ncm", train).scores(test.features), test.features @ means.T / lengths, atol=1e-6)
+    learner = new_learner(method)
+    learner.learn(train.select([0]))
+    assert learner.scores(test.features).isfinite().all()
+    learner.learn(train.select([1]))
+    assert learner.scores(test.features).isfinite().all()
 
 
-def test_zero_shot_needs_a_shared_space():
+@baselines
+def test_a_learner_restored_after_every_task_equals_an_unbroken_one(method):
+    train, test = splits()
+    learner = new_learner(method)
+    for classes in [0, 1], [2, 3], [4, 5]:
+        learner.learn(train.select(classes))
+        tensors, rest = save(learner.state()), json.dumps([learner.ids, learner.history])
+        learner = new_learner(method)
+        learner.restore(load(tensors))
+        learner.ids, learner.history = json.loads(rest)
+    unbroken = trained(method, train)
+    assert torch.equal(learner.scores(test.features), unbroken.scores(test.features))
+    assert learner.history == unbroken.history
+
+
+@baselines
+def test_learning_leaves_an_earlier_state_as_it_was(method):
     train, _ = splits()
-    with pytest.raises(RapfError, match="share a space"):
-        trained("zero-shot", replace(train, backbone=replace(train.backbone, aligned=False)))
+    learner = new_learner(method)
+    learner.learn(train.select([0, 1]))
+    state = learner.state()
+    copies = {name: tensor.clone() for name, tensor in state.items()}
+    learner.learn(train.select([2, 3]))
+    assert_close(state, copies, atol=0, rtol=0)
+
+
+@every_method
+def test_a_known_class_is_merged_or_refused(method):
+    train, test = splits(rows=400)
+    learner = trained(method, train) if METHODS[method].merges else trained(method, splits()[0])
+    if learner.merges:
+        learner.learn(train.select([4, 1]))
+        assert learner.ids == list(train.ids)
+        assert accuracy(learner, test) > 0.9
+    else:
+        with pytest.raises(RapfError, match="cannot add rows"):
+            learner.learn(train.select([4, 1]))
+
+
+FIXED = {"gda": {"a": 1}, "ranpac": {"ridge": 10}, "ranpac-star": {"ridge": 10}, "joint": {"c": 1}}
+
+
+@pytest.mark.parametrize("method", ["zero-shot", "ncm", "fecam", *FIXED])
+def test_two_parts_equal_the_whole(method):
+    train, test = splits()
+    first = (np.arange(len(train.labels)) < 50) & (train.labels < 4)
+    parts, whole = (new_learner(method, **FIXED.get(method, {})) for _ in range(2))
+    for rows, classes in (first, [0, 1, 2, 3]), (~first, [3, 4, 0, 2, 5, 1]):
+        parts.learn(replace(train, features=train.features[rows], labels=train.labels[rows]).select(classes))
+    whole.learn(train)
+    assert parts.ids == whole.ids
+    found, expected = (learner.scores(test.features) / getattr(learner, "scale", 1) for learner in (parts, whole))
+    assert_close(found, expected, atol=1e-2 if method == "joint" else 1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["ncm", "gda", "fecam", "ranpac", "ranpac-star", "joint"])
+def test_text_is_not_needed(method):
+    train, test = splits()
+    assert accuracy(trained(method, replace(train, text=None)), test) > 0.9
+
+
+@pytest.mark.parametrize("method", ["zero-shot", "proof"])
+def test_a_cache_without_text_is_refused(method):
+    with pytest.raises(RapfError, match="needs text features"):
+        trained(method, replace(splits()[0], text=None))
+
+
+@every_method
+def test_a_method_that_keeps_rows_says_so(method):
+    train, _ = splits(rows=30)
+    learner = trained(method, train)
+    unit = torch.nn.functional.normalize(torch.as_tensor(train.features))
+    stored = [tensor.reshape(-1, 16) for tensor in learner.state().values() if tensor.shape[1:] == (16,)]
+    kept = any((torch.nn.functional.normalize(rows.float()) @ unit.T).max() > 0.99999 for rows in stored)
+    assert kept == learner.keeps_rows
+    assert not kept or "Keeps" in learner.caveat()

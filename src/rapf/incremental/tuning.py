@@ -16,6 +16,15 @@ def some_rows(eligible: Tensor, random: np.random.Generator) -> Tensor:
     return places[torch.as_tensor(random.permutation(len(places))[:_MOST_ROWS], device=places.device)]
 
 
+def a_fifth(labels: Tensor, random: np.random.Generator) -> Tensor:
+    """Return a mask of a fifth of each class's rows: at least one, but never a class's only row."""
+    shuffled = torch.as_tensor(random.permutation(len(labels)), device=labels.device)
+    held = torch.zeros_like(labels, dtype=torch.bool)
+    for places in shuffled[labels[shuffled].argsort(stable=True)].split(labels.bincount().tolist()):
+        held[places[1::5]] = True
+    return held
+
+
 def log_losses(scales: Tensor, scores: Tensor, labels: Tensor, offset: Tensor | float = 0.0) -> Tensor:
     """Return, for each scale, the summed cross-entropy of the logits `scale * scores + offset`."""
     return torch.stack([cross_entropy(scale * scores + offset, labels, reduction="sum") for scale in scales])

@@ -8,8 +8,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from rapf.errors import RapfError
 from rapf.incremental.learner import Learner
+from rapf.incremental.methods.fecam import Fecam
 from rapf.incremental.methods.gda import Gda
+from rapf.incremental.methods.joint import Joint
 from rapf.incremental.methods.ncm import NearestClassMean
+from rapf.incremental.methods.proof import Proof
+from rapf.incremental.methods.ranpac import Ranpac, RanpacStar
 from rapf.incremental.methods.rapf import Rapf
 from rapf.incremental.methods.zero_shot import ZeroShot
 
@@ -18,6 +22,11 @@ METHODS: dict[str, type[Learner]] = {
     "zero-shot": ZeroShot,
     "ncm": NearestClassMean,
     "gda": Gda,
+    "fecam": Fecam,
+    "ranpac": Ranpac,
+    "ranpac-star": RanpacStar,
+    "proof": Proof,
+    "joint": Joint,
 }
 
 

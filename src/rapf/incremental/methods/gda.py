@@ -41,7 +41,7 @@ def left_out_discriminants(u: Tensor, labels: Tensor, counts: Tensor, means: Ten
     gram = centred @ precision @ centred.T
     between = gram.diagonal()[labels, None] + gram.diagonal() - 2 * gram[labels]  # (m_own - m)' P (m_own - m)
     kept = (1 - factor * growth * own).clamp(min=1e-6)
-    distances = own + 2 * towards + between + factor * growth * (own + towards) ** 2 / kept
+    distances: Tensor = own + 2 * towards + between + factor * growth * (own + towards) ** 2 / kept
     return -distances.scatter(1, labels[:, None], growth**2 * own / kept) / 2
 
 

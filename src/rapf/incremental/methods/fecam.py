@@ -1,0 +1,93 @@
+"""FeCAM (Goswami et al., NeurIPS 2023): the Mahalanobis distance under each class's own correlation matrix."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from rapf.cache.embeddings import Embeddings
+from rapf.errors import RapfError
+from rapf.incremental.learner import Learner
+from rapf.incremental.moments import add_rows
+
+_LEAST_VARIANCE = 1e-12  # with no other, as in a class of one row, the distance is the Euclidean one
+
+
+def inverse_correlation(factor: Tensor, a1: float, a2: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Shrink the covariance F'F of a [rank, width] factor, rescale it to a correlation matrix, and invert that.
+
+    The inverse is diag(d) + P' diag(s) P, returned as d [width], P [rank + 1, width] and s [rank + 1]. So a class of
+    few rows needs no [width, width] matrix.
+    """
+    rank, width = factor.shape
+    variances = factor.square().sum(dim=0)
+    on = a1 * variances.mean() + _LEAST_VARIANCE
+    off = a2 * (factor.sum(dim=1).square().sum() - variances.sum()) / max(width * (width - 1), 1)
+    # What shrinkage adds has one eigenvalue along the all-ones direction, and another across it.
+    across, along = (on - off).clamp(min=1e-3 * on), (on + (width - 1) * off).clamp(min=1e-3 * on)
+    level = factor.mean(dim=1, keepdim=True)
+    solved = (factor - level) / across + level / along
+    root = torch.linalg.cholesky(torch.eye(rank, device=factor.device) + solved @ factor.T)  # Woodbury's identity
+    directions = torch.cat([torch.linalg.solve_triangular(root, solved, upper=False), factor.new_ones(1, width)])
+    signs = torch.cat([-factor.new_ones(rank), (1 / along - 1 / across)[None] / width])
+    return (variances + on) / across, directions * (variances + on).sqrt(), signs
+
+
+@dataclass(kw_only=True, eq=False)
+class Fecam(Learner):
+    """A Gaussian for each class of unit-length features. docs/methods.md explains each field."""
+
+    merges = True
+    logit_scale = 30.0
+
+    a1: Annotated[float, Field(ge=0.01, le=1e6)] = 1.0
+    a2: Annotated[float, Field(ge=0, le=1e6)] = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.a2 > self.a1:
+            raise RapfError(
+                f"a2 ({self.a2:g}) is above a1 ({self.a1:g}), so a shrunk covariance may have no inverse. "
+                "Lower a2, or raise a1."
+            )
+        self.counts = torch.empty(0, dtype=torch.long, device=self.device)  # [classes so far]
+        self.means = torch.empty(0, device=self.device)  # [classes so far, width]
+        # Class after class, min(rows, width) rows F such that F'F is the class's scatter.
+        self.factors = torch.empty(0, device=self.device)
+        self._inverses: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # by class, made when first needed
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        super().restore(state)
+        self._inverses.clear()
+
+    def _learn(self, task: Embeddings) -> dict[str, float]:
+        factors = dict(enumerate(self._class_factors() if self.ids else ()))
+        u = normalize(self._tensor(task.features))
+        self.counts, self.means, deviations = add_rows(self.counts, self.means, u, self._labels(task))
+        for place, rows in zip(self._places(task).tolist(), self._class_rows(task, deviations), strict=True):
+            stacked = torch.cat([factors.get(place, rows[:0]), rows])
+            factors[place] = torch.linalg.qr(stacked.cpu(), mode="r").R.to(self.device)
+            self._inverses.pop(place, None)
+        self.factors = torch.cat(list(factors.values()))
+        return {}
+
+    def _class_factors(self) -> tuple[Tensor, ...]:
+        return torch.split(self.factors, self.counts.clamp(max=self.means.shape[1]).tolist())
+
+    def _scores(self, x: Tensor) -> Tensor:
+        """Minus the squared distance."""
+        for place, (factor, count) in enumerate(zip(self._class_factors(), self.counts.tolist(), strict=True)):
+            if place not in self._inverses:
+                self._inverses[place] = inverse_correlation(factor / max(count - 1, 1) ** 0.5, self.a1, self.a2)
+        inverses = [self._inverses[place] for place in range(len(self.counts))]
+        centre = self.means.mean(dim=0)  # saves float32 digits below
+        u, means = normalize(x) - centre, self.means - centre
+        diagonals = torch.stack([diagonal for diagonal, _, _ in inverses])
+        distances = diagonals @ u.square().T - 2 * (diagonals * means) @ u.T + (diagonals * means**2).sum(1)[:, None]
+        for row, mean, (_, directions, signs) in zip(distances, means, inverses, strict=True):
+            row.addmv_(torch.addmm(-directions @ mean, u, directions.T).square_(), signs)
+        return -distances.T
