@@ -188,3 +188,31 @@ def test_rapf_matches_the_authors_loop_on_dtd():
     runs = [rapf.run(cache, base=7, increment=10, seed=seed, **theirs).runs[0] for seed in range(3)]
     assert np.mean([(run.avg, run.last) for run in runs], axis=0) == pytest.approx((74.75, 67.40), abs=1)
     assert not any(run.warnings for run in runs)
+
+
+def test_numpy_numbers_serve_as_plain_ones(make_cache):
+    cache = make_cache()
+    plain = rapf.run(cache, orders=2, increment=3, seed=1, epochs=1, alpha=0.5)
+    whole = {"orders": np.int64(2), "increment": np.int32(3), "seed": np.int64(1), "epochs": np.int64(1)}
+    assert rapf.run(cache, alpha=np.float32(0.5), **whole).files == plain.files
+    with pytest.raises(RapfError, match="Give a whole number"):
+        rapf.run(cache, increment=2.5)
+
+
+def test_label_noise_changes_that_share_of_training_labels_and_no_test_label(make_cache, spies):
+    cache = rapf.load_cache(make_cache())
+    truth = {tuple(row): str(label) for row, label in zip(cache.train.features, cache.train.labels, strict=True)}
+    (result,) = rapf.run(cache, method="spy", label_noise=0.25).runs
+    given = {tuple(x): task.ids[y] for task in spies[-1].tasks for x, y in zip(task.features, task.labels, strict=True)}
+    assert given.keys() == truth.keys()
+    assert sum(given[row] != truth[row] for row in truth) == 30
+    assert (result.labels, result.label_noise) == (cache.test.labels.tolist(), 0.25)
+    assert np.array_equal(cache.train.labels, blobs()["train_y"])
+
+
+def test_heavy_label_noise_leaves_every_class_a_row(make_cache, spies):
+    cache = make_cache(arrays=blobs(classes=40, rows=2))
+    rapf.run(cache, method="spy", label_noise=0.5)
+    assert all(task.counts().min() >= 1 for task in spies[-1].tasks)
+    with pytest.raises(RapfError, match="too few rows"):
+        rapf.run(cache, method="spy", label_noise=0.6)

@@ -9,10 +9,18 @@ from helpers import splits
 from torch.nn.functional import cosine_similarity, normalize
 from torch.testing import assert_close
 
+from rapf.incremental import stack
 from rapf.incremental.methods import rapf as method
 from rapf.incremental.objective import cosine_hinge, euclidean_hinge, loss_and_gradient
 
 PAIRS = torch.tensor([[0, 4], [0, 5], [2, 4]]).repeat(5, 1)
+
+
+def one_run(weight, text, x, labels, pairs, hinge):
+    shares = torch.full((len(labels), 1), 1 / len(labels))
+    pairs = None if pairs is None else pairs[None]
+    parts, gradient = loss_and_gradient(weight[None], text[None], x[None], labels[:, None], shares, pairs, hinge)
+    return torch.cat(parts, dim=1).sum(), gradient[0]
 
 
 def step_inputs():
@@ -31,8 +39,8 @@ def test_loss_and_gradient_agree_with_autograd(hinge, euclidean_pairs):
     plain, both = slow(), slow(x[20:].double(), PAIRS, 0.05, euclidean_pairs)
     plain_gradient, both_gradient = (torch.autograd.grad(loss, exact)[0].float() for loss in (plain, both))
 
-    fast_plain = loss_and_gradient(weight, text, x[:20], labels, None, hinge)
-    fast_both = loss_and_gradient(weight, text, x, labels, PAIRS, hinge)
+    fast_plain = one_run(weight, text, x[:20], labels, None, hinge)
+    fast_both = one_run(weight, text, x, labels, PAIRS, hinge)
     assert_close(fast_plain, (plain.float(), plain_gradient), atol=1e-5, rtol=1e-4)
     assert_close(fast_both, (both.float(), both_gradient), atol=1e-5, rtol=1e-4)
     # The hinge is small beside the cross-entropy, so check its own share too.
@@ -43,8 +51,8 @@ def test_loss_and_gradient_agree_with_autograd(hinge, euclidean_pairs):
 def test_bfloat16_gradient_points_the_same_way():
     weight, text, x, labels = step_inputs()
     rest = labels, PAIRS, partial(cosine_hinge, margin=0.1)
-    _, wide = loss_and_gradient(weight, text, x, *rest)
-    _, narrow = loss_and_gradient(weight.bfloat16(), text.bfloat16(), x.bfloat16(), *rest)
+    _, wide = one_run(weight, text, x, *rest)
+    _, narrow = one_run(weight.bfloat16(), text.bfloat16(), x.bfloat16(), *rest)
     assert cosine_similarity(wide.flatten(), narrow.float().flatten(), dim=0) > 0.999
 
 
@@ -52,12 +60,14 @@ def test_bfloat16_gradient_points_the_same_way():
 def test_every_update_of_two_tasks_agrees_with_autograd(monkeypatch, options):
     steps = []
 
-    def recording(weight, text, x, labels, pairs, hinge):
-        loss, gradient = loss_and_gradient(weight, text, x, labels, pairs, hinge)
-        steps.append([weight.clone(), x[: len(labels)], labels, x[len(labels) :], pairs, loss.item()])
-        return loss, gradient
+    def recording(weight, text, x, labels, shares, pairs, hinge):
+        parts, gradient = loss_and_gradient(weight, text, x, labels, shares, pairs, hinge)
+        used, loss = shares[:, 0] > 0, torch.cat(parts, dim=1).sum().item()
+        hinged = x[0, len(labels) :], None if pairs is None else pairs[0]
+        steps.append([weight[0].clone(), x[0, : len(labels)][used], labels[used, 0], *hinged, loss])
+        return parts, gradient
 
-    monkeypatch.setattr(method, "loss_and_gradient", recording)
+    monkeypatch.setattr(stack, "loss_and_gradient", recording)
     train, _ = splits(noise=1.5)
     learner = method.Rapf(precision="float32", alpha=2, batch_size=25, replay=30, **options)
     text, weight = normalize(torch.tensor(train.text)), None

@@ -1,16 +1,22 @@
 """What is particular to the method rapf."""
 
+import numpy as np
 import pytest
+import torch
 from helpers import splits
 from learners import accuracy, trained
 
 from rapf import RapfError, devices
+from rapf.incremental import training
+from rapf.incremental.methods import create_learner
 from rapf.incremental.methods import rapf as rapf_method
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 CHANGES = {
     "alpha": 0.7, "pairs": "random", "fusion": "plain", "fusion_bias": 0.9, "replay": 50, "replay_classes": 1,
     "shrinkage": "on", "hinge": "euclidean", "hinge_draws": 2, "hinge_rows": 0, "margin": 0.5, "batch_size": 16,
-    "epochs": 3, "lr": 0.01, "seed": 1,
+    "sampler": "pass", "epochs": 3, "lr": 0.01, "seed": 1,
 }  # fmt: skip
 
 
@@ -51,6 +57,8 @@ def test_the_adapter_starts_as_a_linear_layer_does():
     [
         ({"pairs": "none"}, {}),
         ({"pairs": "none", "replay_classes": 1, "batch_size": 128}, {"starved replay": "only 1 of 4 old classes"}),
+        ({"alpha": "auto"}, {}),
+        ({"sampler": "pass", "alpha": 2}, {}),
         ({"alpha": 2}, {"misfit threshold": "100% of (old, new) pairs"}),
         ({"alpha": 0.01}, {"misfit threshold": "the hinge is never used"}),
     ],
@@ -72,3 +80,66 @@ def test_bfloat16_is_used_only_on_hardware_that_has_it(monkeypatch):
 def test_divergence_is_an_error_and_not_a_number():
     with pytest.raises(RapfError, match="diverged"):
         trained("rapf", splits()[0], lr=1e30)
+
+
+def text_distances(train):
+    unit = train.text / np.linalg.norm(train.text, axis=1, keepdims=True)
+    return np.linalg.norm(unit[:, None] - unit, axis=2)
+
+
+def test_the_auto_threshold_follows_the_text_seen_so_far():
+    train, _ = splits()
+    expected = [np.quantile(text_distances(train)[np.triu_indices(seen, 1)], 0.05) for seen in (2, 4, 6)]
+    assert [task["alpha"] for task in trained("rapf", train, alpha="auto").history] == pytest.approx(expected, abs=1e-5)
+
+
+def test_neighbours_and_distances_are_those_between_tasks():
+    train, _ = splits()
+    apart, learner = text_distances(train), trained("rapf", train, alpha=0.9, epochs=1)
+    between = sorted((apart[old, new], old, new) for new in range(6) for old in range(new // 2 * 2))
+    assert learner.neighbours() == [(old, new, pytest.approx(d, abs=1e-4)) for d, old, new in between if d < 0.9]
+    assert learner.text_distances(20) == np.histogram([d for d, _, _ in between], 20, (0, 2))[0].tolist()
+
+
+SETTINGS = [
+    {}, {"alpha": 1.1}, {"alpha": 1.1, "margin": 0.3}, {"alpha": 0}, {"fusion_bias": 0.9}, {"lr": 0.01},
+    {"pairs": "random"}, {"hinge": "euclidean"}, {"alpha": 1.1, "hinge": "euclidean"}, {"hinge_rows": 0},
+    {"alpha": 1.1, "hinge_rows": 0}, {"replay": 7}, {"sampler": "napa"}, {"shrinkage": "on"}, {"epochs": 2}, {},
+]  # fmt: skip
+
+
+def together(train, device="cpu", **usual):
+    learners = [create_learner("rapf", usual | params, 0, torch.device(device)) for params in SETTINGS]
+    for classes in [0, 1], [2, 3], [4, 5]:
+        rapf_method.Rapf.learn_together(learners, train.select(classes))
+    return learners
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_runs_trained_together_end_as_each_would_alone(monkeypatch, device):
+    monkeypatch.setattr(training, "_RUNS_A_THREAD", 100)  # stacks as deep as a GPU's
+    train, usual = splits(noise=1.5)[0], {"alpha": 0.9, "replay": 100, "epochs": 5, "precision": "float32"}
+    for learner, params in zip(together(train, device, **usual), SETTINGS, strict=True):
+        alone = trained("rapf", train, device=device, **usual | params)
+        torch.testing.assert_close(learner.weight, alone.weight, atol=1e-5, rtol=0)
+        assert learner.history == [pytest.approx(task, rel=1e-3) for task in alone.history]
+
+
+def test_settings_share_the_tasks_that_their_differences_cannot_affect(monkeypatch):
+    stacked, stack = [], training.Stack
+    monkeypatch.setattr(training, "Stack", lambda weights, *rest: stacked.append(len(weights)) or stack(weights, *rest))
+    learners = [rapf_method.Rapf(alpha=alpha, fusion_bias=bias, epochs=1) for alpha in (0, 2) for bias in (0.5, 0.8)]
+    for classes, adapters in ([0, 1], 1), ([2, 3], 2), ([4, 5], 4):
+        stacked.clear()
+        rapf_method.Rapf.learn_together(learners, splits()[0].select(classes))
+        assert sum(stacked) == adapters
+    assert len({learner.old for learner in learners}) == 1
+
+
+@needs_gpu
+def test_cuda_graphs_change_no_result(monkeypatch):
+    train, usual = splits(rows=200, noise=1.5)[0], {"alpha": 0.9, "precision": "float32"}
+    plain = together(train, "cuda", **usual)
+    monkeypatch.setenv("RAPF_CUDA_GRAPHS", "1")
+    for graphed, learner in zip(together(train, "cuda", **usual), plain, strict=True):
+        torch.testing.assert_close(graphed.weight, learner.weight, atol=1e-4, rtol=0)

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from rapf.cache.catalog import cache_folder, find_cache
 from rapf.cache.embeddings import Cache
@@ -14,6 +17,8 @@ from rapf.experiment.result import Result, Summary
 from rapf.experiment.store import read_result, runs_folder
 from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE, EncodingRequest
 from rapf.files import PathLike, user_path
+
+Number = TypeVar("Number", int, float)
 
 
 def extract_features(
@@ -100,14 +105,14 @@ def run(
     request = Request(
         method=method,
         params=params,
-        orders=orders,
+        orders=None if orders is None else _number("orders", orders, int),
         order_files=tuple(map(user_path, files)),
-        base=base,
-        increment=increment,
-        seeds=(seed,),
+        base=None if base is None else _number("base", base, int),
+        increment=None if increment is None else _number("increment", increment, int),
+        seeds=(_number("seed", seed, int),),
         preset=preset,
         device=device,
-        label_noise=label_noise,
+        label_noise=_number("label_noise", label_noise, float),
     )
     return run_request(
         cache if isinstance(cache, Cache) else load_cache(cache), request, runs_folder(runs_dir) if save else None
@@ -117,6 +122,14 @@ def run(
 def load_result(path: PathLike) -> Result:
     """Read and verify a result that `run` saved."""
     return read_result(user_path(path))
+
+
+def _number(name: str, value: object, kind: type[Number]) -> Number:
+    """Return a plain Python number, given any kind, such as NumPy's."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise RapfError(f"{name} cannot be {value!r}. Give a {'whole ' * (kind is int)}number.") from error
 
 
 def _optional(path: PathLike | None) -> Path | None:

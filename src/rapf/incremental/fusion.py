@@ -11,8 +11,13 @@ def plain_fusion(old: Tensor, new: Tensor, bias: float) -> Tensor:
     return (1 - keep) * old + keep * new
 
 
-def svd_fusion(old: Tensor, new: Tensor, bias: float) -> Tensor:
-    """Mix in the basis of the old matrix's left singular vectors (eq. 7 to 11)."""
-    basis = torch.linalg.svd(old, full_matrices=True).U
-    fused: Tensor = basis @ plain_fusion(basis.T @ old, basis.T @ new, bias)
-    return fused
+def left_singular_vectors(matrix: Tensor) -> Tensor:
+    """Return the full square U of the matrix's SVD (eq. 7)."""
+    basis: Tensor = torch.linalg.svd(matrix, full_matrices=True).U
+    return basis
+
+
+def svd_fusion(old: Tensor, new: Tensor, bias: float, basis: Tensor | None = None) -> Tensor:
+    """Mix in the basis of the old matrix's left singular vectors (eq. 8 to 11), which may be known already."""
+    basis = left_singular_vectors(old) if basis is None else basis
+    return basis @ plain_fusion(basis.T @ old, basis.T @ new, bias)

@@ -4,12 +4,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_AUTO_SHARE = 0.05
 _MOST_NEIGHBOURS = 0.25  # beyond this share of all pairs, "neighbour" no longer singles anything out
 
 
 def neighbour_pairs(old_text: Tensor, new_text: Tensor, alpha: float) -> Tensor:
     """Return the [P, 2] (old, new) indices of classes whose unit text features lie within alpha (eq. 3, 4)."""
     return (torch.cdist(old_text, new_text) < alpha).nonzero()
+
+
+def auto_threshold(text: Tensor) -> float:
+    """Return the distance within which a small, fixed share of the pairs of these unit text features lie."""
+    return float(np.quantile(torch.pdist(text.cpu()).numpy(), _AUTO_SHARE)) if len(text) > 1 else 0.0
 
 
 def random_pairs(old_classes: int, new_classes: int, count: int, random: np.random.Generator) -> Tensor:
@@ -30,5 +36,5 @@ def threshold_warning(text: Tensor, alpha: float, pairs: int, possible: int) -> 
     )
     return (
         f"The threshold alpha={alpha:g} does not fit these text features: {found}. "
-        f"An alpha from {low:.2f} to {high:.2f} takes 3% to 15% of the pairs."
+        f"An alpha from {low:.2f} to {high:.2f} takes 3% to 15% of the pairs, and --alpha auto picks one."
     )

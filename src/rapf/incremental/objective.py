@@ -2,6 +2,7 @@
 
 Both terms depend on W only through the cosines cos(W x, t_c). So each term gives its slope with respect to
 the cosines, and one chain rule takes that back to W. tests/reference.py checks this against autograd.
+The first axis of every array but the labels counts runs, which are trained side by side.
 """
 
 from collections.abc import Callable
@@ -14,53 +15,54 @@ SCALE = 100.0  # CLIP's logit scale
 Hinge = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-def cross_entropy(cosines: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the mean cross-entropy of the scores (eq. 1, 2), and its slope in the [rows, classes] cosines."""
-    log_p = torch.log_softmax(cosines * SCALE, dim=1)
-    loss = torch.nn.functional.nll_loss(log_p, labels)
-    slope = log_p.exp_().scatter_(1, labels.unsqueeze(1), -1.0, reduce="add")
-    return loss, slope.mul_(SCALE / len(labels))
+def cross_entropy(cosines: Tensor, labels: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's part of the mean cross-entropy (eq. 1, 2), and the slope in the [runs, rows, classes] cosines."""
+    labels = labels.expand(len(cosines), -1, -1)
+    log_p = torch.log_softmax(cosines * SCALE, dim=2)
+    parts = log_p.gather(2, labels).mul_(shares).neg_()
+    return parts, log_p.exp_().scatter_(2, labels, -1.0, reduce="add").mul_(shares * SCALE)
 
 
-def cosine_hinge(cosines: Tensor, margin: float) -> tuple[Tensor, Tensor]:
-    """Return the mean of max(0, margin - cos_old + cos_new) over [rows, 2] cosines (eq. 5), and its slope."""
-    to_old, to_new = cosines.unbind(dim=1)
-    excess = (to_new - to_old).add_(margin).relu_()
-    active = excess.sign().div_(len(cosines))
-    return excess.mean(), torch.stack([-active, active], dim=1)
+def cosine_hinge(cosines: Tensor, margin: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean of max(0, margin - cos_old + cos_new) over [runs, rows, 2] cosines (eq. 5), and its slope."""
+    excess = cosines.diff().add_(margin).relu_()
+    active = excess.sign().div_(cosines.shape[1])
+    return excess.mul_(active), torch.cat([-active, active], dim=2)
 
 
-def euclidean_hinge(cosines: Tensor, margin: float, pairs: int) -> tuple[Tensor, Tensor]:
+def euclidean_hinge(cosines: Tensor, margin: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
     """Return eq. 5 as printed, and its slope: distances between unit vectors, summed over the `pairs` pairs."""
-    to_old, to_new = (2 - 2 * cosines).clamp_(min=1e-6).sqrt_().unbind(dim=1)
+    to_old, to_new = (2 - 2 * cosines).clamp_(min=1e-6).sqrt_().chunk(2, dim=2)
     excess = (to_old - to_new).add_(margin).relu_()
-    active = excess.sign().mul_(pairs / len(cosines))
-    return excess.mean() * pairs, torch.stack([-active / to_old, active / to_new], dim=1)
+    active = excess.sign().mul_(pairs / cosines.shape[1])
+    return excess.mul_(active), torch.cat([-active / to_old, active / to_new], dim=2)
 
 
 def loss_and_gradient(
-    weight: Tensor, text: Tensor, x: Tensor, labels: Tensor, pairs: Tensor | None, hinge: Hinge
-) -> tuple[Tensor, Tensor]:
-    """Return one step's loss, and its gradient with respect to the weight.
+    weight: Tensor, text: Tensor, x: Tensor, labels: Tensor, shares: Tensor, pairs: Tensor | None, hinge: Hinge
+) -> tuple[list[Tensor], Tensor]:
+    """Return the [runs, rows, 1] parts whose sum is one step's loss, and its gradient with respect to the weight.
 
-    weight: [text width, image width]. text: [classes, text width], unit rows. x: [rows, image width].
+    weight: [runs, text width, image width]. text: [runs, classes, text width], unit rows. x: [runs, rows, image width].
     These three share the dtype of the matrix products; the loss itself is worked out in float32.
-    The first rows of x have `labels` and enter the cross-entropy. The rest have (old, new) `pairs`
-    and enter the hinge.
+    The first rows of x have [rows, 1] `labels` and `shares`, and enter the cross-entropy.
+    The rest have [runs, rows, 2] (old, new) `pairs`, and enter the hinge.
     """
-    z = x @ weight.T
-    inverse_length = torch.linalg.vector_norm(z.float(), dim=1, keepdim=True).clamp_(min=1e-12).reciprocal_()
-    cosines = (z @ text.T).float().mul_(inverse_length)
+    z = torch.bmm(x, weight.mT)
+    length = torch.linalg.vector_norm(z.float(), dim=2, keepdim=True).clamp_(min=1e-12)
+    cosines = torch.bmm(z, text.mT).float().div_(length)
 
-    loss, slope = cross_entropy(cosines[: len(labels)], labels)
+    labelled = labels.shape[0]
+    parts, slope = cross_entropy(cosines[:, :labelled], labels, shares)
+    losses = [parts]
     if pairs is not None:
-        drawn = cosines[len(labels) :]
-        hinge_loss, hinge_slope = hinge(drawn.gather(1, pairs))
-        loss += hinge_loss
-        slope = torch.cat([slope, torch.zeros_like(drawn).scatter_(1, pairs, hinge_slope)])
+        drawn = cosines[:, labelled:]
+        parts, hinge_slope = hinge(drawn.gather(2, pairs))
+        losses.append(parts)
+        slope = torch.cat([slope, torch.zeros_like(drawn).scatter_(2, pairs, hinge_slope)], dim=1)
 
     # d cos(z, t) / dz = (t - cos(z, t) z / |z|) / |z|
-    slope.mul_(inverse_length)
-    radial = (slope * cosines).sum(dim=1, keepdim=True).mul_(inverse_length)
-    z_gradient = (slope.to(z.dtype) @ text).addcmul_(z, radial.to(z.dtype), value=-1)
-    return loss, z_gradient.T @ x
+    slope.div_(length)
+    radial = cosines.mul_(slope).sum(dim=2, keepdim=True).div_(length)
+    z_gradient = z.mul_(radial.to(z.dtype)).baddbmm_(slope.to(z.dtype), text, beta=-1)
+    return losses, torch.bmm(z_gradient.mT, x)

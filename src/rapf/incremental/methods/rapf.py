@@ -1,9 +1,10 @@
 """RAPF (Huang, Cao, Lu and Liu, ECCV 2024): a linear adapter, Gaussian replay, a hinge, and fusion."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Annotated, Literal
+from functools import cache
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -13,34 +14,36 @@ from torch.nn.functional import normalize
 from rapf.cache.embeddings import Embeddings
 from rapf.devices import check_precision, has_bfloat16
 from rapf.errors import RapfError
-from rapf.incremental import batches
-from rapf.incremental.adam import Adam
-from rapf.incremental.fusion import plain_fusion, svd_fusion
-from rapf.incremental.gaussians import Gaussians
+from rapf.incremental.batches import replay_turns
+from rapf.incremental.fusion import left_singular_vectors, plain_fusion, svd_fusion
 from rapf.incremental.learner import Learner
-from rapf.incremental.neighbours import neighbour_pairs, random_pairs, threshold_warning
-from rapf.incremental.objective import SCALE, cosine_hinge, euclidean_hinge, loss_and_gradient
+from rapf.incremental.neighbours import auto_threshold, neighbour_pairs, random_pairs, threshold_warning
+from rapf.incremental.objective import SCALE
+from rapf.incremental.samplers import Sampler
+from rapf.incremental.training import Feed, HingeTerm, Lesson, train
 
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
-_LR_DROPS = (4, 10)  # the rate falls tenfold after these many epochs
+_MOST_LISTED_PAIRS = 1000
 
 
 @dataclass(kw_only=True, eq=False)
 class Rapf(Learner):
     """docs/method.md explains each field."""
 
-    alpha: NonNegative = 0.65
+    trains_together: ClassVar[bool] = True
+
+    alpha: NonNegative | Literal["auto"] = 0.65
     pairs: Literal["text", "random", "none"] = "text"
     fusion: Literal["svd", "plain", "none"] = "svd"
     fusion_bias: Annotated[float, Field(ge=0, le=1)] = 0.6
     replay: NonNegativeInt = 2000
     replay_classes: PositiveInt | Literal["all"] = "all"
-    sampler: Literal["gaussian"] = "gaussian"
+    sampler: Literal["gaussian", "pass", "napa"] = "gaussian"
     shrinkage: Literal["on", "off", "auto"] = "auto"
     hinge: Literal["cosine", "euclidean"] = "cosine"
     hinge_draws: PositiveInt = 20
-    hinge_rows: NonNegativeInt = 64
+    hinge_rows: NonNegativeInt = 32
     margin: NonNegative = 0.1
     batch_size: PositiveInt | Literal["auto"] = "auto"
     epochs: PositiveInt = 15
@@ -52,105 +55,135 @@ class Rapf(Learner):
         if self.precision == "auto":
             self.precision = "bfloat16" if has_bfloat16(self.device) else "float32"
         self._dtype = check_precision(self.precision, self.device)
+        # These are replaced and never changed, so runs that have trained alike can hold the same ones.
         self.weight = torch.empty(0, device=self.device)  # W: [text width, image width]
         self.text = torch.empty(0, device=self.device)  # [classes so far, text width], unit rows
-        self.gaussians = Gaussians()
+        self.separated = torch.empty(0, 2, dtype=torch.long, device=self.device)  # the hinge's pairs so far
+        self.old = Sampler(self.sampler, self.shrinkage)
 
     def _scores(self, x: Tensor) -> Tensor:
         """Eq. 1."""
-        return SCALE * normalize(x @ self.weight.T) @ self.text.T
+        return normalize(x @ self.weight.T) @ (SCALE * self.text.T)
 
     def _learn(self, task: Embeddings) -> dict[str, float]:
-        x, new_text = self._tensor(task.features), self._unit_text(task)
-        labels = torch.as_tensor(task.labels + len(self.ids), device=self.device)
-        width = x.shape[1]
-        if not self.ids:  # as torch.nn.Linear starts
-            self.weight = self._tensor(self._random("start").uniform(-1, 1, (new_text.shape[1], width)) / width**0.5)
-        pairs = self._find_pairs(new_text)
-        self.text = torch.cat([self.text, new_text])
+        return self._learn_together([self], task)[0]
 
-        old_weight = self.weight.clone()
-        figures = self._train(x.to(self._dtype), labels, pairs)
-        if self.ids and self.fusion != "none":
-            fuse = svd_fusion if self.fusion == "svd" else plain_fusion
-            self.weight = fuse(old_weight, self.weight, self.fusion_bias)
+    @classmethod
+    def _learn_together(cls, learners: Sequence[Self], task: Embeddings) -> list[dict[str, float]]:
+        first, old_classes = learners[0], len(learners[0].ids)
+        x, labels, new_text = first._tensor(task.features), task.labels + old_classes, first._unit_text(task)
+        text = torch.cat([first.text, new_text])
+        if not old_classes:  # as torch.nn.Linear starts
+            start = first._tensor(
+                first._random("start").uniform(-1, 1, (text.shape[1], x.shape[1])) / x.shape[1] ** 0.5
+            )
+            blank = cache(Sampler)
+            for run in learners:
+                run.weight, run.old = start, blank(run.sampler, run.shrinkage)
 
-        shrink_under = {"on": math.inf, "off": 0, "auto": 0.75 * width}[self.shrinkage]
-        self.gaussians.add(self._class_rows(task, x), shrink_under)
-        old = len(self.ids)
-        return {"old_classes": old, "pairs": len(pairs), "possible_pairs": old * len(task.ids), **figures}
+        found = {run: run._find_pairs(text) for run in learners}
+        feeds = {run: run._feed(len(x)) for run in learners}
+        lessons = {run: Lesson(run.weight, run.lr, run._hinge_term(found[run][0])) for run in learners}
+        trained = {
+            feed: train(x, labels, text, feed, [lessons[run] for run in feeds if feeds[run] == feed], first._random)
+            for feed in dict.fromkeys(feeds.values())
+        }
 
-    def _find_pairs(self, new_text: Tensor) -> Tensor:
-        """Return the hinge's [P, 2] (old, new) classes."""
-        if not self.ids or self.pairs == "none":
-            return torch.empty(0, 2, dtype=torch.long, device=self.device)
-        pairs = neighbour_pairs(self.text, new_text, self.alpha)
-        if self.pairs == "random":
-            pairs = random_pairs(len(self.ids), len(new_text), len(pairs), self._random("pairs")).to(self.device)
-        pairs[:, 1] += len(self.ids)
-        return pairs
-
-    def _train(self, x: Tensor, labels: Tensor, pairs: Tensor) -> dict[str, float]:
-        """Train the weight in place, with a fresh Adam."""
-        batch_size = min(max(len(x) // 50, 32), 128) if self.batch_size == "auto" else self.batch_size
-        steps = math.ceil(len(x) / batch_size)
-        turns = batches.replay_turns(self.replay, steps, None if self.replay_classes == "all" else self.replay_classes)
-        real = batches.real_batches(x, labels, batch_size, self.epochs, self._random("shuffle"))
-        replayed, drawn = self._replay_batches(turns, steps), self._hinge_batches(pairs, steps)
-        hinge = partial(cosine_hinge, margin=self.margin)
-        if self.hinge == "euclidean":
-            hinge = partial(euclidean_hinge, margin=self.margin, pairs=len(pairs))
-
-        adam, text = Adam(self.weight), self.text.to(self._dtype)
-        for epoch in range(self.epochs):
-            lr = self.lr * 0.1 ** sum(epoch >= drop for drop in _LR_DROPS)
-            losses = []
-            for _ in range(steps):
-                rows, row_labels = zip(next(real), *([next(replayed)] if replayed else []), strict=True)
-                row_pairs = None
-                if drawn:
-                    hinge_rows, row_pairs = next(drawn)
-                    rows += (hinge_rows,)
-                loss, gradient = loss_and_gradient(
-                    self.weight.to(self._dtype), text, torch.cat(rows), torch.cat(row_labels), row_pairs, hinge
+        class_rows, figures = first._class_rows(task, x), []
+        basis, extended = cache(left_singular_vectors), cache(lambda old: old.extended(class_rows))
+        for run in learners:
+            (weight, loss), (pairs, alpha), feed = trained[feeds[run]][lessons[run]], found[run], feeds[run]
+            if not math.isfinite(loss) or not weight.norm().isfinite():
+                raise RapfError(
+                    "Training diverged: the adapter is no longer finite. Lower lr, or scale the features down."
                 )
-                adam.step(gradient, lr)
-                losses.append(loss)
+            if old_classes and run.fusion == "svd":
+                weight = svd_fusion(run.weight, weight, run.fusion_bias, basis(run.weight))
+            elif old_classes and run.fusion == "plain":
+                weight = plain_fusion(run.weight, weight, run.fusion_bias)
+            run.weight, run.text, run.old = weight, text, extended(run.old)
+            run.separated = torch.cat([run.separated, pairs])
+            figures.append({
+                "old_classes": old_classes, "replayed_classes": min(feed.turns, old_classes),
+                "alpha": alpha, "pairs": len(pairs), "possible_pairs": old_classes * len(new_text),
+                "batch_size": feed.batch_size, "loss": loss,
+            })  # fmt: skip
+        return figures
 
-        last_loss = float(torch.stack(losses).mean())
-        if not math.isfinite(last_loss) or not self.weight.norm().isfinite():
-            raise RapfError("Training diverged: the adapter is no longer finite. Lower lr, or scale the features down.")
-        return {"batch_size": batch_size, "replayed_classes": min(turns, len(self.ids)), "loss": last_loss}
+    @property
+    def _has_hinge(self) -> bool:
+        return self.pairs != "none" and self.sampler == "gaussian"
 
-    def _replay_batches(self, turns: int, steps: int) -> batches.Batches | None:
-        if not self.ids or not self.replay:
-            return None
-        random = self._random("replay")
-        return batches.replay_batches(self.gaussians, self.replay, turns, steps, self.epochs, random, self._dtype)
+    def _find_pairs(self, text: Tensor) -> tuple[Tensor, float]:
+        """Return the hinge's [P, 2] (old, new) classes, and the threshold that found them."""
+        old, alpha = len(self.ids), auto_threshold(text) if self.alpha == "auto" else self.alpha
+        if not old or not self._has_hinge:
+            return self.separated[:0], alpha
+        pairs = neighbour_pairs(text[:old], text[old:], alpha)
+        if self.pairs == "random":
+            pairs = random_pairs(old, len(text) - old, len(pairs), self._random("pairs")).to(self.device)
+        pairs[:, 1] += old
+        return pairs, alpha
 
-    def _hinge_batches(self, pairs: Tensor, steps: int) -> batches.Batches | None:
+    def _feed(self, rows: int) -> Feed:
+        batch_size = min(max(rows // 50, 32), 128) if self.batch_size == "auto" else min(self.batch_size, rows)
+        steps, draws = math.ceil(rows / batch_size), self.replay if self.ids else 0
+        turns = replay_turns(draws, steps, None if self.replay_classes == "all" else self.replay_classes)
+        return Feed(self.old, batch_size, steps, self.epochs, draws, turns, self._dtype)
+
+    def _hinge_term(self, pairs: Tensor) -> HingeTerm | None:
         if not len(pairs):
             return None
-        rest = steps * self.epochs, self._random("hinge"), self._dtype
-        if self.hinge_rows == 0:
-            return batches.fresh_hinge_batches(self.gaussians, pairs, self.hinge_draws, *rest)
         rows = min(self.hinge_rows, len(pairs) * self.hinge_draws)
-        return batches.pooled_hinge_batches(self.gaussians, pairs, rows, *rest)
+        listed = tuple(map(tuple, pairs.tolist()))
+        return HingeTerm(listed, self.margin, self.hinge == "euclidean", rows, 0 if rows else self.hinge_draws)
+
+    def state(self) -> dict[str, Tensor]:
+        return super().state() | self.old.state()
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self.weight, self.text, self.separated = (
+            state[name].to(self.device) for name in ("weight", "text", "separated")
+        )
+        self.old = self.old.restored(state, self.device)
+
+    def trained_weights(self) -> int:
+        return self.weight.numel()
+
+    def caveat(self) -> str | None:
+        if self.sampler == "napa":
+            return "The napa sampler approximates NAPA-VQ: it takes the nearest class means, and learns no graph."
+        return None
+
+    def neighbours(self) -> list[tuple[int, int, float]]:
+        apart = torch.cdist(self.text, self.text)[self.separated.unbind(dim=1)]
+        nearest = apart.argsort(stable=True)[:_MOST_LISTED_PAIRS]
+        listed = zip(self.separated[nearest].tolist(), apart[nearest].tolist(), strict=True)
+        return [(old, new, round(distance, 4)) for (old, new), distance in listed]
+
+    def text_distances(self, bins: int) -> list[int]:
+        starts = torch.tensor([task["old_classes"] for task in self.history])
+        arrival = torch.bucketize(torch.arange(len(self.ids)), starts, right=True)
+        apart = torch.cdist(self.text, self.text).cpu()[arrival[:, None] < arrival]
+        return torch.histc(apart.clamp(max=2), bins, 0, 2).long().tolist()
 
     def warnings(self) -> dict[str, str]:
         found = {}
-        replayed, old = min(
-            ((task["replayed_classes"], task["old_classes"]) for task in self.history[1:]),
-            key=lambda counts: counts[0] / counts[1],
-            default=(0, 0),
+        replayed, old, pairs, possible = (
+            int(sum(task[key] for task in self.history))
+            for key in ("replayed_classes", "old_classes", "pairs", "possible_pairs")
         )
         if replayed < old / 2:
+            last = self.history[-1]
             found["starved replay"] = (
-                f"Replay is starved: an epoch replays only {replayed} of {old} old classes, so they will be "
-                "forgotten. Raise replay or replay_classes (`all` is safe), or lower batch_size."
+                f"Replay is starved: an epoch of the last task replays only {last['replayed_classes']:g} of "
+                f"{last['old_classes']:g} old classes, so they will be forgotten. "
+                "Raise replay or replay_classes (`all` is safe), or lower batch_size."
             )
-        if self.pairs != "none":
-            pairs, possible = (int(sum(task[key] for task in self.history)) for key in ("pairs", "possible_pairs"))
-            if message := threshold_warning(self.text, self.alpha, pairs, possible):
-                found["misfit threshold"] = message
+        if (
+            self._has_hinge
+            and self.alpha != "auto"
+            and (text := threshold_warning(self.text, self.alpha, pairs, possible))
+        ):
+            found["misfit threshold"] = text
         return found

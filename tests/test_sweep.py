@@ -1,0 +1,208 @@
+"""Sweeps and searches: what is run, what chooses, and what is kept."""
+
+import json
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import blobs
+
+import rapf
+from rapf.experiment import runner
+from rapf.experiment.grid import Range, parse_values
+
+QUICK = "--set epochs=2 --set replay=50"
+
+
+@pytest.fixture
+def cache(make_cache):
+    return make_cache(arrays=blobs(noise=2))
+
+
+@pytest.fixture
+def sweep(cli):
+    def call(options):
+        done = cli("sweep", "--json", *options.split())
+        assert done.code == 0, done.err
+        return json.loads(done.out) | {"said": done.err}
+
+    return call
+
+
+def figures(printed):
+    return [
+        (row["params"], row["validation"], [(run["order"], run["seed"], run["accuracy"]) for run in row["runs"]])
+        for row in printed["rows"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("0.5", ["0.5"]),
+        (" a, b ,a", ["a", "b"]),
+        ("0.4:0.7:0.1,auto", ["0.4", "0.5", "0.6", "0.7", "auto"]),
+        ("100:350:100", ["100", "200", "300"]),
+        ("1e-4:1e-2:log", Range("1e-4", "1e-2", log=True)),
+    ],
+)
+def test_values(text, values):
+    assert parse_values("x", text) == values
+
+
+def test_rows_come_in_grid_order_and_average_orders_and_seeds(cache, sweep):
+    rows = sweep(f"--alpha 0.9,0.5,0.50 --set fusion_bias=0.5,0.8 --orders 2 --seed 3,4 {QUICK}")["rows"]
+    settings = [(row["params"]["alpha"], row["params"]["fusion_bias"]) for row in rows]
+    assert settings == [(0.9, 0.5), (0.9, 0.8), (0.5, 0.5), (0.5, 0.8)]
+    assert [run["seed"] for run in rows[0]["runs"]] == [3, 4, 3, 4]
+    assert rows[0]["last"]["mean"] == pytest.approx(np.mean([run["last"] for run in rows[0]["runs"]]))
+
+
+def test_without_validation_a_sweep_gives_runs_own_results_and_chooses_nothing(cache, sweep):
+    printed = sweep("--method ncm,rapf --set rapf.alpha=0.5,2 --set rapf.epochs=2 --validation 0")
+    alone = [rapf.run(cache, save=False, **options) for options in ({"method": "ncm"}, {"alpha": 0.5, "epochs": 2})]
+    assert [row["runs"][0]["accuracy"] for row in printed["rows"][:2]] == [its.runs[0].accuracy for its in alone]
+    assert (len(printed["rows"]), printed["best"], printed["chosen_by"]) == (3, [], None)
+
+
+def test_validation_rows_are_training_rows_that_are_not_trained_on(cache, sweep, spies):
+    sweep("--method spy --validation 0.25 --label-noise 0.2")
+    train, spy = rapf.load_cache(cache).train, spies[-1]
+    everything = dict(zip(map(tuple, train.features), train.labels, strict=True))
+    learned, held = {tuple(row) for task in spy.tasks for row in task.features}, set(map(tuple, spy.scored[-1]))
+    assert learned | held == everything.keys()
+    assert not learned & held
+    assert np.bincount([everything[row] for row in held]).tolist() == [5] * 6
+
+
+def test_test_rows_never_pick_the_winner(make_cache, sweep, cli):
+    # The text fits the test rows alone, so zero-shot wins on those and ncm on validation rows.
+    arrays = blobs()
+    path = make_cache("my [data], it's", arrays=arrays, train_y=(arrays["train_y"] + 1) % 6)
+    path = rapf.import_features("my [data], it's.npz", out="my [data], it's.h5", aligned=True)
+    printed = json.loads(cli("sweep", "--cache", path, "--method", "zero-shot,ncm", "--json").out)
+    assert [row["last"]["mean"] for row in printed["rows"]] == [100, 0]
+    assert [row["validation"]["last"]["mean"] for row in printed["rows"]] == [0, 100]
+    ((best,), table) = printed["best"], cli("sweep", "--cache", path, "--method", "zero-shot,ncm").out
+    assert best["row"] == 1
+    assert ["1", "ncm", "100.00", "100.00"] in [line.split()[:4] for line in table.splitlines()]
+    assert best["command"] in table
+    assert json.loads(cli(*shlex.split(best["command"])[1:], "--json").out)["method"] == "ncm"
+
+
+def test_the_best_command_gives_the_same_setting(cache, sweep, cli):
+    printed = sweep(f"--alpha 0.5,auto --preset none --increment 3 --seed 2 --label-noise 0.1 --orders 2 {QUICK}")
+    (best,) = printed["best"]
+    again, row = json.loads(cli(*shlex.split(best["command"])[1:], "--json").out), printed["rows"][best["row"]]
+    assert all(again[key] == row[key] for key in ("params", "preset", "seed", "increment", "label_noise"))
+    assert [run["order"] for run in again["runs"]] == [run["order"] for run in row["runs"]]
+
+
+def test_each_cache_and_scenario_has_its_own_rows_and_winner(make_cache, sweep):
+    paths = [make_cache(name, arrays=blobs(seed=seed)) for seed, name in enumerate("ab")]
+    printed = sweep(f"--cache {paths[0]},{paths[1]} --increment 2,3 --method ncm,zero-shot")
+    assert [(row["cache"]["dataset"], row["increment"]) for row in printed["rows"][::2]] == [
+        ("a", 2), ("a", 3), ("b", 2), ("b", 3),
+    ]  # fmt: skip
+    assert [best["row"] // 2 for best in printed["best"]] == [0, 1, 2, 3]
+
+
+def test_a_widened_sweep_trains_only_what_is_new_and_a_changed_method_all(cache, sweep, monkeypatch):
+    first, wider = sweep(f"--alpha 0.5,0.9 {QUICK}"), sweep(f"--alpha 0.5,0.9,2 --orders 2 {QUICK}")
+    assert [(printed["trained"], printed["reused"]) for printed in (first, wider)] == [(2, 0), (4, 2)]
+    assert wider["rows"][0]["runs"][0] == first["rows"][0]["runs"][0]
+    assert sweep(f"--alpha 0.5 --set margin=0.1 {QUICK}")["trained"] == 0  # the default, spelled out
+    monkeypatch.setattr("rapf.incremental.methods.Rapf.version", 99)
+    Path("runs/.settings").unlink()  # a change to the source file does this
+    assert sweep(f"--alpha 0.5 {QUICK}")["trained"] == 1
+
+
+@pytest.mark.parametrize("damage", [b"", b"[]", b'{"format": "rapf-result"'])
+def test_a_damaged_result_is_named_and_computed_again(cache, sweep, damage):
+    first = sweep(f"--alpha 0.5,0.9 {QUICK}")
+    (path,) = first["rows"][1]["files"]
+    Path(path).write_bytes(damage)
+    Path("runs/.settings").write_bytes(damage)
+    again = sweep(f"--alpha 0.5,0.9 {QUICK}")
+    assert path in again["said"]
+    assert (again["trained"], figures(again)) == (1, figures(first))
+
+
+def test_a_failing_setting_does_not_end_the_rest(cache, sweep, cli):
+    printed = sweep(f"--set lr=0.001,1e30,0.01 {QUICK}")
+    assert [row["params"]["lr"] for row in printed["rows"]] == [0.001, 0.01]
+    assert [(stop["params"]["lr"], "diverged" in stop["reason"]) for stop in printed["failed"]] == [("1e30", True)]
+    assert "lr=1e30" in printed["said"]
+    assert cli("sweep", "--set", "lr=1e30").code == 1
+
+
+def test_a_killed_sweep_resumes_to_the_same_rows_and_a_finished_one_needs_no_torch(cache, sweep):
+    options = "--alpha 0.5,0.9,2 --orders 4"
+    command = ["-m", "rapf", "sweep", "--json", *options.split()]
+    with subprocess.Popen([sys.executable, *command], stderr=subprocess.DEVNULL) as process:
+        while not list(Path("runs").glob("*.json")) and process.poll() is None:
+            time.sleep(0.001)
+        process.kill()
+    resumed = sweep(options)
+    assert min(resumed["trained"], resumed["reused"]) > 0
+    assert figures(resumed) == figures(sweep(f"{options} --runs-dir unbroken"))
+
+    done = subprocess.run([sys.executable, "-X", "importtime", *command], capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["rows"] == resumed["rows"]
+    assert not {"torch", "optuna"} & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_a_search_prunes_weak_trials_and_answers_again_without_training(make_cache, sweep, monkeypatch):
+    make_cache(arrays=blobs(classes=12, rows=60))
+    options = "--trials 14 --set lr=1e-6:0.1:log --set epochs=1:2 --alpha 0:1 --set fusion=svd,none --set replay=50"
+    first = sweep(options)
+    assert len(first["rows"]) + len(first["pruned"]) == 14
+    assert first["pruned"]
+    best = first["rows"][first["best"][0]["row"]]
+    assert best["validation"]["last"]["mean"] == max(row["validation"]["last"]["mean"] for row in first["rows"])
+    assert best["params"]["lr"] > max(1e-3, np.median([stop["params"]["lr"] for stop in first["pruned"]]))
+    assert all(0 < row["params"]["alpha"] < 1 for row in first["rows"])
+
+    monkeypatch.delattr(runner, "run_together")
+    monkeypatch.delattr(runner, "settle")
+    again = sweep(options)
+    assert (again["rows"], again["pruned"]) == (first["rows"], first["pruned"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--set colour=1,2", "Choose from: alpha, pairs"),
+        ("--set fusion=svd,max", "'svd', 'plain' or 'none'"),
+        ("--method rapf,magic", "There is no method 'magic'"),
+        ("--method rapf,ncm --alpha 0.5", "--set METHOD.NAME=VALUES"),
+        ("--set ncm.alpha=1", "not swept"),
+        ("--alpha 1 --set rapf.alpha=2", "given twice"),
+        ("--alpha 0.5,,0.6", "empty value"),
+        ("--alpha 0.7:0.4 --trials 3", "reversed"),
+        ("--alpha 0.4:0.4 --trials 3", "is empty"),
+        ("--alpha 0.4:0.7", "Add --trials"),
+        ("--alpha 0.4:0.7:0", "step"),
+        ("--alpha a:b", "a number at each end"),
+        ("--alpha 0:1:log --trials 3", "cannot reach 0"),
+        ("--set fusion_bias=0:2 --trials 3", "less than or equal to 1"),
+        ("--alpha 0:1 --trials 0", "above 0"),
+        ("--alpha 0:1 --trials 2 --validation 0", "above 0"),
+        ("--alpha 0:1:0.01 --set margin=0:1:0.01", "10,201 runs"),
+        ("--increment 2,4", "does not fit"),
+        ("--increment two", "whole numbers"),
+        ("--label-noise 0,20", "0.1 is 10%"),
+        ("--choose test", "last, avg"),
+        ("--runs-dir blobs.npz", "--runs-dir"),
+    ],
+)
+def test_bad_input_is_refused_before_any_training(cache, cli, monkeypatch, options, message):
+    monkeypatch.delattr(runner, "run_together")
+    done = cli("sweep", *options.split())
+    assert (done.code, done.out, done.err.count("Error: ")) == (1, "", 1)
+    assert message in done.err.splitlines()[-1]
+    assert not Path("runs").exists()
