@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from rapf.errors import RapfError
 from rapf.incremental.learner import Learner
+from rapf.incremental.methods.auto import Auto
 from rapf.incremental.methods.fecam import Fecam
 from rapf.incremental.methods.gda import Gda
 from rapf.incremental.methods.joint import Joint
@@ -27,6 +28,7 @@ METHODS: dict[str, type[Learner]] = {
     "ranpac-star": RanpacStar,
     "proof": Proof,
     "joint": Joint,
+    "auto": Auto,
 }
 
 

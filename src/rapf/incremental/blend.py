@@ -1,0 +1,59 @@
+"""Weights for a few terms of a score, fitted on held-out rows a task at a time."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from rapf.cache.embeddings import Floats, Integers
+
+_FOLDS = 8
+_MOST_ROWS_A_CLASS = 100
+_MOST_ROWS = 4000
+
+
+def held_out_folds(labels: Integers, totals: Integers, random: np.random.Generator) -> list[Integers]:
+    """Return the rows of each fold: an eighth of every class, until enough rows have been held out.
+
+    `totals` counts each class's rows, earlier ones included. A class's only row is never held out.
+    """
+    counts = np.bincount(labels)
+    shuffled = random.permutation(len(labels))
+    rows = shuffled[labels[shuffled].argsort(kind="stable")]
+    turns = np.arange(len(rows)) - (counts.cumsum() - counts)[labels[rows]]  # each row's place in its class
+    eligible = np.flatnonzero((turns < _MOST_ROWS_A_CLASS) & (totals[labels[rows]] > 1))
+    chosen = eligible[turns[eligible].argsort(kind="stable")[:_MOST_ROWS]]
+    folds = turns[chosen] * _FOLDS // counts[labels[rows[chosen]]]
+    return [rows[chosen[folds == fold]] for fold in np.unique(folds)]
+
+
+def update_weights(weights: Tensor, precision: Tensor, terms: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Update a Gaussian belief about [k] weights, none below 0, from held-out [rows, classes, k] terms (eq. 5).
+
+    Each class counts alike. The loss's curvature joins the [k, k] precision, which carries these rows to later tasks.
+    """
+    from scipy.optimize import minimize  # slow to import, and the other methods do without it
+
+    terms, labels, before, belief = (
+        terms.cpu().double(),
+        labels.cpu(),
+        weights.cpu().double(),
+        precision.cpu().double(),
+    )
+    shares = 1 / labels.bincount()[labels].double()
+    shares /= shares.mean()
+    own = terms[torch.arange(len(labels)), labels]
+
+    def objective(values: Floats) -> tuple[float, Floats]:
+        tried = torch.tensor(values)
+        logits, pull = terms @ tried, belief @ (tried - before)
+        loss = shares @ cross_entropy(logits, labels, reduction="none") + (tried - before) @ pull / 2
+        expected = (logits.softmax(dim=1)[:, None] @ terms)[:, 0]
+        return float(loss), (shares @ (expected - own) + pull).numpy()
+
+    bounds = [(0, None)] * len(weights)
+    after = torch.tensor(minimize(objective, before.numpy(), jac=True, method="L-BFGS-B", bounds=bounds).x)
+    chances = (terms @ after).softmax(dim=1)
+    centred = terms - chances[:, None] @ terms
+    curvature = (centred * (chances * shares[:, None])[:, :, None]).flatten(0, 1).T @ centred.flatten(0, 1)
+    return after.to(weights), (belief + curvature).to(precision)
