@@ -195,7 +195,7 @@ def test_proof_keeps_twenty_rows_a_class_and_counts_a_pair_of_maps_a_task():
 @pytest.mark.parametrize(
     ("method", "params", "words"),
     [
-        ("fecam", {"a2": 2}, "Lower a2"),
+        ("fecam", {"a1": 1}, "Lower a2"),
         ("ranpac", {"ridge": 1e-8, "columns": 150}, "Raise ridge"),
         ("ranpac", {"columns": 10**6}, "columns cannot be"),
         ("proof", {"lr": 1e30}, "diverged"),

@@ -42,5 +42,5 @@ def fused_products(
         + p * (2 * v @ a.T + 2 * q * (v @ b.T) + p * (v * v).sum(dim=1, keepdim=True))
     )  # fmt: skip
     gained = fused * norm[0]
-    products: Tensor = gained @ a.T + q * (gained @ b.T) + p * (gained * v).sum(dim=1, keepdim=True)
-    return products * (squares.clamp(min=0) / width + _EPSILON).rsqrt() + (fused @ norm[1])[:, None]
+    products = gained @ a.T + q * (gained @ b.T) + p * (gained * v).sum(dim=1, keepdim=True)
+    return torch.addcmul((fused @ norm[1])[:, None], products, (squares.clamp(min=0) / width + _EPSILON).rsqrt())

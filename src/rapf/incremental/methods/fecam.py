@@ -44,8 +44,8 @@ class Fecam(Learner):
     merges = True
     logit_scale = 30.0
 
-    a1: Annotated[float, Field(ge=0.01, le=1e6)] = 1.0
-    a2: Annotated[float, Field(ge=0, le=1e6)] = 0.0
+    a1: Annotated[float, Field(ge=0.01, le=1e6)] = 10.0
+    a2: Annotated[float, Field(ge=0, le=1e6)] = 10.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
