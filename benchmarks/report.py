@@ -22,7 +22,7 @@ from rapf.experiment.store import save_result
 from rapf.incremental.scenario import seeded_order
 
 MOST_SECONDS = 10
-CLASSES, TASKS, TEST_ROWS, PAIRS = 100, 10, 10_000, 200
+CLASSES, TASKS, TEST_ROWS, PAIRS = 100, 10, 10_000, 1000
 
 
 def made_up(params: dict, order_number: int, validated: bool, random: np.random.Generator) -> Result:
@@ -53,7 +53,7 @@ def made_up(params: dict, order_number: int, validated: bool, random: np.random.
         predictions=np.where(random.random(TEST_ROWS) < 0.7, labels, random.permutation(labels)).tolist(),
         validation=Validation(0.1, [500] * TASKS, correct(500)) if validated else None,
         trained_weights=512 * 512,
-        neighbours=[(order[old], order[new], random.uniform(0.3, 0.55)) for old, new in pairs],
+        neighbours=[(order[old], order[new], round(random.uniform(0.3, 0.55), 4)) for old, new in pairs],
         text_distances=np.histogram(random.normal(0.7, 0.1, 4500), DISTANCE_BINS, (0, 2))[0].tolist(),
     )
 

@@ -37,7 +37,7 @@ def result(last=50, *, first=90, held_out=None, order=0, method="rapf", params=N
         seconds=1.5,
         test_rows=[100, 100],
         correct=[[first], [last, last]],
-        tasks=[{}, {}],
+        tasks=[{"pairs": 0}, {"pairs": len(changes.get("neighbours", []))}],
         warnings={},
         names=("ant", "bee", "cat", "dog"),
         labels=LABELS,

@@ -172,6 +172,14 @@ def test_errors_with_and_without_the_hinge():
     ]
 
 
+def test_a_shortened_list_of_neighbours_is_said_to_be():
+    without, with_hinge = hinge_twins()
+    save(without, replace(with_hinge, tasks=[{"pairs": 0}, {"pairs": 3}]))
+    grids = class_grids(study())
+    assert "The nearest 1 of 3 pairs" in grids["neighbours"].notes[0]
+    assert "Only the nearest 1 of the 3 pairs were saved" in grids["hinge"].notes[0]
+
+
 @pytest.mark.parametrize("change", [{"seed": 1}, {"order": (1, 3, 0, 2)}, {"method_version": 2}])
 def test_the_hinge_is_compared_only_with_its_twin(change):
     without, with_hinge = hinge_twins()

@@ -12,9 +12,12 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 from report_inputs import HOSTILE, hostile_runs, result, save
+from rich.console import Console
 
 from rapf.report.latex import escape
 from rapf.report.safe_csv import csv_text
+from rapf.report.study import gather_report
+from rapf.report.text_formats import terminal_tables
 from rapf.terminal import plain
 
 SHOWN = [plain(name).plain for name in HOSTILE]  # control codes are spelled out
@@ -47,6 +50,13 @@ def test_the_terminal_shows_names_as_text(cli):
     out = cli("report").out
     assert all(name in out for name in SHOWN)
     assert "\x1b" not in out
+
+
+def test_a_narrow_terminal_breaks_no_word_or_number():
+    save(*(result(n, held_out=n, seed=n % 2, params={"fusion_bias": n // 2 / 8}) for n in range(60, 64)))
+    console = Console(width=80, file=io.StringIO())
+    console.print(terminal_tables(gather_report([Path("runs")])))
+    assert {"fusion_bias=3.75", "60.50", "±0.71", "Forgetting"} <= set(console.file.getvalue().split())
 
 
 def test_markdown_renders_names_as_text(cli):

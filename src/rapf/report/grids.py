@@ -80,7 +80,7 @@ def _choice(group: Group) -> str:
     if not group.validation:
         return (
             "Every figure is on test rows, so no winner is named. "
-            "To choose a setting, use `rapf sweep`, which holds out validation rows."
+            "To choose a setting, use rapf sweep, which holds out validation rows."
         )
     winners = ""
     for contest in group.contests:
@@ -151,7 +151,7 @@ def neighbours_grid(run: Comparison) -> Grid | None:
     rows = [
         [Cell(result.names[old]), Cell(result.names[new]), Cell(f"{distance:.3f}")] for old, new, distance in nearest
     ]
-    pairs = counted(len(result.neighbours), "pair")
+    pairs = counted(sum(result.pairs), "pair")
     note = f"The nearest {len(rows)} of {pairs} of {run.settings[0].label}, in {run.trial}."
     return Grid("Neighbour pairs", [("", "Old class"), ("", "New class"), ("", "Text distance")], rows, 2, [note])
 
@@ -171,6 +171,8 @@ def hinge_grid(hinge: Comparison) -> Grid:
         f"Test rows after the last task of {hinge.trial}: {without} against {with_hinge}. A neighbour is any new class "
         "paired with the old one. The classes shown lost most rows to neighbours in the two runs together."
     )
+    if (listed := len(hinge.results[1].neighbours)) < (pairs := sum(hinge.results[1].pairs)):
+        note += f" Only the nearest {listed:,} of the {pairs:,} pairs were saved, and count as neighbours here."
     cells = [[Cell(str(value)) for value in row] for row in rows]
     return Grid("Where old classes' test rows go, without and with the hinge", columns, cells, 2, [note])
 

@@ -1,10 +1,12 @@
 """A report for the terminal, as Markdown and as CSV."""
 
 import re
+from dataclasses import dataclass
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Column, Table
+from rich.text import Text
 
 from rapf.report.grids import Cell, Grid, class_grids, results_grid
 from rapf.report.safe_csv import csv_text
@@ -16,16 +18,34 @@ _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<
 _METRICS = "Validation Avg", "Validation Last", "Test Avg", "Test Last", "Test Forgetting"
 
 
+@dataclass(frozen=True)
+class _TerminalGrid:
+    """A table of settings. In a narrow terminal, it puts each ± below its mean and leaves out the costs."""
+
+    grid: Grid
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        table = self._table(narrow=False)
+        fits = console.measure(table, options=options.update_width(10_000)).maximum <= options.max_width
+        yield table if fits else self._table(narrow=True)
+
+    def _table(self, narrow: bool) -> Table:
+        shown = slice(-2 if narrow else None)
+        words, *numbers = (f"{heading}\n{name}".strip() for heading, name in self.grid.columns[shown])
+        columns = (Column(title, justify="right", no_wrap=True) for title in numbers)
+        table = Table(Column(words, overflow="fold"), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+        table.padding = (0, 0 if narrow else 1)
+        for label, *cells in (row[shown] for row in self.grid.rows):
+            figures = (Text(cell.text.replace(" ± ", "\n±" if narrow else " ± "), "bold" * cell.bold) for cell in cells)
+            table.add_row(plain(f"{label.text} {label.marks}".strip()), *figures)
+        return table
+
+
 def terminal_tables(report: Report) -> Group:
     parts: list[RenderableType] = []
     for study in report.studies:
         grid = results_grid(study.group)
-        words, *numbers = (f"{heading}\n{name}".strip() for heading, name in grid.columns)
-        columns = (Column(title, justify="right", overflow="fold") for title in numbers)
-        table = Table(Column(words, overflow="fold"), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
-        for row in grid.rows:
-            table.add_row(*(plain(f"{cell.text} {cell.marks}".strip(), "bold" * cell.bold) for cell in row))
-        parts += [plain(grid.title, "bold"), table, *map(plain, grid.notes), ""]
+        parts += [plain(grid.title, "bold"), _TerminalGrid(grid), *map(plain, grid.notes), ""]
     return Group(*parts, *map(plain, report.notes))
 
 

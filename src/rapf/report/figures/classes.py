@@ -55,7 +55,7 @@ def confusion_plot(compared: Comparison) -> Plot:
     )
     if two:
         difference = shares[1] - shares[0]
-        reach = max(1, np.abs(difference).max())
+        reach = max(5, np.abs(difference).max())
         image = panels[2].imshow(difference, cmap="RdBu", vmin=-reach, vmax=reach, **layout)
         panels[2].set_title("B \N{MINUS SIGN} A")
         figure.colorbar(image, ax=panels[2], aspect=20, label="Difference (points)", **bar)
@@ -82,10 +82,10 @@ def distance_plot(run: Comparison) -> Plot:
     caption = f"Text distances of all {counts.sum():,} (old, new) pairs of {run.trial}."
     alpha = result.params.get("alpha")
     if result.params.get("pairs") == "text":
-        caption += f" With alpha={alpha}, {len(result.neighbours) / counts.sum():.1%} of them are neighbours."
+        caption += f" With alpha={alpha}, {sum(result.pairs) / counts.sum():.1%} of them are neighbours."
         if isinstance(alpha, int | float):
             axes.legend([axes.axvline(alpha, color=COLOURS[1])], [f"alpha={alpha:g}"], loc="upper left")
-        elif result.neighbours:
+        elif 0 < len(result.neighbours) == sum(result.pairs):
             farthest = axes.axvline(max(pair[2] for pair in result.neighbours), color=COLOURS[1], linestyle="--")
             axes.legend([farthest], ["farthest neighbour"], loc="upper left")
     return Plot("distances", figure, caption)

@@ -102,15 +102,18 @@ def _curves(sweep: Sweep, metrics: list[str], through: str) -> Plot:
         _curve(axes, sweep, name, metrics)
     for axes in panels.flat[count:]:
         axes.remove()
+    low, high = panels[0, 0].get_ylim()
+    panels[0, 0].set_ylim(min(low, (low + high - 1) / 2), max(high, (low + high + 1) / 2))  # a point at least
     for axes in panels[:, 0]:
         axes.set_ylabel(f"{metrics[0].split()[1]} (%)")
     handles = [Line2D([], [], color=colour, marker=marker) for colour, marker in zip(COLOURS, "os", strict=False)]
     figure.legend(handles[: len(metrics)], metrics, loc="outside upper center", ncols=2)
     method = sweep.anchor.method
     caption = (
-        f"Sensitivity of {method}. The strong marks vary one parameter of {through}; a bar is ± one standard "
-        f"deviation. Faint marks are the other settings' {metrics[0]}, joined where only that parameter differs."
+        f"Sensitivity of {method}. The strong marks vary one parameter of {through}; a bar is ± one standard deviation."
     )
+    if count > 1:
+        caption += f" Faint marks are the other settings' {metrics[0]}, joined where only that parameter differs."
     return Plot(f"sensitivity-{method}", figure, caption)
 
 
