@@ -66,6 +66,8 @@ def with_value(name, row, value):
         (with_value("test_x", 3, 1e300), "test features hold NaN or infinite values, in row 3 "),
         (with_value("text", 1, np.inf), "text features hold NaN"),
         (with_value("text", 1, 0), "class 1 are all zeros"),
+        (with_value("test_x", slice(None), 0), "test features are all zeros in row 0, 1, 2, 3, 4 and 55 more"),
+        (with_value("train_x", 9, 0), "training features are all zeros in row 9 "),
         (with_value("train_y", 0, 0.5), "whole numbers"),
         (with_value("test_y", 0, -1), "labels run from -1 to 5"),
         ({"train_y": blobs()["train_y"] + 1}, "Number them from 0 to 5"),

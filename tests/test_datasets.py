@@ -161,6 +161,13 @@ def test_a_cifar_pickle_can_build_nothing_but_arrays():
         listed("cifar100")
 
 
+@pytest.mark.parametrize(("fraction", "seed", "warned"), [(0.2, 0, False), (0.5, 0, True), (0.2, 1, True)])
+def test_split_options_that_have_no_effect_get_a_warning(photos, caplog, fraction, seed, warned):
+    options = {"split_file": None, "class_file": None, "test_fraction": fraction, "split_seed": seed}
+    assert len(list_images(DatasetRequest(dataset="photos", root=Path(), **options)).test) == 5
+    assert ("have no effect" in caplog.text) == warned
+
+
 def test_cub_follows_its_lists():
     make_cub(Path("data"))
     assert labelled(listed("cub200"), "test") == {

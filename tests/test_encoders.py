@@ -19,6 +19,8 @@ from torch.nn.functional import normalize
 
 import rapf
 from rapf import RapfError
+from rapf.experiment.paper import differences
+from rapf.extract.encode import encode_names
 from rapf.extract.encoders import clip
 from rapf.extract.encoders.spec import load_encoders
 from rapf.extract.request import DEFAULT_MODEL
@@ -78,7 +80,18 @@ def test_weights_in_any_form_give_the_features_of_the_download(small_vit_b_16, t
     caches = [
         rapf.load_cache(rapf.extract_features(photos, cache_dir=f"cache{n}", **form)) for n, form in enumerate(forms)
     ]
-    assert len({cache.sha256 for cache in caches}) == 1
+    assert len({(cache.train.features.tobytes(), cache.train.text.tobytes()) for cache in caches}) == 1
+    assert [cache.train.backbone.model.removeprefix(DEFAULT_MODEL) for cache in caches] == [
+        "",
+        " from open_clip_model.safetensors",
+        " from bare",
+        " from weights.bin",
+        "",
+    ]
+    doubted = ["OpenAI's" in differences("cub200", cache.train.backbone, cache.provenance)[0] for cache in caches]
+    assert doubted == [False, True, True, True, False]
+    with pytest.raises(RapfError, match="holds OpenAI's ViT-B/16, not ViT-B-16:laion"):
+        rapf.extract_features(photos, model="ViT-B-16:laion2b_s34b_b88k", weights="ViT-B-16.pt")
     assert len(small_vit_b_16) == 1
 
 
@@ -157,14 +170,19 @@ def test_a_hugging_face_model_gives_its_class_token_and_is_not_aligned(photos, t
     assert not cache.train.backbone.aligned  # although the widths are equal
 
 
-@torch.no_grad()
-def test_a_hugging_face_clip_uses_its_own_text_tower(photos):
+def save_hugging_face_clip():
     text = SMALL | {"vocab_size": 9, "bos_token_id": 2, "eos_token_id": 3, "pad_token_id": 0}
     config = transformers.CLIPConfig(text_config=text, vision_config=SMALL | {"image_size": 32, "patch_size": 8})
     model, processor = transformers.CLIPModel(config).eval(), transformers.CLIPImageProcessor(size=32, crop_size=32)
     model.save_pretrained("clip")
     processor.save_pretrained("clip")
-    tokens = save_tokenizer("clip")(PROMPTS, padding=True, return_tensors="pt")
+    return model, processor, save_tokenizer("clip")
+
+
+@torch.no_grad()
+def test_a_hugging_face_clip_uses_its_own_text_tower(photos):
+    model, processor, tokenizer = save_hugging_face_clip()
+    tokens = tokenizer(PROMPTS, padding=True, return_tensors="pt")
     expected = model(tokens.input_ids, **processor(images_in(photos / "test"), return_tensors="pt"))
     cache = rapf.load_cache(rapf.extract_features(photos, model="clip", device="cpu"))
     assert np.allclose(normalize(torch.tensor(cache.test.features)), expected.image_embeds, atol=1e-5)
@@ -202,6 +220,21 @@ def test_a_timm_model_gives_its_features_before_the_classifier(photos, tiny_bert
     assert np.allclose(
         rapf.load_cache(path).test.features, model.forward_head(model.forward_features(x), pre_logits=True), atol=1e-5
     )
+
+
+@pytest.mark.parametrize(("kind", "room"), [("open_clip", 75), ("sentences", 510), ("two towers", 75)])
+def test_a_cut_prompt_gets_a_warning_and_a_cut_name_is_refused(tiny_clip, tiny_bert, caplog, kind, room):
+    if kind == "two towers":
+        save_hugging_face_clip()
+    model, text_model = "clip" if kind == "two towers" else str(tiny_clip), "bert" if kind == "sentences" else None
+    encoder, names = load_encoders(model, None, text_model, CPU)[1], ("ant", "bee cat")
+    full = encode_names(names, ("a " * (room - 2) + "{}",), encoder)
+    assert not caplog.text
+    cut = encode_names(names, ("a " * (room - 2) + "{} a",), encoder)
+    assert "cut after the name: bee cat." in caplog.text
+    assert np.allclose(cut[1], full[1], atol=1e-6)  # the warning is true, to the token
+    with pytest.raises(RapfError, match=r"would be cut off: bee cat\."):
+        encode_names(names, ("a {}", "a " * (room - 1) + "{}"), encoder)
 
 
 @pytest.mark.hub

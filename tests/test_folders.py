@@ -150,3 +150,114 @@ def test_exif_rotation_is_applied_only_when_asked(tmp_path):
     exif[0x0112] = 6
     item = Item("x", 0, str(save_image(tmp_path / "x.jpg", size=(40, 20), exif=exif)))
     assert (decode(item, True).size, decode(item, False).size) == ((20, 40), (40, 20))
+
+
+DIGITS = tuple(sorted(map(str, range(12))))
+WORDS = "apple", "bear", "bed", "bee"
+
+
+@pytest.mark.parametrize(
+    ("ids", "text", "message"),
+    [
+        (DIGITS, "\n".join("abcdefghijkl"), "10 comes before 2 as text"),
+        (DIGITS, "\n".join(f"{n + 1}\tname" for n in range(12)), "sort in two ways"),
+        (tuple(f"c{n}" for n in DIGITS), "\n".join(f"{n},name" for n in range(12)), "c10 comes before c2"),
+        (("Zebra", "ant"), "an ant\na zebra", "Zebra comes before ant"),
+        (WORDS, "apple pie\nbear cub\nbed frame\nbee hive", "'apple' may be the class's folder"),
+        (WORDS, "0 apple pie\n1 bear cub\n2 bed frame\n3 bee hive", "'apple' may be the class's folder"),
+        (WORDS, "Apple\nBed\nbrown bear\nBee", "bear would be 'Bed'"),
+        (WORDS, "0\tbee\n1\tbed\n2\tbear\n3\tapple", "apple would be 'bee'"),
+    ],
+)
+def test_an_ambiguous_class_file_is_refused_and_the_remedy_works(tmp_path, ids, text, message):
+    (tmp_path / "classes").write_text(text)
+    with pytest.raises(RapfError, match=f"{message}.*folder<tab>name"):
+        read_class_names(tmp_path / "classes", ids)
+    (tmp_path / "classes").write_text("\n".join(f"{key}\t{key} pie" for key in reversed(ids)))
+    assert read_class_names(tmp_path / "classes", ids) == tuple(f"{key} pie" for key in ids)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "name\ncat\nhot dog"),
+        ("a.txt", "0: cat\n1: hot dog"),
+        ("a.csv", "name,label\nhot dog,1\ncat,0"),
+        ("a.tsv", "hot dog\t2\ncat\t1"),
+        ("a.csv", "sep=;\nMy classes;\n;\nid;name\n0;cat\n1;hot dog"),
+        ("a.json", '["cat", "hot dog"]'),
+        ("a.json", '{"n2": "hot dog", "n1": "cat"}'),
+        ("a.json", '{"hot dog": 1, "cat": 0}'),
+        ("a.json", '{"0": ["n1", "cat"], "1": ["n2", "hot dog"]}'),
+        ("a.yaml", "path: x\nnames:\n  0: cat\n  1: hot dog"),
+    ],
+)
+def test_class_files_from_other_tools(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_class_names(tmp_path / name, ("n1", "n2")) == ("cat", "hot dog")
+
+
+def lay_out(folder, paths):
+    for path in paths.split():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).touch()
+    return folder
+
+
+TRAIN = "train/a/1.png train/b/2.png "
+
+
+@pytest.mark.parametrize(
+    ("paths", "tested"),
+    [
+        (TRAIN + "eval/a/3.png eval/b/4.png", ["a/3.png", "b/4.png"]),
+        (TRAIN + "dev/b/4.png", ["b/4.png"]),
+        (TRAIN + "val/a/3.png test/b/4.png", ["b/4.png"]),
+        (TRAIN + "val/a/3.png test/unknown/4.png", ["a/3.png"]),
+        (TRAIN + "val/a/3.png test/4.png annotations/a/1.png", ["a/3.png"]),
+        (TRAIN + "val/a/3.png train_extra/a/5.png", ["a/3.png"]),
+        (TRAIN + "test/unknown/4.png", []),
+        (TRAIN + "annotations/a/1.xml", []),
+        ("seg_train/a/1.png seg_train/b/2.png seg_test/a/3.png seg_pred/4.png", ["a/3.png"]),
+        ("TrainingSet/a/1.png TrainingSet/b/2.png testset/a/3.png", ["a/3.png"]),
+    ],
+)
+def test_split_folders_are_never_taken_for_classes(tmp_path, paths, tested):
+    images = read_folder(lay_out(tmp_path, paths))
+    assert (keys(images.train), keys(images.test)) == (["a/1.png", "b/2.png"], tested)
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        (TRAIN + "annotations/a/1.png", "ambiguous: train may be a class beside annotations"),
+        (TRAIN + "other/a/3.png other/b/4.png", "ambiguous"),
+        (TRAIN + "test/A/3.png test/B/4.png", "but none in .*: A, B"),
+        ("train/1.png test/2.png", "are splits and not classes"),
+        ("val/a/1.png test/a/2.png", "are splits and not classes"),
+        ("train1/a/1.png train2/a/1.png test/a/2.png", "several training folders"),
+    ],
+)
+def test_an_ambiguous_layout_is_refused(tmp_path, paths, message):
+    with pytest.raises(RapfError, match=message):
+        read_folder(lay_out(tmp_path, paths))
+
+
+@pytest.mark.parametrize(
+    ("paths", "ids"),
+    [
+        ("bus/1.png train/1.png train/steam/2.png", ("bus", "train")),
+        ("bullet_train/old/1.png bus/1.png test_tube/1.png", ("bullet_train", "bus", "test_tube")),
+    ],
+)
+def test_a_class_may_be_called_train(tmp_path, paths, ids):
+    assert read_folder(lay_out(tmp_path, paths)).ids == ids
+
+
+def test_links_between_classes_mislabel_nothing(tmp_path, caplog):
+    lay_out(tmp_path, "a/1.png a/z/2.png b/3.png b/4.cr2 b/notes.txt")
+    for link, target in ("a/to-b", "b"), ("b/to-a", "a/z"), ("a/again", "a/z"), ("a/self", "a/self"):
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert keys(read_folder(tmp_path).train) == ["a/1.png", "a/z/2.png", "b/3.png"]
+    assert "to-b is a link into another class's folder" in caplog.text
+    assert "left out: a/self, b/4.cr2." in caplog.text

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import h5py
+
 from rapf.cache.hdf5 import Header, read_header
 from rapf.errors import RapfError, some
 from rapf.files import PathLike, user_path
@@ -30,30 +32,75 @@ def list_caches(folder: Path) -> list[Path]:
 
 def headers(folder: Path) -> Iterator[tuple[Path, Header]]:
     """Yield the folder's caches, the one made last first, and warn of any that cannot be read."""
-    for path in list_caches(folder):
+    return read_headers(list_caches(folder))
+
+
+def read_headers(paths: list[Path]) -> Iterator[tuple[Path, Header]]:
+    for path in paths:
         try:
             yield path, read_header(path)
         except RapfError as error:
             log.warning("%s", error)
 
 
+def source_name(path: PathLike) -> str:
+    """Return the one spelling of a file or folder under which a cache records it as its source."""
+    return os.fsencode(user_path(path).resolve()).decode(errors="backslashreplace")
+
+
 def find_cache(folder: Path, dataset: str | None = None) -> Path:
     """Return the cache made last, of this dataset if one is named, and else the bundled sample."""
-    if dataset is None:
-        if paths := list_caches(folder):
-            log.info("Using the cache made last, %s.", paths[0])
-            return paths[0]
-        log.info(
-            "No cache in %s, so this uses the bundled sample: part of Fashion-MNIST (Zalando, MIT licence), "
-            "in features that are not CLIP's. Make your own with `rapf extract`.",
-            folder,
+    if dataset is not None:
+        return _cache_of(dataset, folder)
+    for path in list_caches(folder):
+        if is_foreign(path):
+            log.warning("%s is not a rapf cache, so it is passed over.", path)
+            continue
+        log.info("Using the cache made last, %s.", path)
+        return path
+    log.info(
+        "No cache in %s, so this uses the bundled sample: part of Fashion-MNIST (Zalando, MIT licence), "
+        "in features that are not CLIP's. Make your own with `rapf extract`.",
+        folder,
+    )
+    return SAMPLE
+
+
+def is_foreign(path: Path) -> bool:
+    """Say whether this is some other program's file. A damaged cache is not, lest an older one stand in for it."""
+    if not h5py.is_hdf5(path):
+        return True
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return "header_sha256" not in file.attrs and "format_version" not in file.attrs
+    except (OSError, KeyError, RuntimeError):
+        return False
+
+
+def _cache_of(dataset: str, folder: Path) -> Path:
+    """A path means that very folder. A bare name will do for it only if it can mean no other."""
+    origins = {path: header.provenance for path, header in headers(folder)}
+    source = source_name(dataset)
+    exact = [path for path, origin in origins.items() if origin.benchmark == dataset]
+    exact += [path for path, origin in origins.items() if origin.source == source or path.stem == dataset]
+    if exact:
+        return exact[0]
+    named = {path: origin.source for path, origin in origins.items() if origin.dataset == Path(source).name}
+    sources = sorted({its for its in named.values() if its})
+    is_here = Path(source).is_dir() and any(Path(its).name == dataset for its in sources)
+    if named and dataset == Path(dataset).name and not is_here:
+        if len(sources) > 1:
+            raise RapfError(
+                f"{folder} has caches of several datasets called '{dataset}': {some(sources)}. "
+                "Give one of those paths, or name the cache's file."
+            )
+        return next(iter(named))
+    if named:
+        raise RapfError(
+            f"{folder} has no cache made from {source}. {next(iter(named))} has the same name, but is of "
+            f"{next(iter(named.values())) or 'a source that it does not record'}. "
+            "Make one with `rapf extract`, or name that file if it is the one that you mean."
         )
-        return SAMPLE
-    present = set()
-    for path, header in headers(folder):
-        name = header.provenance.dataset
-        if {dataset, user_path(dataset).resolve().name} & {name, path.stem}:
-            return path
-        present.add(name)
-    others = f", or choose from: {some(sorted(present), 20)}" if present else ""
+    present = sorted({origin.dataset for origin in origins.values()})
+    others = f", or choose from: {some(present, 20)}" if present else ""
     raise RapfError(f"{folder} has no cache of the dataset '{dataset}'. Make one with `rapf extract`{others}.")

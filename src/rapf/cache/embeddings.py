@@ -43,6 +43,7 @@ class Provenance:
     request_key: str | None = None  # equal keys mean that the same extraction was asked for
     created: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    source: str | None = None  # the user's folder of images, or the imported file; None for a named dataset
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rapf.cache.catalog import cache_name
+from rapf.cache.catalog import cache_name, source_name
 from rapf.cache.embeddings import Backbone, Embeddings, Floats, Integers, Provenance, check_splits
 from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
 from rapf.errors import RapfError, reason, some
@@ -41,9 +41,17 @@ def import_npz(source: Path, folder: Path, out: Path | None, aligned: bool | Non
     backbone = Backbone("imported", aligned=bool(aligned) and text is not None)
     train, test = (Embeddings(features[split], labels[split], ids, names, text, backbone) for split in features)
     check_splits(train, test)
+    for name, split in ("training", train), ("test", test):
+        if len(zero := np.flatnonzero(~split.features.any(axis=1))):
+            raise RapfError(
+                f"The {name} features are all zeros in row {some(zero)} (counting from 0), as if never filled in. "
+                "Compute those rows again, or remove them."
+            )
     if aligned is None:
         backbone = Backbone("imported", aligned=_looks_aligned(train))
-    provenance = Provenance(source.stem, split="as imported", versions={"rapf": version("rapf")})
+    provenance = Provenance(
+        source.stem, split="as imported", versions={"rapf": version("rapf")}, source=source_name(source)
+    )
     splits = {split: Rows(labels[split], [features[split]]) for split in features}
     write_cache(out, splits, ids, names, text, backbone, provenance)
     return out

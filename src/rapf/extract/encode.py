@@ -17,6 +17,7 @@ from rapf.devices import check_precision
 from rapf.errors import RapfError, reason
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
 from rapf.extract.images import Item, decode
+from rapf.extract.prompts import check_prompts
 from rapf.extract.shards import Shard
 
 _SECONDS_A_SHARD = 5  # the most work that an interruption loses
@@ -121,6 +122,7 @@ def _join(batches: list[Shard]) -> Shard:
 @torch.inference_mode()
 def encode_names(names: tuple[str, ...], templates: tuple[str, ...], encoder: TextEncoder) -> Floats:
     """Return [classes, text width] unit features: the mean over templates of each prompt's unit feature."""
+    check_prompts(names, templates, encoder)
     prompts = [template.replace("{}", name) for name in names for template in templates]
     parts = [
         encoder.encode(prompts[start : start + _PROMPTS_AT_ONCE]) for start in range(0, len(prompts), _PROMPTS_AT_ONCE)

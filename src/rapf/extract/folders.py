@@ -1,10 +1,12 @@
 """Folders of class folders, already split or not."""
 
 import os
+import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
+from rapf.cache import limits
 from rapf.errors import RapfError, some
 from rapf.extract.images import ImageSet, Item
 from rapf.terminal import log
@@ -24,10 +26,16 @@ IMAGE_ENDINGS = (
     ".pgm",
     ".avif",
     ".heic",
+    ".heif",
+    ".jp2",
+    ".pbm",
+    ".pnm",
 )
 
-_TRAIN_NAMES = "train", "training"
-_TEST_NAMES = "test", "testing", "val", "valid", "validation"
+_CLUTTER_ENDINGS = ".db", ".ini", ".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".aae", ".py", ":zone.identifier"
+
+_TRAIN_WORDS = "train", "training"
+_TEST_WORDS = "test", "testing", "val", "valid", "validation", "eval", "evaluation", "dev", "holdout"  # best first
 
 
 def canonical(name: str) -> str:
@@ -43,35 +51,73 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
 
 def subfolders(folder: Path) -> dict[str, Path]:
     """Return the visible folders in `folder` by name, sorted."""
-    return {canonical(entry.name): Path(entry) for entry in _visible(folder) if os.path.isdir(entry)}  # noqa: PTH112
+    found: dict[str, Path] = {}
+    for path in (Path(entry) for entry in _visible(folder) if os.path.isdir(entry)):  # noqa: PTH112
+        if found.setdefault(canonical(path.name), path) != path:
+            raise RapfError(
+                f"{folder} has two folders called {canonical(path.name)}, which spell their accents differently. "
+                "Move their contents into one."
+            )
+    return found
 
 
-def image_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, str]]:
+def _files(folder: Path, barred: Container[Path]) -> Iterator[tuple[str, str]]:
+    """Yield (name below `folder`, path) for its files. No link leads back up, or into a `barred` folder."""
+    top, seen = folder.resolve(), set[Path]()
+    above = {top, *top.parents, folder.parent.resolve(), *folder.parent.resolve().parents}
+
+    def walk(current: Path, prefix: str) -> Iterator[tuple[str, str]]:
+        for entry in _visible(current):
+            name, is_link = prefix + canonical(entry.name), entry.is_symlink()
+            if not (os.path.isdir(entry) if is_link else entry.is_dir()):  # noqa: PTH112
+                yield name, entry.path
+                continue
+            real = Path(entry).resolve()
+            if real in seen or real in above or (is_link and real.is_relative_to(top)):
+                continue
+            if is_link and any(place in barred for place in (real, *real.parents)):
+                log.warning("%s is a link into another class's folder, and is not followed.", entry.path)
+                continue
+            seen.add(real)
+            yield from walk(Path(entry), f"{name}/")
+
+    return walk(folder, "")
+
+
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_ENDINGS)
+
+
+def image_files(folder: Path) -> Iterator[tuple[str, str]]:
     """Yield (name below `folder`, path) for its images at any depth. Links are followed, but never back up."""
-    above = (*above, folder.resolve(), folder.parent.resolve())
-    for entry in _visible(folder):
-        name = canonical(entry.name)
-        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
-            if not any(seen.is_relative_to(Path(entry).resolve()) for seen in above):
-                yield from ((f"{name}/{inner}", path) for inner, path in image_files(Path(entry), above))
-        elif name.lower().endswith(IMAGE_ENDINGS):
-            yield name, entry.path
+    return ((name, path) for name, path in _files(folder, ()) if _is_image(name))
+
+
+def _has_images(folder: Path) -> bool:
+    return next(image_files(folder), None) is not None
 
 
 def class_items(folder: Path, ids: Iterable[str]) -> list[Item]:
     """Return the images of `folder/<id>` for each id that has a folder, labelled by the id's position."""
     present = subfolders(folder)
-    return [
-        Item(f"{class_id}/{name}", label, path)
-        for label, class_id in enumerate(ids)
-        if class_id in present
-        for name, path in image_files(present[class_id])
-    ]
+    classes = {path.resolve() for path in present.values()}
+    items, others = [], []
+    for label, class_id in enumerate(ids):
+        for name, path in _files(present[class_id], classes) if class_id in present else ():
+            if _is_image(name):
+                items.append(Item(f"{class_id}/{name}", label, path))
+            elif not name.lower().endswith(_CLUTTER_ENDINGS):
+                others.append(f"{class_id}/{name}")
+    if others:
+        log.warning("These files in %s do not have an image's ending and are left out: %s.", folder, some(others))
+    return items
 
 
 def class_ids(folder: Path) -> tuple[str, ...]:
     """Return the names of the folders in `folder` that hold an image."""
-    filled = {name: next(image_files(path), None) is not None for name, path in subfolders(folder).items()}
+    present = subfolders(folder)
+    limits.CLASSES.check(len(present), folder)
+    filled = {name: _has_images(path) for name, path in present.items()}
     if empty := [name for name, has_images in filled.items() if not has_images]:
         log.warning("These folders in %s hold no images and are not classes: %s.", folder, some(empty))
     return tuple(name for name, has_images in filled.items() if has_images)
@@ -79,15 +125,67 @@ def class_ids(folder: Path) -> tuple[str, ...]:
 
 def split_folders(folder: Path) -> tuple[Path, Path | None] | None:
     """Return the training and test folders if `folder` is split, and None if it holds the classes itself."""
-    present = {name.lower(): path for name, path in subfolders(folder).items()}
-    train = next((present[name] for name in _TRAIN_NAMES if name in present), None)
-    tests = [present[name] for name in _TEST_NAMES if name in present]
-    if train is None or not subfolders(train) or (not tests and len(present) > 1):
-        return None  # "train" may be a class, as it is in CIFAR-100
-    test = next((path for path in tests if subfolders(path)), None)
-    if unused := [path.name for path in present.values() if path not in (train, test)]:
-        log.warning("In %s, these folders are left out: %s.", folder, some(unused))
+    present = subfolders(folder)
+    trains, tests = (_called(present, words) for words in (_TRAIN_WORDS, _TEST_WORDS))
+    trains = [path for path in trains if _filled(path)]  # "train" may be a class, as it is in CIFAR-100
+    plain = [path for path in trains if path.name.lower() in _TRAIN_WORDS]
+    if not trains:
+        return None
+    train = (plain or trains)[0]
+    classes = _filled(train)
+    # A test folder with loose images, or with one folder such as unknown/, has no labels.
+    test = next((path for path in tests if path != train and (len(its := _filled(path)) > 1 or its & classes)), None)
+    if not plain and not (test and _filled(test) & classes) and len(present) > len(tests) + 1:
+        return None  # a class such as bullet_train
+    if len(plain or trains) > 1:
+        raise RapfError(f"{folder} has several training folders: {some(p.name for p in trains)}. Keep one.")
+    unused = [path for path in present.values() if path not in (train, test)]
+    if test is None and (rivals := [path for path in unused if path not in tests and _has_images(path)]):
+        if _loose(train) and not any(_filled(path) & classes for path in rivals):
+            return None  # the class "train", with some of its images in subfolders
+        raise RapfError(
+            f"{folder} is ambiguous: {train.name} may be a class beside {some(p.name for p in rivals)}, or may hold "
+            f"the classes. If it holds them, call the folder to test on `test`, or give {train} itself. "
+            "If it is a class, rename it, as in `trains`."
+        )
+    if unused:
+        log.warning("In %s, these folders are left out: %s.", folder, some(path.name for path in unused))
     return train, test
+
+
+def _called(present: dict[str, Path], words: tuple[str, ...]) -> list[Path]:
+    """Return the folders that have one of these words in their names (val, seg_test, TrainSet), best first."""
+    parts = {name: re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])|set$", " ", name).lower()) for name in present}
+    names = [name for word in words for name in sorted(present, key=len) if word in parts[name]]
+    return [present[name] for name in dict.fromkeys(names)]
+
+
+def _filled(folder: Path) -> set[str]:
+    present = subfolders(folder)
+    limits.CLASSES.check(len(present), folder)
+    return {name for name, path in present.items() if _has_images(path)}
+
+
+def _loose(folder: Path) -> list[str]:
+    return [entry.name for entry in _visible(folder) if _is_image(entry.name) and not os.path.isdir(entry)]  # noqa: PTH112
+
+
+def _check_not_splits(folder: Path, ids: tuple[str, ...]) -> None:
+    """Splits that are taken for classes give a plausible accuracy of nothing."""
+    lower = {name.lower() for name in ids}
+    if lower <= {*_TRAIN_WORDS, *_TEST_WORDS}:
+        raise RapfError(
+            f"{some(ids)} in {folder} are splits and not classes. Put the images in {folder / 'train'}/<class>/ "
+            "and likewise for test, or give the one folder that holds the class folders."
+        )
+    inner = [frozenset(subfolders(path)) for name, path in subfolders(folder).items() if name in ids[:20]]
+    if len(set(inner)) == 1 and len(inner[0]) > 1:
+        log.warning(
+            "The classes are taken to be %s, although each holds the same folders: %s. "
+            "If those are the classes or the splits, lay the images out as train/<class>/ and test/<class>/.",
+            some(ids),
+            some(sorted(inner[0])),
+        )
 
 
 def read_folder(folder: Path) -> ImageSet:
@@ -100,8 +198,10 @@ def read_folder(folder: Path) -> ImageSet:
             f"{train_folder} needs two or more folders of images, and has {f'only {ids[0]}' if ids else 'none'}. "
             "Name the folder that holds one folder a class, or the one that holds train/ and test/."
         )
-    if loose := [entry.name for entry in _visible(train_folder) if entry.name.lower().endswith(IMAGE_ENDINGS)]:
-        log.warning("These images in %s are in no class folder and are left out: %s.", train_folder, some(loose))
+    _check_not_splits(train_folder, ids)
+    for side in filter(None, (train_folder, test_folder)):
+        if loose := _loose(side):
+            log.warning("These images in %s are in no class folder and are left out: %s.", side, some(loose))
     test = []
     if test_folder is not None:
         if unknown := sorted(set(class_ids(test_folder)) - set(ids)):

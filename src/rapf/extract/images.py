@@ -28,6 +28,7 @@ class ImageSet:
     split: str  # how the images were divided
     benchmark: str | None = None  # which of the paper's datasets this is
     caveats: dict[str, str] = field(default_factory=dict)  # how it differs from the paper's, by topic
+    source: str | None = None  # the user's folder, if it is not a named dataset
 
     def digest(self) -> str:
         """Return a hash that changes when any image, label or side of the split does."""

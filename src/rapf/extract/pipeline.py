@@ -59,6 +59,7 @@ def extract(images: ImageSet, request: EncodingRequest, folder: Path, out: Path 
         images_key=images_key,
         request_key=request_key,
         versions={name: version(name) for name in _LIBRARIES},
+        source=images.source,
     )
     others = [out, *list_caches(out.parent), *list_caches(folder)]
     if donor := _first_whole(others, lambda header: header.provenance.images_key == images_key):

@@ -1,15 +1,15 @@
 """Caches, described for the terminal."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
 from rich.table import Column, Table
 
+from rapf.cache.catalog import read_headers
 from rapf.cache.embeddings import Backbone, Cache, Embeddings
-from rapf.cache.hdf5 import read_header
-from rapf.errors import RapfError
-from rapf.terminal import log, plain
+from rapf.terminal import plain
 
 
 def describe_weights(backbone: Backbone) -> str:
@@ -40,6 +40,7 @@ def cache_table(cache: Cache) -> Table:
             ("Cache", cache.path),
             ("Verified", f"sha256 {cache.sha256}"),
             ("Dataset", origin.dataset),
+            ("Source", origin.source),
             ("Classes", f"{len(train.ids):,}: {names}"),
             ("Train", _rows(train)),
             ("Test", _rows(cache.test)),
@@ -70,15 +71,15 @@ def catalog_table(paths: list[Path]) -> Table:
         box=box.SIMPLE_HEAD,
         pad_edge=False,
     )
+    readable, sources = dict(read_headers(paths)), defaultdict(set)
+    for origin in (header.provenance for header in readable.values()):
+        sources[origin.dataset].add(origin.source)  # datasets that share a name are shown by their paths
     for path in paths:
-        try:
-            header = read_header(path)
-        except RapfError as error:
-            log.warning("%s", error)
+        if (header := readable.get(path)) is None:
             table.add_row(plain(path), "unreadable")
             continue
         counts = len(header.ids), *(header.arrays[f"{split}/labels"].shape[0] for split in ("train", "test"))
-        table.add_row(
-            *map(plain, (path, header.provenance.dataset, header.backbone.model)), *(f"{count:,}" for count in counts)
-        )
+        origin = header.provenance
+        dataset = origin.source if origin.source and len(sources[origin.dataset]) > 1 else origin.dataset
+        table.add_row(*map(plain, (path, dataset, header.backbone.model)), *(f"{count:,}" for count in counts))
     return table

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rapf.cache.catalog import source_name
 from rapf.errors import RapfError, some
 from rapf.extract.class_file import read_class_names
 from rapf.extract.datasets.cifar import read_cifar100
@@ -15,6 +16,8 @@ from rapf.extract.images import ImageSet
 from rapf.extract.splits import file_split, seeded_split
 from rapf.files import user_path
 from rapf.terminal import log
+
+_USUAL_SPLIT = 0.2, 0  # the defaults of --test-fraction and --split-seed
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,15 @@ def list_images(request: DatasetRequest) -> ImageSet:
     images = _read(request.dataset, request.root)
     if request.split_file is not None:
         images = file_split(images, request.split_file)
-    elif not images.test:
+    if not images.test:
         images = seeded_split(images, request.test_fraction, request.split_seed)
+    elif (request.test_fraction, request.split_seed) != _USUAL_SPLIT:
+        log.warning(
+            "--test-fraction and --split-seed have no effect here, as %s already has a split (%s). "
+            "They divide a folder that holds the class folders themselves.",
+            images.dataset,
+            images.split,
+        )
     if request.class_file is not None:
         caveats = {topic: text for topic, text in images.caveats.items() if topic != "names"}
         images = replace(images, names=read_class_names(request.class_file, images.ids), caveats=caveats)
@@ -71,7 +81,7 @@ def _read(dataset: str, root: Path) -> ImageSet:
         return replace(BENCHMARKS[dataset].read(root), dataset=dataset, benchmark=dataset)
     for folder in user_path(dataset), root / dataset:
         if dataset and folder.is_dir():
-            return read_folder(folder)
+            return replace(read_folder(folder), source=source_name(folder))
     cause = (
         "is a file, not a folder"
         if user_path(dataset).is_file()

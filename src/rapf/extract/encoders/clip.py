@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 from rapf.errors import RapfError, some
-from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, loading, weights_hash
+from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, TokenLimit, loading, weights_hash, with_weights
+from rapf.extract.request import DEFAULT_MODEL
 from rapf.files import file_hash
 
 OPENAI_VIT_B_16_SHA256 = "5806e77cd80f8b59890b7e101eabd078d9fb84e6937f9e85e4ecb61988df416f"
@@ -42,8 +43,11 @@ def load_named(model: str, weights: Path | None, device: torch.device) -> ImageE
     preprocessing = {f"image_{key}": config.get(key) for key in ("mean", "std", "interpolation", "resize_mode")}
     with (
         loading(name, f"Check that {weights} is whole, and holds open_clip weights for {architecture}."),
-        _checkpoint(weights) as file,
+        _checkpoint(weights) as (file, is_openais),
     ):
+        if is_openais and name != DEFAULT_MODEL:
+            raise RapfError(f"{weights} holds OpenAI's ViT-B/16, not {name}. Leave out --model.")
+        name = name if is_openais else with_weights(name, weights)
         return _load(name, architecture, device, pretrained=str(file), force_quick_gelu=quick_gelu, **preprocessing)
 
 
@@ -74,8 +78,8 @@ def _settle_tag(architecture: str, tag: str, weights: Path | None) -> str:
 
 
 @contextmanager
-def _checkpoint(weights: Path) -> Iterator[Path]:
-    """Yield a file that open_clip can read, given a file of weights or a folder with one."""
+def _checkpoint(weights: Path) -> Iterator[tuple[Path, bool]]:
+    """Given a file of weights or a folder with one, yield a file for open_clip, and whether it is OpenAI's own."""
     if weights.is_dir():
         files = [file for ending in _WEIGHT_ENDINGS for file in sorted(weights.glob(f"[!.]*{ending}"))]
         files = [file for file in files if file.name.startswith("open_clip")][:1] or files
@@ -83,7 +87,7 @@ def _checkpoint(weights: Path) -> Iterator[Path]:
             raise RapfError(f"{weights} holds {len(files)} files of weights. Give the path of one file with --weights.")
         weights = files[0]
     if weights.suffix != ".pt" or file_hash(weights) != OPENAI_VIT_B_16_SHA256:
-        yield weights
+        yield weights, False
         return
     # OpenAI's own file is TorchScript, and loading that can run code: hence the hash.
     state = torch.jit.load(weights, map_location="cpu").state_dict()
@@ -91,7 +95,7 @@ def _checkpoint(weights: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "weights.safetensors")
         save_file({key: value.contiguous() for key, value in state.items() if key not in extras}, file)
-        yield file
+        yield file, True
 
 
 def _load(name: str, location: str, device: torch.device, **options: Any) -> ImageEncoder:
@@ -108,5 +112,19 @@ def _load(name: str, location: str, device: torch.device, **options: Any) -> Ima
         preprocessing=json.dumps(open_clip.get_model_preprocess_cfg(model), sort_keys=True),
         transform=transform,
         encode=lambda images: model.encode_image(images, normalize=False),
-        text=TextEncoder(name, sha256, lambda prompts: model.encode_text(tokenizer(prompts).to(device))),
+        text=TextEncoder(
+            name, sha256, lambda prompts: model.encode_text(tokenizer(prompts).to(device)), _token_limit(tokenizer)
+        ),
     )
+
+
+def _token_limit(tokenizer: Any) -> TokenLimit:
+    """open_clip's tokenizers have only their call in common, so lengths are read from where the padding starts."""
+    context, padding = tokenizer.context_length, tokenizer([""])[0, -1]
+
+    def lengths(prompts: list[str], room: int = 2 * context) -> list[int]:
+        filled = tokenizer(prompts, context_length=room) != padding
+        found: list[int] = (filled * torch.arange(1, filled.shape[1] + 1)).amax(dim=1).tolist()
+        return found
+
+    return TokenLimit(lengths, most=lengths(["word " * context], context)[0])

@@ -4,12 +4,20 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
 from rapf.errors import RapfError, reason
+from rapf.extract.folders import canonical
+
+
+class TokenLimit(NamedTuple):
+    lengths: Callable[[list[str]], list[int]]  # of prompts in tokens, before any is cut
+    most: int
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,7 @@ class TextEncoder:
     name: str
     weights_sha256: str
     encode: Callable[[list[str]], Tensor]  # prompts to [prompts, text width]
+    tokens: TokenLimit | None = None  # None if it reads prompts of any length
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,11 @@ class ImageEncoder:
     transform: Callable[[Image], Tensor]  # runs in worker processes, so it must pickle
     encode: Callable[[Tensor], Tensor]  # a batch of transformed images to [images, image width]
     text: TextEncoder | None = None  # a text tower that shares this space
+
+
+def with_weights(name: str, weights: Path) -> str:
+    """Name a model that has a user's weights. The bare name always means its publisher's."""
+    return f"{name} from {canonical(weights.resolve().name)}"
 
 
 def weights_hash(model: torch.nn.Module) -> str:

@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from rapf.errors import RapfError, missing_extra, some
-from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, loading, weights_hash
+from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, TokenLimit, loading, weights_hash
 
 try:
     import transformers
@@ -30,12 +30,13 @@ def load_image_model(location: str, device: torch.device) -> ImageEncoder:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(location) if two_towers else None
     name, sha256 = _short(location), weights_hash(model)
     model.eval().to(device)
+    length = model.config.text_config.max_position_embeddings if two_towers else 0
 
     def encode(images: Tensor) -> Tensor:
         return _pooled((model.get_image_features if two_towers else model)(pixel_values=images))
 
     def encode_text(prompts: list[str]) -> Tensor:
-        length = model.config.text_config.max_position_embeddings  # SigLIP was trained on padded prompts
+        # SigLIP was trained on padded prompts.
         tokens = tokenizer(prompts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
         return _pooled(model.get_text_features(**tokens.to(device)))
 
@@ -46,7 +47,7 @@ def load_image_model(location: str, device: torch.device) -> ImageEncoder:
         preprocessing=json.dumps(json.loads(processor.to_json_string()), sort_keys=True),
         transform=partial(_pixels, processor),
         encode=encode,
-        text=TextEncoder(name, sha256, encode_text) if two_towers else None,
+        text=TextEncoder(name, sha256, encode_text, _token_limit(tokenizer, length)) if two_towers else None,
     )
 
 
@@ -59,7 +60,15 @@ def load_text_model(location: str, device: torch.device) -> TextEncoder:
         inner = model.transformers_model
         checked = model if inner is None else _trained(type(inner), inner.name_or_path)
     encode = partial(model.encode, convert_to_tensor=True, show_progress_bar=False)
-    return TextEncoder(_short(location), weights_hash(checked), encode)
+    tokens = None if inner is None else _token_limit(model.tokenizer, model.max_seq_length)
+    return TextEncoder(_short(location), weights_hash(checked), encode, tokens)
+
+
+def _token_limit(tokenizer: Any, most: int | None) -> TokenLimit | None:
+    def lengths(prompts: list[str]) -> list[int]:
+        return [len(tokens) for tokens in tokenizer(prompts, truncation=False, verbose=False)["input_ids"]]
+
+    return TokenLimit(lengths, most) if most else None
 
 
 def _trained(kind: Any, location: str) -> Any:

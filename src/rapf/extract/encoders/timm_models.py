@@ -9,7 +9,7 @@ from PIL.Image import Image
 from timm.data import create_transform, resolve_model_data_config
 from torchvision.transforms import Compose
 
-from rapf.extract.encoders.encoder import ImageEncoder, loading, weights_hash
+from rapf.extract.encoders.encoder import ImageEncoder, loading, weights_hash, with_weights
 
 
 def load_timm(name: str, weights: Path | None, device: torch.device) -> ImageEncoder:
@@ -18,8 +18,9 @@ def load_timm(name: str, weights: Path | None, device: torch.device) -> ImageEnc
     with loading(name, "Check the name and the connection, or give a file of its weights with --weights."):
         model = timm.create_model(name.removeprefix("timm/"), pretrained=True, num_classes=0, **overlay)
     config = resolve_model_data_config(model)
+    name = Path(name).name if name.startswith("local-dir:") else name
     return ImageEncoder(
-        Path(name).name if name.startswith("local-dir:") else name,
+        with_weights(name, weights) if weights else name,
         weights_hash(model),
         activation=None,
         preprocessing=json.dumps(config, sort_keys=True),
