@@ -1,6 +1,6 @@
 """The public functions. Each imports its heavy libraries only when it is called."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,12 +9,12 @@ from pydantic import TypeAdapter, ValidationError
 from rapf.cache.catalog import cache_folder, find_cache
 from rapf.cache.embeddings import Cache
 from rapf.cache.hdf5 import read_cache
-from rapf.cache.npz import import_npz
 from rapf.errors import RapfError
 from rapf.experiment.lab import run_request
 from rapf.experiment.request import Request
 from rapf.experiment.result import Result, Summary
 from rapf.experiment.store import read_result, runs_folder
+from rapf.extract.imports import import_arrays
 from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE, EncodingRequest
 from rapf.files import PathLike, user_path
 
@@ -71,10 +71,16 @@ def extract_features(
 
 
 def import_features(
-    file: PathLike, *, out: PathLike | None = None, cache_dir: PathLike | None = None, aligned: bool | None = None
+    file: PathLike,
+    *,
+    out: PathLike | None = None,
+    cache_dir: PathLike | None = None,
+    aligned: bool | None = None,
+    keys: Mapping[str, str] | None = None,
+    test_fraction: float | None = None,
 ) -> Path:
-    """Turn an .npz file of embeddings into a cache, as `rapf import` does, and return the cache's path."""
-    return import_npz(user_path(file), cache_folder(cache_dir), _optional(out), aligned)
+    """Turn a file or a folder of embeddings into a cache, as `rapf import` does, and return the cache's path."""
+    return import_arrays(user_path(file), cache_folder(cache_dir), _optional(out), aligned, keys or {}, test_fraction)
 
 
 def load_cache(path: PathLike | None = None, *, dataset: str | None = None, cache_dir: PathLike | None = None) -> Cache:

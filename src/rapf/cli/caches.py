@@ -85,15 +85,27 @@ def extract(
 
 
 def import_(
-    file: Annotated[Path, Argument(help="An .npz file with train_x, train_y, test_x, test_y, text and names.")],
+    file: Annotated[
+        Path, Argument(help="An .npz, .pt or safetensors file, or a folder of them, such as Tip-Adapter's.")
+    ],
     out: Out = None,
     cache_dir: CacheDir = None,
     aligned: Annotated[
         bool | None, Option(help="Whether image and text features share a space.  [default: measured]")
     ] = None,
+    key: Annotated[
+        list[str] | None,
+        Option(metavar="ROLE=NAME", help="Names the array that is train_x, train_y, test_x, test_y, text or names."),
+    ] = None,
+    test_fraction: Annotated[
+        float | None, Option(metavar="F", help="The share of each class to test on, if there is no split.")
+    ] = None,
 ) -> None:
     """Make a cache from embeddings computed elsewhere."""
-    _announce(api.import_features(file, out=out, cache_dir=cache_dir, aligned=aligned))
+    keys = dict(pair.partition("=")[::2] for pair in key or [])
+    _announce(
+        api.import_features(file, out=out, cache_dir=cache_dir, aligned=aligned, keys=keys, test_fraction=test_fraction)
+    )
 
 
 def info(
