@@ -84,7 +84,7 @@ def test_a_first_task_may_have_one_class(method):
     assert learner.scores(test.features).isfinite().all()
 
 
-@baselines
+@every_method
 def test_a_learner_restored_after_every_task_equals_an_unbroken_one(method):
     train, test = splits()
     learner = new_learner(method)
