@@ -1,13 +1,18 @@
 """What a report counts, and what it refuses."""
 
 import csv
+import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from dataclasses import replace
+from html import unescape
 from pathlib import Path
 
 import pytest
+from helpers import blobs
 from report_inputs import SOURCE, hinge_twins, result, save
 
 from rapf.experiment.result import Validation
@@ -151,6 +156,30 @@ def test_the_runs_folder_can_be_moved(rows, monkeypatch):
     monkeypatch.setenv("RAPF_RUNS_DIR", "a")
     lasts = [rows(*words)[0]["test_last_mean"] for words in ([], ["--runs-dir", "b"], ["a", "b"])]
     assert lasts == ["40.0", "60.0", "50.0"]
+
+
+def test_real_runs_agree_with_their_sweep(cli, rows, make_cache):
+    make_cache(arrays=blobs(noise=3))
+    words = ["--method", "rapf,ncm", "--set", "rapf.epochs=1,3", "--orders", 2, "--seed", "0,1", "--json"]
+    swept = json.loads(cli("sweep", *words).out)
+    found, best = rows(), swept["rows"][swept["best"][0]["row"]]
+    assert (found[0]["method"], found[0]["param_epochs"]) == (best["method"], str(best["params"].get("epochs", "")))
+    assert sorted(float(row["test_last_std"]) for row in found) == sorted(row["last"]["std"] for row in swept["rows"])
+
+
+def test_the_commands_on_the_page_make_what_it_lacks(cli, make_cache):
+    def commands():
+        assert cli("report", "--out", "r.html").code == 0
+        return [
+            shlex.split(unescape(text)) for text in re.findall("<pre>(.*)</pre>", Path("r.html").read_text("utf-8"))
+        ]
+
+    cli("run", "--cache", make_cache("my 'blobs'"), "--method", "ncm", "--increment", 3, "--label-noise", 0.1)
+    lacking = commands()
+    assert len(lacking) == 4
+    for command in dict.fromkeys(map(tuple, lacking)):
+        assert cli(*command[1:], "--set", "epochs=1").code == 0
+    assert commands() == []
 
 
 def test_confusion_is_in_order_of_arrival():

@@ -138,4 +138,4 @@ def test_the_page_works_in_chromium_with_no_network(cli):
     assert set(SHOWN) <= set(cells)
     assert arrived.startswith("pets, B0 Inc2")
     assert overflow <= 0
-    assert [command.split()[1] for command in commands] == ["sweep", "ablate", "run", "ablate"]
+    assert [command.startswith("rapf sweep --cache cache/pets.h5 ") for command in commands] == [True] * 4

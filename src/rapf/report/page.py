@@ -43,7 +43,6 @@ def page(report: Report) -> str:
 
 def _sections(study: Study) -> list[_Section]:
     group, grids, plots = study.group, class_grids(study), draw(study, ["svg"])
-    orders = "--orders", str(group.comparable[0].orders)
 
     def section(title: str, names: str, lacking: tuple[str, str] | None = None) -> _Section:
         images = [
@@ -57,13 +56,14 @@ def _sections(study: Study) -> list[_Section]:
         ]
         return _Section(title, images, [grids[name] for name in names.split() if name in grids], lacking)
 
+    twins = group.sweep_command("--alpha", "auto", "--set", "pairs=none,text")
     swept = any(plot.name.startswith("sensitivity") for plot, _ in plots)
-    no_sweep = "No parameter was swept here.", group.command("sweep", "--alpha", "0.45,0.55,0.65", *orders)
-    no_second = "A difference needs two settings on the same order and seed.", group.command("ablate", *orders)
-    no_pairs = "No run here found neighbour pairs.", group.command("run", "--alpha", "auto", *orders)
+    no_sweep = "No parameter was swept here.", group.sweep_command("--alpha", "0.45,0.55,0.65")
+    no_second = "A difference needs two settings on the same order and seed.", twins
+    no_pairs = "No run here found neighbour pairs.", twins
     no_twins = (
         "This needs runs of rapf that differ only in pairs=none and pairs=text, with an alpha that finds neighbours.",
-        group.command("ablate", "--alpha", "auto", *orders),
+        twins,
     )
     return [
         section("Accuracy by task", "accuracy"),

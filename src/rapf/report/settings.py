@@ -152,12 +152,13 @@ class Group:
         """Every setting, in a table's order."""
         return [setting for contest in self.contests for setting in contest]
 
-    def command(self, verb: str, *options: str) -> str:
-        """Return a command that makes more runs on this cache and scenario."""
+    def sweep_command(self, *options: str) -> str:
+        """Return a command that adds runs to this group. Only a sweep can hold out the same validation rows."""
         first = self.first
         words = ["--cache", first.cache.path, "--base", first.base, "--increment", first.increment]
         words += ["--label-noise", first.label_noise] if first.label_noise else []
-        return shlex.join(["rapf", verb, *map(str, words), *options])
+        words += ["--validation", self.validation or 0, "--orders", self.comparable[0].orders]
+        return shlex.join(["rapf", "sweep", *map(str, words), *options])
 
 
 def group_runs(saved: Sequence[Saved], choose: str) -> list[Group]:

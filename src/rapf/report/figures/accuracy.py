@@ -48,7 +48,7 @@ def _series(group: Group) -> tuple[list[_Series], str]:
     series = []
     for place, setting in enumerate(named):
         colour = COLOURS[place] if named is settings else colours[setting.method]
-        kind = " (exemplars)" * setting.first.keeps_rows + " (not incremental)" * setting.is_reference
+        kind = " (not incremental)" if setting.is_reference else " (exemplars)" * setting.first.keeps_rows
         kind += " (other orders)" * (setting not in comparable)
         series.append(_Series([setting], True, setting.label + kind, colour, MARKERS[place % len(MARKERS)]))
     for own in methods:

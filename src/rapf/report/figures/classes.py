@@ -101,7 +101,7 @@ def hinge_plot(hinge: Comparison) -> Plot:
         axes.barh(rows + 0.2, fates[1, :, fate], 0.4, color=COLOURS[0])
         axes.set_xlabel(f"Test rows taken for {title}")
         axes.grid(axis="x")
-    panels[0].set_yticks(rows, [drawable(hinge.results[0].names[c], 36) for c in old])
+    panels[0].set_yticks(rows, [drawable(hinge.results[0].names[c], 48) for c in old])
     panels[0].set(ylim=(len(old) - 0.4, -0.6), xlim=(0, 1.05 * max(1, fates[..., 1:].max())))
     panels[0].xaxis.set_major_locator(MaxNLocator(6, integer=True))
     handles = [Patch(color=COLOURS[1]), Patch(color=COLOURS[0])]
