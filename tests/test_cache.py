@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -12,6 +13,7 @@ from helpers import blobs
 
 import rapf
 from rapf import RapfError
+from rapf.cache import limits
 from rapf.cache.catalog import SAMPLE
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -172,3 +174,13 @@ def test_version_1_files_open_whole():
     assert result.cache.sha256 == cache.sha256
     assert (result.method, result.order, result.predictions) == ("ncm", (0, 1), [0, 1, 0])
     assert result.accuracy == pytest.approx([100, 200 / 3])
+
+
+@pytest.mark.parametrize(
+    ("limit", "found"), [("CLASSES", "6 classes"), ("WIDTH", "16 numbers"), ("DATA_FILE", "bytes")]
+)
+def test_a_cache_past_a_limit_is_refused(make_cache, monkeypatch, limit, found):
+    path = make_cache()
+    monkeypatch.setattr(limits, limit, replace(getattr(limits, limit), most=5))
+    with pytest.raises(RapfError, match=f"{found}.*the limit is 5"):
+        rapf.load_cache(path)

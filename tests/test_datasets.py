@@ -1,10 +1,12 @@
 """The paper's five datasets, each as a miniature of its real layout."""
 
 import hashlib
+import json
 import pickle
 import shutil
 import tarfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import image_tree, labelled, save_image, shared
+from PIL import Image
 from scipy.io import savemat
 from timm.data import ImageNetInfo
 
@@ -26,23 +29,45 @@ TENCH, GOLDFISH, GOOSE, SWAN = "n01440764", "n01443537", "n01855672", "n01860187
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 3, 32, 32), dtype=np.uint8)
 
 
+class Handler(SimpleHTTPRequestHandler):
+    """Serves ranges if `resumes`, and hangs up after as many bytes as each of `cuts` says."""
+
+    resumes, asked, cuts = True, None, None
+
+    def do_GET(self):
+        path = Path(self.translate_path(self.path))
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        self.asked.append(start)
+        if not path.is_file() or (self.resumes and start >= path.stat().st_size):
+            return self.send_error(416 if path.is_file() else 404)
+        content = path.read_bytes()[start if self.resumes else 0 :]
+        self.send_response(206 if start and self.resumes else 200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        return self.wfile.write(content[: self.cuts.pop(0) if self.cuts else None])
+
+
 @pytest.fixture(autouse=True)
 def server(tmp_path, monkeypatch):
     """Point every download at a folder served on this machine, and return a way to publish an archive there."""
     served = tmp_path / "served"
     served.mkdir()
-    http = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served))
+    http = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=served))
+    monkeypatch.setattr(Handler, "asked", [])
+    monkeypatch.setattr(Handler, "cuts", [])
     threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
     places = {"cifar100": (cifar, "ARCHIVE"), "cub200": (cub, "ARCHIVE"), "imagenet-r": (imagenet, "R_ARCHIVE")}
     for module, name in places.values():
         real: Archive = getattr(module, name)
         monkeypatch.setattr(module, name, replace(real, url=f"http://127.0.0.1:{http.server_port}/{real.file_name}"))
 
-    def publish(dataset):
+    def publish(dataset, *extras):
         archive = getattr(*places[dataset])
         MAKERS[dataset](tmp_path / "upstream")
         with tarfile.open(served / archive.file_name, "w:gz") as tar:
             tar.add(tmp_path / "upstream" / archive.folder, archive.folder)
+            for member in extras:
+                tar.addfile(member)
         md5 = hashlib.md5((served / archive.file_name).read_bytes()).hexdigest()
         monkeypatch.setattr(*places[dataset], replace(archive, md5=md5))
         return served / archive.file_name
@@ -244,7 +269,7 @@ def test_a_download_with_the_wrong_checksum_is_not_kept(server):
     published.write_bytes(published.read_bytes()[:-1])
     with pytest.raises(RapfError, match="published MD5"):
         listed("cub200")
-    assert not list(Path("data").iterdir())
+    assert not list(Path("data").glob("[!.]*"))
 
 
 def test_a_failed_download_says_where_to_put_the_file_and_that_works(server):
@@ -252,3 +277,101 @@ def test_a_failed_download_says_where_to_put_the_file_and_that_works(server):
         listed("cub200")
     server("cub200").rename("data/CUB_200_2011.tgz")
     assert len(listed("cub200").test) == 2
+
+
+@pytest.mark.parametrize(("resumes", "asked"), [(True, [0, 500, 1200]), (False, [0, 500, 700])])
+def test_a_cut_download_resumes_or_else_restarts(server, monkeypatch, resumes, asked):
+    published = server("cub200")
+    monkeypatch.setattr(Handler, "resumes", resumes)
+    Handler.cuts += [500, 700]
+    assert len(listed("cub200").train) == 4
+    assert Handler.asked == asked
+    assert Path("data", published.name).read_bytes() == published.read_bytes()
+
+
+def test_a_download_that_keeps_breaking_goes_on_in_the_next_run(server):
+    server("cub200")
+    Handler.cuts += [100] * 5
+    with pytest.raises(RapfError, match="Could not download"):
+        listed("cub200")
+    assert len(listed("cub200").train) == 4
+    assert Handler.asked == [0, 100, 200, 300, 400, 500]
+
+
+@pytest.mark.parametrize("left", ["wrong", "too long", "whole"])
+def test_what_an_earlier_download_left_is_verified(server, left):
+    content = server("cub200").read_bytes()
+    part = {"wrong": b"x" * 300, "too long": content + b"x", "whole": content}[left]
+    Path("data/.unpacking-CUB_200_2011/CUB_200_2011/stale").mkdir(parents=True)
+    Path("data/CUB_200_2011.tgz.part").write_bytes(part)
+    assert len(listed("cub200").train) == 4
+    assert Handler.asked == [len(part)] + [0] * (left != "whole")
+    assert not list(Path("data").rglob("stale"))
+
+
+def test_two_processes_download_once(server):
+    server("cub200")
+    with ThreadPoolExecutor(2) as pool:
+        assert [len(images.train) for images in pool.map(listed, ["cub200"] * 2)] == [4, 4]
+    assert Handler.asked == [0]
+
+
+@pytest.mark.parametrize("kind", ["up", "link", "hard link"])
+def test_an_archive_cannot_write_outside_its_folder(server, kind):
+    member = tarfile.TarInfo("../../escaped" if kind == "up" else "CUB_200_2011/escaped")
+    if kind != "up":
+        member.type, member.linkname = tarfile.SYMTYPE if kind == "link" else tarfile.LNKTYPE, "../../../served"
+    server("cub200", member)
+    with pytest.raises(RapfError, match="Could not unpack"):
+        listed("cub200")
+    assert not list(Path().rglob("escaped"))
+    assert not Path("data/CUB_200_2011").exists()
+
+
+@pytest.mark.parametrize(("folder", "named"), [("data/cifar100/cifar100", True), ("data/CIFAR-100/data", False)])
+def test_cifar_as_parquet(folder, named):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    Path(folder).mkdir(parents=True)
+    names = {"huggingface": json.dumps({"info": {"features": {"fine_label": {"names": ["apple", "cra"]}}}})}
+    pictures = []
+    for pixels in PIXELS:
+        Image.fromarray(pixels.transpose(1, 2, 0)).save("x.png")
+        pictures.append({"bytes": Path("x.png").read_bytes(), "path": None})
+    for file, rows in ("train-00001-of-00002", [2, 3]), ("train-00000-of-00002", [0, 1]), ("test-00000", [4, 5]):
+        columns = {"img": [pictures[row] for row in rows], "fine_label": [1, 0], "coarse_label": [0, 0]}
+        parquet.write_table(arrow.table(columns, metadata=names if named else None), f"{folder}/{file}.parquet")
+    images = cifar.read_cifar100(Path("data"))
+    assert [images.names[item.label] for item in images.test] == ["crab" if named else "aquarium_fish", "apple"]
+    assert named or (len(images.names), images.names[26], images.names[99]) == (100, "crab", "worm")
+    found = [decode(item, False) for item in (*images.train, *images.test)]
+    assert np.array_equal(found, PIXELS.transpose(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_a_folder_copy_of_cub_is_said_to_have_another_split(split):
+    classes = dict.fromkeys(["001.Black_footed_Albatross", "002.Laysan_Albatross"], 2)
+    for side in ("train", "test") if split else ("images",):
+        image_tree(Path("data/CUB-200", side), classes)
+    images = listed("cub200")
+    assert (images.names, len(images.test)) == (("Black_footed_Albatross", "Laysan_Albatross"), 4 if split else 2)
+    assert "9,430" in images.caveats["split"]
+    make_cub(Path("official"))
+    assert "split" not in listed("cub200", "official").caveats
+
+
+@pytest.mark.parametrize(("folder", "test"), [("imagenet-r", "test"), ("ImageNet_R/imagenet-r", "val")])
+def test_imagenet_r_that_is_split_already_is_said_to_have_another_split(folder, test):
+    image_tree(Path("data", folder, "train"), {GOLDFISH: 2, GOOSE: 2})
+    image_tree(Path("data", folder, test), {GOOSE: 1})
+    images = listed("imagenet-r")
+    assert labelled(images, "test") == {f"{GOOSE}/0.png": "goose"}
+    assert "not the authors'" in images.caveats["split"]
+
+
+def test_the_whole_of_imagenet_comes_before_a_folder_of_some_hundred():
+    make_imagenet(Path("data"), wnids=(TENCH, GOLDFISH, GOOSE))
+    for side in "train", "val":
+        image_tree(Path("data/ImageNet-100", side), {SWAN: 1, "n02086240": 1})
+    assert listed("imagenet100").names == ("tench", "goldfish", "goose")
+    shutil.rmtree("data/imagenet")
+    assert "2 are others" in listed("imagenet100").caveats["classes"]

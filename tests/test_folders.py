@@ -1,16 +1,20 @@
 """Users' folders, and the files that split them and name their classes."""
 
+import csv
 import unicodedata
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from helpers import image_tree, labelled, save_image, shared
-from PIL import Image
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rapf import RapfError
+from rapf.cache import limits
 from rapf.extract.class_file import read_class_names
+from rapf.extract.datasets import DatasetRequest, list_images
 from rapf.extract.folders import read_folder
-from rapf.extract.images import Item, decode
 from rapf.extract.splits import file_split, seeded_split
 
 
@@ -78,6 +82,9 @@ def test_a_split_file_as_windows_saves_it(tmp_path, encoding):
         ("train\na/0.png\ntest\na/0.png", "a/0.png more than once"),
         ("train\na/0.png\ntest\na/9.png", "lacks: a/9.png"),
         ("a/0.png", "under no heading"),
+        ("train\na/0.png\nquery\nb/0.png\ntest\na/1.png", "'query' .* neither a heading nor one image"),
+        ("train,test\na/0.png,a/1.png", "neither a heading nor one image"),
+        ("train\na/0.png\ntest\nset/a/0.png", "a/0.png more than once"),
         ("train\na/0.png", "both training and test"),
     ],
 )
@@ -139,17 +146,40 @@ def test_the_authors_class_files(name, ends):
     assert (names[0], names[-1]) == ends
 
 
-def test_sixteen_bit_grey_keeps_its_shades(tmp_path):
-    shades = np.arange(256, dtype=np.uint16).reshape(16, 16)
-    Image.fromarray(shades * 257).save(tmp_path / "x.png")
-    assert np.array_equal(decode(Item("x", 0, str(tmp_path / "x.png")), True).convert("L"), shades)
+@pytest.mark.parametrize(
+    "text",
+    [
+        'train,,\n"a/x, y.png",,\nb/0.png,,\n,,\ntest,,\nb/1.png,,',
+        "# my split\n[Train]\na/x, y.png 0\nb/0.png 1\n\nval:\n./b/1.png 1",
+        "train\na/x, y.png\nb/0.png\nval\nb/2.png\ntest\nb/1.png",
+        'path,split\n"a/x, y.png",train\nb/1.png,test\nb/0.png,train',
+        'split;file\ntrain;"C:\\set\\a\\x, y.png"\nvalid;C:\\set\\b\\1.png\ntrain;/data/set/b/0.png',
+    ],
+)
+def test_split_files_from_spreadsheets_and_other_tools(tmp_path, text):
+    lay_out(tmp_path / "set", "a/0.png b/0.png b/1.png b/2.png")
+    (tmp_path / "set/a/0.png").rename(tmp_path / "set/a/x, y.png")
+    (tmp_path / "split.csv").write_text(text)
+    images = file_split(read_folder(tmp_path / "set"), tmp_path / "split.csv")
+    assert (keys(images.train), keys(images.test)) == (["a/x, y.png", "b/0.png"], ["b/1.png"])
 
 
-def test_exif_rotation_is_applied_only_when_asked(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    item = Item("x", 0, str(save_image(tmp_path / "x.jpg", size=(40, 20), exif=exif)))
-    assert (decode(item, True).size, decode(item, False).size) == ((20, 40), (40, 20))
+@given(st.lists(st.from_regex(r"[a-zé猫][a-z ,;'é猫-]{0,12}[a-z]", fullmatch=True), min_size=2, max_size=12), st.data())
+def test_any_names_come_back_from_a_table_in_any_order(tmp_path_factory, names, data):
+    ids = tuple(f"n{number:02}" for number in range(len(names)))
+    keyed = data.draw(st.sampled_from([ids, range(len(ids)), range(1, len(ids) + 1)]))
+    rows = data.draw(st.permutations(list(zip(keyed, names, strict=True))))
+    path = tmp_path_factory.getbasetemp() / "classes.csv"
+    with path.open("w", newline="", encoding=data.draw(st.sampled_from(["utf-8-sig", "utf-16"]))) as file:
+        table = csv.writer(file, delimiter=data.draw(st.sampled_from("\t,;")))
+        table.writerows([*data.draw(st.sampled_from([[], [("id", "name")]])), *rows])
+    assert read_class_names(path, ids) == tuple(names)
+
+
+@pytest.mark.xfail(reason="read_text can take short UTF-8 with no byte-order mark for Windows-1252")
+def test_short_utf8_is_read_as_utf8(tmp_path):
+    (tmp_path / "classes").write_bytes("n00\taa\r\nn01\t猫aaa\r\n".encode())
+    assert read_class_names(tmp_path / "classes", ("n00", "n01")) == ("aa", "猫aaa")
 
 
 DIGITS = tuple(sorted(map(str, range(12))))
@@ -261,3 +291,19 @@ def test_links_between_classes_mislabel_nothing(tmp_path, caplog):
     assert keys(read_folder(tmp_path).train) == ["a/1.png", "a/z/2.png", "b/3.png"]
     assert "to-b is a link into another class's folder" in caplog.text
     assert "left out: a/self, b/4.cr2." in caplog.text
+
+
+def test_names_in_any_script_and_a_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    names = "sea lion", "Ærø", "кошка", "猫"
+    image_tree(tmp_path / "my photos", dict.fromkeys(names, 2))
+    files = {"split_file": None, "class_file": None}
+    images = list_images(DatasetRequest(dataset="~/my photos", root=tmp_path, test_fraction=0.2, split_seed=0, **files))
+    assert [images.names[item.label] for item in images.test] == [item.key.split("/")[0] for item in images.test]
+    assert (images.names, len(images.test)) == (names, 4)
+
+
+def test_too_many_classes_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "CLASSES", replace(limits.CLASSES, most=2))
+    with pytest.raises(RapfError, match="3 classes, and the limit is 2"):
+        read_folder(lay_out(tmp_path, "a/1.png b/1.png c/1.png"))

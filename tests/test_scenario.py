@@ -63,6 +63,11 @@ def test_the_authors_imagenet100_order_is_order_zero():
         "2\r\n0\r\n01\r\n\r\n",
         "2;0;1",
         "2,0,1\n",
+        'My order;\r\n;\r\nclass;\r\n"2";\r\n"0";\r\n"1";',
+        "2.000000000000000000e+00\n0.000000000000000000e+00\n1.0",
+        "class_order = [2  0\t1]  # seed 7",
+        "---\n- 2\n- 0\n- 1",
+        '{"seed": 7, "class_order": [2, 0, 1]}',
     ],
 )
 def test_order_files_as_people_save_them(tmp_path, text, encoding):
@@ -74,13 +79,42 @@ def test_order_files_as_people_save_them(tmp_path, text, encoding):
     ("text", "message"),
     [
         ("0 1 1", "repeats class 1 and lacks class 2"),
-        ("1 2 3", "lacks class 0 and has the unknown class 3"),
+        ("1 2 3", "lacks class 0 and has the unknown class 3. It seems to count from 1"),
         ("0 1 cat", "'cat' where class numbers belong"),
         ("", "holds no class order"),
-        ("[0, 1", "Could not read"),
+        ("class_order: [0, 1", "Could not read"),
+        ("[0, 1", "lacks class 2"),
+        ("0 1 2.5", "'2.5' where class numbers belong"),
+        ("0,2\n1,0\n2,1", "repeats class 0, 2, 1"),
+        ("class_order: [[0, 1], [2]]", "where class numbers belong"),
+        ("0 " * 500_001, "1,000,002 bytes, and the limit"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_bad_order_file_names_the_fault(tmp_path, text, message):
     (tmp_path / "order").write_text(text)
     with pytest.raises(RapfError, match=message):
         read_order(tmp_path / "order", 3)
+
+
+@given(st.integers(1, 60).flatmap(lambda classes: st.permutations(range(classes))), st.data())
+def test_any_order_is_read_back_and_any_slip_in_it_is_named(tmp_path_factory, order, data):
+    path = tmp_path_factory.getbasetemp() / "order"
+    joint = data.draw(st.sampled_from([",", ", ", ";", " ", "\t", "\r\n", ",\n  "]))
+    frame = data.draw(st.sampled_from(["{}", "[{}]\n", "class\n{}\n\n", "  class_order: [{}]"]))
+    encoding = data.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+    path.write_bytes(frame.format(joint.join(map(str, order))).encode(encoding))
+    assert read_order(path, len(order)) == tuple(order)
+    repeated = data.draw(st.sampled_from(order))
+    path.write_bytes(frame.format(joint.join(map(str, [*order, repeated]))).encode(encoding))
+    with pytest.raises(RapfError, match=rf"repeats class {repeated} and lacks class {len(order)}\."):
+        read_order(path, len(order) + 1)
+
+
+@given(st.integers(0, 30), st.integers(1, 12), st.integers(1, 8), st.integers(0, 99))
+def test_any_scenario_that_fits_has_its_sizes_and_every_class_once(base, increment, steps, number):
+    order = seeded_order(base + increment * steps, number)
+    tasks = Scenario(base, increment, order).tasks()
+    assert [len(task) for task in tasks] == [base] * bool(base) + [increment] * steps
+    assert sum(tasks, ()) == order
+    assert sorted(order) == list(range(len(order)))

@@ -1,5 +1,6 @@
 """The cache file, as docs/formats.md describes it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter
 
-from rapf.cache import container
+from rapf.cache import container, limits
 from rapf.cache.container import ArrayRecord, DamagedFileError, Format
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers, Provenance, check_splits
 from rapf.errors import RapfError
@@ -18,7 +19,7 @@ CACHE = Format(
     "cache",
     version=1,
     if_absent="`rapf info` lists the caches, and `rapf extract` makes one.",
-    if_foreign="Make one from images with `rapf extract`, or from .npz with `rapf import`.",
+    if_foreign="Make one from images with `rapf extract`, or from other tools' embeddings with `rapf import`.",
 )
 
 
@@ -82,12 +83,20 @@ def read_cache(path: Path) -> Cache:
     """Read a cache, and verify every byte of its contents."""
     with container.opened(path, CACHE) as file:
         header = _HEADER.validate_json(container.verified_header(file))
+        _check_limits(path, header)
         arrays = container.verified_arrays(file, header.arrays)
         classes = header.ids, header.names, arrays.get("text"), header.backbone
         train = Embeddings(arrays["train/features"], arrays["train/labels"], *classes)
         test = Embeddings(arrays["test/features"], arrays["test/labels"], *classes)
     check_splits(train, test)
     return Cache(path, header.sha256, train, test, header.provenance)
+
+
+def _check_limits(path: Path, header: Header) -> None:
+    limits.DATA_FILE.check_file(path)
+    limits.CLASSES.check(len(header.ids), path)
+    for record in header.arrays.values():
+        limits.WIDTH.check(math.prod(record.shape[1:]), path)
 
 
 def check_replaceable(path: Path) -> None:

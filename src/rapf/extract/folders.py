@@ -34,8 +34,8 @@ IMAGE_ENDINGS = (
 
 _CLUTTER_ENDINGS = ".db", ".ini", ".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".aae", ".py", ":zone.identifier"
 
-_TRAIN_WORDS = "train", "training"
-_TEST_WORDS = "test", "testing", "val", "valid", "validation", "eval", "evaluation", "dev", "holdout"  # best first
+TRAIN_WORDS = "train", "training"
+TEST_WORDS = "test", "testing", "val", "valid", "validation", "eval", "evaluation", "dev", "holdout"  # best first
 
 
 def canonical(name: str) -> str:
@@ -84,13 +84,13 @@ def _files(folder: Path, barred: Container[Path]) -> Iterator[tuple[str, str]]:
     return walk(folder, "")
 
 
-def _is_image(name: str) -> bool:
+def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_ENDINGS)
 
 
 def image_files(folder: Path) -> Iterator[tuple[str, str]]:
     """Yield (name below `folder`, path) for its images at any depth. Links are followed, but never back up."""
-    return ((name, path) for name, path in _files(folder, ()) if _is_image(name))
+    return ((name, path) for name, path in _files(folder, ()) if is_image(name))
 
 
 def _has_images(folder: Path) -> bool:
@@ -104,7 +104,7 @@ def class_items(folder: Path, ids: Iterable[str]) -> list[Item]:
     items, others = [], []
     for label, class_id in enumerate(ids):
         for name, path in _files(present[class_id], classes) if class_id in present else ():
-            if _is_image(name):
+            if is_image(name):
                 items.append(Item(f"{class_id}/{name}", label, path))
             elif not name.lower().endswith(_CLUTTER_ENDINGS):
                 others.append(f"{class_id}/{name}")
@@ -126,9 +126,9 @@ def class_ids(folder: Path) -> tuple[str, ...]:
 def split_folders(folder: Path) -> tuple[Path, Path | None] | None:
     """Return the training and test folders if `folder` is split, and None if it holds the classes itself."""
     present = subfolders(folder)
-    trains, tests = (_called(present, words) for words in (_TRAIN_WORDS, _TEST_WORDS))
+    trains, tests = (_called(present, words) for words in (TRAIN_WORDS, TEST_WORDS))
     trains = [path for path in trains if _filled(path)]  # "train" may be a class, as it is in CIFAR-100
-    plain = [path for path in trains if path.name.lower() in _TRAIN_WORDS]
+    plain = [path for path in trains if path.name.lower() in TRAIN_WORDS]
     if not trains:
         return None
     train = (plain or trains)[0]
@@ -167,13 +167,13 @@ def _filled(folder: Path) -> set[str]:
 
 
 def _loose(folder: Path) -> list[str]:
-    return [entry.name for entry in _visible(folder) if _is_image(entry.name) and not os.path.isdir(entry)]  # noqa: PTH112
+    return [entry.name for entry in _visible(folder) if is_image(entry.name) and not os.path.isdir(entry)]  # noqa: PTH112
 
 
 def _check_not_splits(folder: Path, ids: tuple[str, ...]) -> None:
     """Splits that are taken for classes give a plausible accuracy of nothing."""
     lower = {name.lower() for name in ids}
-    if lower <= {*_TRAIN_WORDS, *_TEST_WORDS}:
+    if lower <= {*TRAIN_WORDS, *TEST_WORDS}:
         raise RapfError(
             f"{some(ids)} in {folder} are splits and not classes. Put the images in {folder / 'train'}/<class>/ "
             "and likewise for test, or give the one folder that holds the class folders."

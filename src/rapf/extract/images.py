@@ -1,6 +1,9 @@
 """A dataset's images and labels before any encoding, and how one image is decoded."""
 
 import hashlib
+import io
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -9,13 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from rapf.files import fingerprint, stamp
+from rapf.cache import limits
+from rapf.extract.changes import file_state
+from rapf.files import fingerprint
+
+_PLAIN_MODES = "1", "L", "LA", "P", "RGB", "RGBA", "CMYK"
+
+if Image.MAX_IMAGE_PIXELS is not None:  # Pillow refuses at twice this, which by default is below some phones' photos
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.PIXELS.most // 2)
 
 
 class Item(NamedTuple):
     key: str  # `<class id>/<file>`: names the image wherever the dataset lies
     label: int
-    source: str | NDArray[np.uint8]  # a file, or pixels
+    source: str | NDArray[np.uint8]  # a file's path, its bytes as a vector, or pixels
 
 
 @dataclass(frozen=True)
@@ -45,18 +55,39 @@ class ImageSet:
 
 def _file_state(source: str) -> bytes:
     try:
-        return repr((source, stamp(Path(source)))).encode()
+        return repr((source, file_state(Path(source)))).encode()
     except OSError:  # decoding will name it as unreadable
         return b"absent"
 
 
 def decode(item: Item, upright: bool) -> Image.Image:
-    """Return the image in its own colour mode, turned as its EXIF says if `upright`."""
-    if not isinstance(item.source, str):
+    """Return the image with 8 bits a channel, in its own colour mode, turned as its EXIF says if `upright`."""
+    if isinstance(item.source, str):
+        if Path(item.source).exists() and not Path(item.source).is_file():  # opening a pipe would never return
+            raise ValueError("it is not a plain file")
+        limits.IMAGE_FILE.check(Path(item.source).stat().st_size, "it")
+    elif item.source.ndim > 1:
         return Image.fromarray(item.source)
-    with Image.open(item.source) as file:
-        file.load()
-        image = ImageOps.exif_transpose(file) if upright else file
-    if image.mode.startswith("I;16"):  # conversion to RGB would clip it to white
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image
+    with (
+        warnings.catch_warnings(action="ignore"),  # of damaged metadata, and of sizes that are checked here
+        Image.open(item.source if isinstance(item.source, str) else io.BytesIO(item.source.data)) as image,
+    ):
+        if image.format == "EPS":  # Pillow would run Ghostscript on it
+            raise ValueError("it is PostScript")
+        limits.PIXELS.check(image.width * image.height, "it")
+        limits.ASPECT.check(max(image.size) // min(image.size), "it")
+        image.load()
+        if upright:
+            with suppress(Exception):  # a damaged EXIF block does not spoil the picture
+                ImageOps.exif_transpose(image, in_place=True)
+    return image if image.mode in _PLAIN_MODES else _eight_bits(image)
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep greys to white or to black."""
+    if not image.mode.startswith(("I", "F")):
+        return image.convert("RGB")
+    values, white = np.asarray(image), 1 if image.mode == "F" else 65_535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise ValueError(f"its values leave the range 0 to {white:,}, so white is not known; save it with 8 or 16 bits")
+    return Image.fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rapf.errors import RapfError
-from rapf.files import fingerprint, stamp, user_path
+from rapf.extract.changes import file_state
+from rapf.files import fingerprint, user_path
 
 DEFAULT_MODEL = "ViT-B-16:openai"
 DEFAULT_TEMPLATE = "a good photo of a {}."
@@ -55,4 +56,4 @@ def _identity(model: str) -> object:
     if path is None:
         return model
     files = [path] if path.is_file() else sorted([*path.glob("*"), *path.glob("[!.]*/*")])
-    return [(str(file), stamp(file)) for file in files if file.is_file()]
+    return [(str(file), file_state(file)) for file in files if file.is_file()]

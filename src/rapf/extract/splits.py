@@ -1,15 +1,20 @@
 """Dividing images into training and test: by a seed, or by the authors' kind of split file."""
 
 import hashlib
+import re
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
+from rapf.cache import limits
 from rapf.errors import RapfError, some
-from rapf.extract.folders import IMAGE_ENDINGS, canonical
+from rapf.extract.folders import TEST_WORDS, TRAIN_WORDS, canonical, is_image
 from rapf.extract.images import ImageSet, Item
 from rapf.files import read_text
 from rapf.terminal import log
+
+_SIDES = dict.fromkeys(TRAIN_WORDS, "train") | {word: "test" if "test" in word else "val" for word in TEST_WORDS}
 
 
 def seeded_split(images: ImageSet, test_fraction: float, seed: int) -> ImageSet:
@@ -44,7 +49,10 @@ def file_split(images: ImageSet, path: Path) -> ImageSet:
             f"The training and test folders share file names, so the paths in {path} are ambiguous. "
             "Leave out --split-file, or use it on the unsplit dataset."
         )
+    listed = {side: [_key(line, by_key) for line in lines] for side, lines in listed.items()}
     wanted = [*listed["train"], *listed["test"]]
+    if repeated := [key for key, times in Counter(wanted).items() if times > 1]:
+        raise RapfError(f"The split file {path} lists {some(repeated)} more than once. List each image once.")
     if absent := [key for key in wanted if key not in by_key]:
         raise RapfError(
             f"The split file {path} lists images that the dataset lacks: {some(absent)}. "
@@ -56,24 +64,45 @@ def file_split(images: ImageSet, path: Path) -> ImageSet:
     return replace(images, train=train, test=test, split=f"the file {canonical(path.name)}")
 
 
+def _key(line: str, keys: Container[str]) -> str:
+    """Drop the folders above the class's, which depend on where the file's writer kept the dataset."""
+    parts = line.split("/")
+    return next((key for start in range(len(parts)) if (key := "/".join(parts[start:])) in keys), line)
+
+
 def _read_split_file(path: Path) -> dict[str, list[str]]:
-    remedy = "It should have a line `train`, image paths, a line `test`, and image paths."
-    listed: dict[str, list[str]] = {"train": [], "test": []}
-    side, stray = None, []
-    for raw in read_text(path, "split file").splitlines():
-        line = canonical(raw.strip().strip('"')).replace("\\", "/").removeprefix("./")
-        if line.lower() in listed:
-            side = line.lower()
-        elif line.lower().endswith(IMAGE_ENDINGS):
-            if side is None:
-                raise RapfError(f"The split file {path} lists {line} under no heading. {remedy}")
-            listed[side].append(line)
-        elif line:
+    remedy = "It should have a line `train`, image paths, a line `test`, and image paths; or `path,split` on each line."
+    limits.TEXT_FILE.check_file(path)
+    listed: dict[str, list[str]] = {"train": [], "test": [], "val": []}
+    heading, stray = None, []
+    for line in filter(None, (canonical(raw).strip() for raw in read_text(path, "split file").splitlines())):
+        cells = _cells(line)
+        sides = [_SIDES[word] for cell in cells if (word := cell.lower().strip("[]#: ")) in _SIDES]
+        images = [cell for cell in cells if is_image(cell)]
+        if len(sides) == len(cells) == 1:
+            heading = sides[0]
+        elif not cells or (line.startswith("#") and "/" not in line.partition(" ")[0]):
+            continue
+        elif len(images) == 1 and len(sides) <= 1:
+            if (side := sides[0] if sides else heading) is None:
+                raise RapfError(f"The split file {path} lists {images[0]} under no heading. {remedy}")
+            listed[side].append(images[0].replace("\\", "/"))
+        elif images or (heading and not re.search(r"[/\\]", line)):  # it may be a heading, of a part that is neither
+            raise RapfError(f"The line '{line}' of the split file {path} is neither a heading nor one image. {remedy}")
+        else:
             stray.append(line)
-    if not all(listed.values()):
+    if not (listed["train"] and (listed["test"] or listed["val"])):
         raise RapfError(f"The split file {path} does not list both training and test images. {remedy}")
-    if repeated := [key for key, times in Counter([*listed["train"], *listed["test"]]).items() if times > 1]:
-        raise RapfError(f"The split file {path} lists {some(repeated)} more than once. List each image once.")
     if stray:
         log.info("These lines of the split file name no image and are passed over: %s.", some(stray))
-    return listed
+    return {"train": listed["train"], "test": listed["test"] or listed["val"]}
+
+
+def _cells(line: str) -> list[str]:
+    """Split a spreadsheet's line. A comma or a semicolon may be in a file's name, so a path is looked for first."""
+    line = re.sub(r"(?<=\.\w{3})\s+\d+$|(?<=\.\w{4})\s+\d+$", "", line)  # `path 3`: the folder gives the label
+    whole = line.strip(',;"\t ')
+    cells = [cell.strip().strip('"') for cell in re.split(r'[\t,;](?=(?:[^"]*"[^"]*")*[^"]*$)', line)]
+    cells = [cell for cell in cells if cell]
+    has_columns = cells and (cells[0].lower() in _SIDES or cells[0].isdecimal() or is_image(cells[0]))
+    return [whole] if is_image(whole) and not has_columns else cells

@@ -1,12 +1,16 @@
-"""CIFAR-100: the official Python archive, or a copy as class folders."""
+"""CIFAR-100: the official Python archive, or a copy as class folders or as Hugging Face's parquet files."""
 
-import pickle
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rapf.errors import RapfError, reason
-from rapf.extract.download import Archive, fetch
+import numpy as np
+
+from rapf.cache import limits
+from rapf.errors import RapfError, missing_extra, reason
+from rapf.extract import pickles
+from rapf.extract.download import Archive, fetch, places
 from rapf.extract.folders import read_folder
 from rapf.extract.images import ImageSet, Item
 
@@ -14,58 +18,82 @@ ARCHIVE = Archive(
     "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85", "cifar-100-python"
 )
 
-
-class _ArrayUnpickler(pickle.Unpickler):
-    """A pickle can run code. This one can only build NumPy arrays."""
-
-    _ALLOWED = frozenset({
-        ("numpy", "ndarray"),
-        ("numpy", "dtype"),
-        ("numpy._core.multiarray", "_reconstruct"),
-        ("numpy._core.numeric", "_frombuffer"),
-        ("_codecs", "encode"),
-    })  # fmt: skip
-
-    def find_class(self, module: str, name: str) -> Any:
-        module = module.replace("numpy.core", "numpy._core")
-        if (module, name) not in self._ALLOWED:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
-        return super().find_class(module, name)
+_SPLITS = "train", "test"
 
 
 def read_cifar100(root: Path) -> ImageSet:
-    for folder in root / ARCHIVE.folder, root, root / "cifar100", root / "cifar-100":
+    images = _find(root)
+    return replace(images, names=tuple("crab" if name == "cra" else name for name in images.names))  # a common slip
+
+
+def _find(root: Path) -> ImageSet:
+    for folder in places(root, "cifar100(python|dataset|images|png|parquet)?|data"):
         if (folder / "meta").is_file():
             return _read_pickles(folder)
-        if (folder / "train" / "apple").is_dir():
-            images = read_folder(folder)
-            return replace(
-                images, names=tuple("crab" if name == "cra" else name for name in images.names)
-            )  # a common slip
+        if (folder / "train" / "apple").is_dir() or all((folder / name).is_dir() for name in ("apple", "baby")):
+            return read_folder(folder)
+        if any(folder.glob("train*.parquet")):
+            return _read_parquet(folder)
     return _read_pickles(fetch(ARCHIVE, root))
 
 
 def _read_pickles(folder: Path) -> ImageSet:
     try:
-        names = tuple(map(_text, _unpickle(folder / "meta")["fine_label_names"]))
-        train, test = (_items(_unpickle(folder / split), split, names) for split in ("train", "test"))
-    except (OSError, EOFError, LookupError, ValueError, pickle.UnpicklingError) as error:
+        names = tuple(map(pickles.as_text, _unpickle(folder / "meta")["fine_label_names"]))
+        train, test = (_pickled_items(_unpickle(folder / split), split, names) for split in _SPLITS)
+    except (OSError, *pickles.FAULTS) as error:
         raise RapfError(
             f"{folder} is not a whole copy of CIFAR-100 ({reason(error)}). Delete it, and it will be fetched again."
         ) from error
     return ImageSet("cifar100", names, names, train, test, "official")
 
 
-def _items(batch: dict[str, Any], split: str, names: tuple[str, ...]) -> list[Item]:
-    pixels = batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-    rows = enumerate(zip(batch["fine_labels"], pixels, strict=True))
+def _unpickle(path: Path) -> dict[str, Any]:
+    limits.TEXT_FILE.check_file(path)
+    return {pickles.as_text(key): pickles.unwrap(value) for key, value in pickles.unpickle(path.read_bytes()).items()}
+
+
+def _pickled_items(batch: dict[str, Any], split: str, names: tuple[str, ...]) -> list[Item]:
+    return _items(split, names, batch["fine_labels"], batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
+
+
+def _items(split: str, names: tuple[str, ...], labels: Any, images: Any) -> list[Item]:
+    if not set(labels) <= set(range(len(names))):
+        raise ValueError(f"some {split} images have no label")
+    rows = enumerate(zip(labels, images, strict=True))
     return [Item(f"{names[label]}/{split}-{row}", int(label), image) for row, (label, image) in rows]
 
 
-def _unpickle(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {_text(key): value for key, value in _ArrayUnpickler(file, encoding="bytes").load().items()}
+def _read_parquet(folder: Path) -> ImageSet:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError as error:
+        raise missing_extra("CIFAR-100 as parquet", "parquet") from error
+    try:
+        tables = {
+            split: pyarrow.concat_tables(map(parquet.read_table, sorted(folder.glob(f"{split}*.parquet"))))
+            for split in _SPLITS
+        }
+        names = _parquet_names(tables["train"].schema.metadata or {})
+        train, test = (
+            _items(split, names, table["fine_label"].to_pylist(), map(_encoded, table["img"].to_pylist()))
+            for split, table in tables.items()
+        )
+    except (pyarrow.ArrowException, OSError, LookupError, ValueError, TypeError) as error:
+        raise RapfError(
+            f"{folder} is not a whole copy of CIFAR-100 ({reason(error)}). It needs train*.parquet and "
+            "test*.parquet, with the columns img and fine_label. Fetch them again."
+        ) from error
+    return ImageSet("cifar100", names, names, train, test, "official")
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
+def _encoded(cell: dict[str, bytes] | bytes) -> Any:
+    return np.frombuffer(cell["bytes"] if isinstance(cell, dict) else cell, np.uint8)
+
+
+def _parquet_names(metadata: dict[bytes, bytes]) -> tuple[str, ...]:
+    """Hugging Face stores the names with the table. Other writers drop them, and the labels are then the official."""
+    if b"huggingface" in metadata:
+        return tuple(json.loads(metadata[b"huggingface"])["info"]["features"]["fine_label"]["names"])
+    return tuple(Path(__file__).with_name("cifar100-classes.txt").read_text().split())

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rapf.errors import RapfError, reason, some
-from rapf.extract.download import Archive, fetch
+from rapf.extract.download import Archive, fetch, places
 from rapf.extract.folders import class_items, image_files, read_folder, subfolders
 from rapf.extract.images import ImageSet, Item
 from rapf.files import read_text
@@ -38,10 +38,9 @@ def read_imagenet100(root: Path) -> ImageSet:
 
 def read_imagenet_r(root: Path) -> ImageSet:
     """ImageNet-R has no official split, so it comes back unsplit unless its folders are split already."""
-    folder = root / R_ARCHIVE.folder
-    if not folder.is_dir():
-        classes = len(_wnids(root) or _wnids(root / "train"))
-        folder = root if 0 < classes <= 200 else fetch(R_ARCHIVE, root)
+    homes = places(root, "imagenetr")
+    folder = next((home for home in homes if 0 < len(_wnids(home) or _wnids(home / "train")) <= 200), None)
+    folder = folder or fetch(R_ARCHIVE, root)
     images = read_folder(folder)
     readme = read_text(folder / "README.txt", "README") if (folder / "README.txt").is_file() else ""
     names = dict(re.findall(r"^(n\d{8})[ \t]+(.*\S)", readme, re.MULTILINE))
@@ -64,16 +63,18 @@ def _wnids(folder: Path) -> list[str]:
 
 
 def _read_imagenet(root: Path, dataset: str, classes: int) -> ImageSet:
-    homes = [root / name for name in (dataset, "imagenet", "imagenet1k", "ImageNet", "ILSVRC2012", "")]
-    places = [(home, folder) for home in homes for folder in (home, home / _KAGGLE) if _wnids(folder / "train")]
-    if not places:
+    # The whole of ImageNet comes before a folder called imagenet100, which may well be another hundred.
+    homes = places(root, "imagenet(1k|2012)?|ilsvrc(2012|12)|imagenetobjectlocalizationchallenge")[:-1]
+    homes += places(root, dataset)
+    found = [(home, folder) for home in homes for folder in (home, home / _KAGGLE) if _wnids(folder / "train")]
+    if not found:
         raise RapfError(
             f"ImageNet is not in {root}, and its licence rules out an automatic download. From https://image-net.org, "
             f"fetch ILSVRC2012_img_train.tar, ILSVRC2012_img_val.tar and {_DEVKIT}.tar.gz. Unpack the images to "
             f"{root / 'imagenet'}/train/<wnid>/ and {root / 'imagenet'}/val/, and leave the devkit beside those two "
             "folders. If you have a copy, Kaggle's included, name its folder with --root."
         )
-    home, folder = (path.resolve() for path in places[0])
+    home, folder = (path.resolve() for path in found[0])
     names = _clip_names()
     ids, caveats = tuple(_wnids(folder / "train")[:classes]), {}
     if others := sorted(set(ids) - set(list(names)[:classes])):
@@ -89,7 +90,8 @@ def _read_imagenet(root: Path, dataset: str, classes: int) -> ImageSet:
 
 
 def _validation_items(home: Path, folder: Path, ids: tuple[str, ...]) -> list[Item]:
-    candidates = [folder / name for name in ("val", "valid", "validation", "test") if (folder / name).is_dir()]
+    names = "val", "valid", "validation", "ILSVRC2012_img_val", "test"
+    candidates = [folder / name for name in names if (folder / name).is_dir()]
     if not candidates:
         raise RapfError(f"{folder} has no val folder. Unpack ILSVRC2012_img_val.tar to {folder / 'val'}.")
     if _wnids(candidates[0]):
