@@ -1,7 +1,15 @@
-"""The settings on which the authors' training loop was measured, and what it scored."""
+"""What the benchmarks share: the real sets, what the authors' loop scored on them, and ways to run rapf."""
 
+import argparse
+import json
+import logging
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+import rapf
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -38,3 +46,31 @@ def require(path: Path) -> Path:
         print(f"Skipped: this benchmark needs {path}. Name its folder with --shared.")
         raise SystemExit
     return path
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Add the options that benchmarks share, and keep rapf's notes off the screen."""
+    parser.add_argument("--shared", type=Path, default=SHARED)
+    parser.add_argument("--runs-dir", help="keep untimed results here, so that a stopped benchmark resumes")
+    logging.getLogger("rapf").setLevel(logging.ERROR)
+    return parser.parse_args()
+
+
+def shared_cache(args: argparse.Namespace, name: str, folder: str) -> Path:
+    return rapf.import_features(require(args.shared / "data" / ROWS[name].file), cache_dir=folder)
+
+
+def measure(*words) -> tuple[str, float]:
+    """Return what a Python command prints, and its peak memory in GB."""
+    with subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE, text=True) as process:
+        printed = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"Failed: {words}")
+    return printed, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def command(name: str, cache: Path, runs: Path | str, scenario: dict, *options: str) -> dict:
+    """Run a command of rapf in a process of its own, and return its JSON."""
+    sizes = (f"--{size}={value}" for size, value in scenario.items())
+    return json.loads(measure("-m", "rapf", name, "--cache", cache, "--runs-dir", runs, "--json", *sizes, *options)[0])

@@ -1,46 +1,33 @@
 """Time the cifar100 row against the arithmetic floor, and take its peak memory. Fails if a limit is passed.
 
-Each round measures the floor and then `rapf run` in each precision, each in a process of its own.
+Each round measures the floor and then `rapf run` in each precision that the CPU has, each in a process of its own.
 """
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
-from settings import ROWS, SHARED, require
+import torch
+from settings import ROWS, measure, parse, require, shared_cache
 
-import rapf
+from rapf.devices import has_bfloat16
 
-MOST_TIMES_THE_FLOOR = 4  # in bfloat16
+MOST_TIMES_THE_FLOOR = {"bfloat16": 1.5, "float32": 2.5}
 MOST_GB = 2
-
-
-def measure(*words) -> tuple[str, float]:
-    """Return what a Python command prints, and its peak memory in GB."""
-    with subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE, text=True) as process:
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"Failed: {words}")
-    return printed, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shared", type=Path, default=SHARED)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--precisions", nargs="+", default=["bfloat16", "float32"])
-    args = parser.parse_args()
+    args = parse(parser)
+    precisions = ["bfloat16", "float32"] if has_bfloat16(torch.device("cpu")) else ["float32"]
     row, yardstick = ROWS["cifar100"], require(args.shared / "yardstick.py")
 
-    floors, timings = [], {precision: [] for precision in args.precisions}
+    floors, timings = [], {precision: [] for precision in precisions}
     with tempfile.TemporaryDirectory() as scratch:
-        cache = rapf.import_features(require(args.shared / "data" / row.file), cache_dir=scratch)
+        cache = shared_cache(args, "cifar100", scratch)
         command = ["-m", "rapf", "run", "--cache", cache, "--runs-dir", scratch, "--device", "cpu", "--json"]
         command += [f"--{name}={value}" for name, value in row.scenario.items()]
         command += [f"--set={name}={value}" for name, value in row.params.items()]
@@ -60,7 +47,7 @@ def main() -> None:
             f"{precision}: {statistics.median(seconds):.2f} s, {ratio:.2f} times the floor "
             f"({min(ratios):.2f} to {max(ratios):.2f}), peak memory {max(peaks):.2f} GB"
         )
-        passed &= max(peaks) < MOST_GB and (precision != "bfloat16" or ratio <= MOST_TIMES_THE_FLOOR)
+        passed &= max(peaks) < MOST_GB and ratio <= MOST_TIMES_THE_FLOOR[precision]
     sys.exit(not passed)
 
 

@@ -143,3 +143,20 @@ def test_cuda_graphs_change_no_result(monkeypatch):
     monkeypatch.setenv("RAPF_CUDA_GRAPHS", "1")
     for graphed, learner in zip(together(train, "cuda", **usual), plain, strict=True):
         torch.testing.assert_close(graphed.weight, learner.weight, atol=1e-4, rtol=0)
+
+
+def test_the_number_of_threads_changes_no_weight():
+    train, threads, weights = splits(rows=300, width=256)[0], torch.get_num_threads(), []
+    for count in 1, 2:
+        torch.set_num_threads(count)
+        weights.append(trained("rapf", train, epochs=1, replay=100, alpha=1, precision="float32").weight)
+    torch.set_num_threads(threads)
+    assert torch.equal(*weights)
+
+
+def test_bfloat16_training_learns_as_float32_does(monkeypatch):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)  # emulated, where the CPU lacks it
+    train, test = splits(rows=200, noise=1)
+    narrow, wide = (trained("rapf", train, alpha=0.9, replay=200, precision=name) for name in ("bfloat16", "float32"))
+    assert not torch.equal(narrow.weight, wide.weight)
+    assert (narrow.predict(test.features) == wide.predict(test.features)).float().mean() > 0.95

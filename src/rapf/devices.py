@@ -1,5 +1,8 @@
 """Which device to compute on, and in what precision."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from rapf.errors import RapfError
@@ -32,3 +35,14 @@ def check_precision(precision: str, device: torch.device) -> torch.dtype:
         raise RapfError(f"The device '{device}' does not compute in '{precision}'. Choose from: auto, {choices}.")
     dtype: torch.dtype = getattr(torch, precision)
     return dtype
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Compute on one thread. Factorisations and long sums round differently with each number of threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from rapf.devices import one_thread
+
 
 def plain_fusion(old: Tensor, new: Tensor, bias: float) -> Tensor:
     """Mix two matrices entry by entry. The more an entry moved, the more of the new value it keeps."""
@@ -11,6 +13,7 @@ def plain_fusion(old: Tensor, new: Tensor, bias: float) -> Tensor:
     return (1 - keep) * old + keep * new
 
 
+@one_thread()
 def left_singular_vectors(matrix: Tensor) -> Tensor:
     """Return the full square U of the matrix's SVD (eq. 7)."""
     basis: Tensor = torch.linalg.svd(matrix, full_matrices=True).U

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rapf.cache.embeddings import Integers
+from rapf.devices import one_thread
 from rapf.incremental.gaussians import Gaussian, fit_gaussian, mean_variance
 
 _NAPA_NEIGHBOURS = 5
@@ -25,6 +26,7 @@ class Sampler:
     classes: tuple[Gaussian, ...] = ()
     variances: tuple[float, ...] = ()  # the mean variance of each class that had more than one row
 
+    @one_thread()
     def extended(self, class_rows: Sequence[Tensor]) -> "Sampler":
         """Return a sampler that knows these classes too."""
         variances = self.variances
