@@ -15,7 +15,7 @@ from settings import ROWS, SHARED, require
 import rapf
 
 FOLDS = 4
-CHOICES = [{}, {"hinge_rows": 16}, {"hinge_rows": 256}, {"fusion_bias": 0.8}]
+CHOICES = [{}, {"hinge_rows": 256}, {"fusion_bias": 0.8}]
 
 
 def held_out(cache, fold: int):

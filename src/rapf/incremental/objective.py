@@ -16,7 +16,7 @@ Hinge = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def cross_entropy(cosines: Tensor, labels: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's part of the mean cross-entropy (eq. 1, 2), and the slope in the [runs, rows, classes] cosines."""
+    """Return each row's part of the mean cross-entropy (eq. 1, 2), and its slope in [runs, rows, classes] cosines."""
     labels = labels.expand(len(cosines), -1, -1)
     log_p = torch.log_softmax(cosines * SCALE, dim=2)
     parts = log_p.gather(2, labels).mul_(shares).neg_()
