@@ -1,5 +1,6 @@
 """The pipeline, on a tiny CLIP."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -19,12 +20,15 @@ import rapf
 from rapf import RapfError
 from rapf.devices import has_bfloat16
 from rapf.extract import encode, pipeline
+from rapf.extract.datasets import BENCHMARKS, Benchmark
+from rapf.extract.folders import read_folder
+from rapf.extract.images import decode
 
 
 @pytest.fixture
 def extract(photos, tiny_clip):
     return lambda **options: rapf.load_cache(
-        rapf.extract_features(photos, **{"model": tiny_clip, "device": "cpu"} | options)
+        rapf.extract_features(photos, **{"model": tiny_clip, "device": "cpu", "precision": "float32"} | options)
     )
 
 
@@ -82,10 +86,10 @@ def test_mixed_precision_is_close_and_recorded(extract, device, precision, recor
 
 def test_the_same_request_does_no_work(extract, monkeypatch):
     path = extract().path
-    written = path.stat().st_mtime_ns
+    written = path.stat().st_ino
     monkeypatch.delattr(pipeline, "load_encoders")
     assert extract().path == path
-    assert path.stat().st_mtime_ns == written
+    assert path.stat().st_ino == written
 
 
 @pytest.mark.parametrize("out", [None, "mine.h5"])
@@ -153,18 +157,18 @@ def test_an_unsplit_folder_with_a_class_of_one_image_runs(tiny_clip, caplog):
 KILLED_AFTER_THREE_SHARDS = """
 import os, signal, sys
 import rapf
-from rapf.extract import encode, shards
+from rapf.extract import shards
 
-encode._SECONDS_A_SHARD = -1
-append = shards.Shards.append
+shards._SECONDS_A_SHARD = -1
+add = shards.Shards.add
 
-def append_or_die(self, shard):
-    if len(self.faults) == 12:
+def add_or_die(self, start, shard):
+    if start == 12:
         os.kill(os.getpid(), signal.SIGKILL)
-    append(self, shard)
+    add(self, start, shard)
 
-shards.Shards.append = append_or_die
-rapf.extract_features(sys.argv[1], model=sys.argv[2], batch_size=4, decoders=0, device="cpu")
+shards.Shards.add = add_or_die
+rapf.extract_features(sys.argv[1], model=sys.argv[2], batch_size=4, decoders=0, device="cpu", precision="float32")
 """
 
 
@@ -179,9 +183,104 @@ def test_a_killed_extraction_resumes_to_the_same_cache(extract, photos, tiny_cli
     second.write_bytes(content)
 
     caches = [extract(batch_size=4, cache_dir=folder) for folder in ("cache", "damaged", "unbroken")]
-    assert encoded == [4, 12, 16]
+    assert encoded == [4, 4, 4, 16]  # the rest; the damaged shard and the rest; everything
     assert len({cache.sha256 for cache in caches}) == 1
     assert list(Path("cache").iterdir()) == [caches[0].path]
+
+
+@pytest.fixture
+def stopped(cli, photos, tiny_clip, monkeypatch):
+    """The command for a named dataset, after it has stopped at the tenth of its 16 images, and that image."""
+    monkeypatch.setitem(BENCHMARKS, "named", Benchmark(lambda _: read_folder(photos), (3, 11, 5)))
+    broken = photos / "train/cat_fish/2.png"
+    broken.write_text("not an image")
+    command = "extract", "--dataset", "named", "--model", tiny_clip, "--batch-size", 2, "--decoders", 0
+    assert "Could not read the image" in cli(*command).err
+    return command, broken
+
+
+@pytest.mark.parametrize("remedy", ["skip", "replace", "delete"])
+def test_every_remedy_for_an_unreadable_image_resumes(cli, encoded, stopped, remedy):
+    command, broken = stopped
+    if remedy == "skip":
+        command = *command, "--skip-unreadable"
+    elif remedy == "replace":
+        save_image(broken, seed=7)
+    else:
+        broken.unlink()
+    resumed, unbroken = (Path(cli(*command, "--cache-dir", folder).out.strip()) for folder in ("cache", "unbroken"))
+    assert encoded[1:] == ([7, 15] if remedy == "delete" else [8, 16])
+    assert rapf.load_cache(resumed).sha256 == rapf.load_cache(unbroken).sha256
+    assert list(Path("cache").iterdir()) == [resumed]
+
+
+@pytest.mark.parametrize("change", ["an image", "the precision"])
+def test_kept_shards_never_answer_for_something_else(cli, encoded, stopped, monkeypatch, change):
+    monkeypatch.setattr(encode, "check_precision", lambda *_: None)
+    command = *stopped[0], "--skip-unreadable"
+    if change == "an image":
+        save_image(Path("photos/train/ant/0.png"), seed=7)
+    else:
+        command = *command, "--precision", "float32" if has_bfloat16(torch.device("cpu")) else "bfloat16"
+    resumed, unbroken = (Path(cli(*command, "--cache-dir", folder).out.strip()) for folder in ("cache", "unbroken"))
+    assert rapf.load_cache(resumed).sha256 == rapf.load_cache(unbroken).sha256
+    assert list(Path("cache").iterdir()) == [resumed]
+
+
+def test_images_that_were_left_out_are_tried_again(extract, monkeypatch):
+    def denied_to_bees(item, upright):
+        if item.key.startswith("bee/"):
+            raise PermissionError("denied")
+        return decode(item, upright)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(encode, "decode", denied_to_bees)
+        with pytest.raises(RapfError, match="No training image of bee"):
+            extract(decoders=0)
+    assert extract().provenance.unreadable == ()
+
+
+def test_an_interruption_keeps_the_work_and_says_so(cli, photos, tiny_clip, encoded, monkeypatch):
+    def interrupted(item, upright):
+        if item.key == "cat_fish/2.png":
+            raise KeyboardInterrupt
+        return decode(item, upright)
+
+    command = "extract", "--dataset", photos, "--model", tiny_clip, "--batch-size", 4, "--decoders", 0
+    with monkeypatch.context() as patched:
+        patched.setattr(encode, "decode", interrupted)
+        done = cli(*command, "--precision", "float32")
+    assert done.code == 130
+    assert "work is kept, and the same command resumes" in done.err
+    assert cli(*command, "--precision", "float32").code == 0
+    assert encoded == [16, 8]
+
+
+def test_an_up_to_date_cache_becomes_the_one_made_last(extract):
+    first, second = extract().path, extract(templates="a {}").path
+    os.utime(first, (1, 1))
+    os.utime(second, (2, 2))
+    extract()
+    assert rapf.load_cache().path == first
+
+
+@pytest.mark.parametrize(
+    ("out", "warned"), [("cache/x", True), ("cache/.x.h5", True), ("cache/x.h5", False), ("x", False)]
+)
+def test_a_name_that_hides_a_cache_in_the_folder_gets_a_warning(extract, make_cache, caplog, out, warned):
+    make_cache()
+    extract(out=out)
+    rapf.import_features("blobs.npz", out=Path(out).absolute())
+    assert caplog.text.count("does not list") == 2 * warned
+
+
+def test_a_damaged_cache_gives_no_features_to_another(extract, encoded):
+    first = extract()
+    content = bytearray(first.path.read_bytes())
+    content[content.index(first.train.features[5].tobytes())] ^= 1
+    first.path.write_bytes(content)
+    assert np.array_equal(extract(templates="a {}").train.features, first.train.features)
+    assert encoded == [16, 16]
 
 
 def test_class_names_that_are_codes_get_a_warning_that_a_class_file_ends(tiny_clip, caplog):

@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from rapf.cache.catalog import cache_folder, find_cache
+from rapf.cache.catalog import cache_folder, find_cache, list_caches
 from rapf.cache.embeddings import Cache
 from rapf.cache.hdf5 import read_cache
+from rapf.cluster import open_cluster
 from rapf.errors import RapfError
 from rapf.experiment.lab import run_request
 from rapf.experiment.request import Request
@@ -17,6 +18,7 @@ from rapf.experiment.store import read_result, runs_folder
 from rapf.extract.imports import import_arrays
 from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE, EncodingRequest
 from rapf.files import PathLike, user_path
+from rapf.terminal import log
 
 Number = TypeVar("Number", int, float)
 
@@ -40,6 +42,8 @@ def extract_features(
     precision: str = "auto",
     batch_size: int | None = None,
     decoders: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
 ) -> Path:
     """Encode a dataset's images and class names, as `rapf extract` does, and return the cache's path."""
     from rapf.extract.datasets import DatasetRequest, list_images
@@ -63,11 +67,13 @@ def extract_features(
         test_fraction=test_fraction,
         split_seed=split_seed,
     )
-    images = list_images(source)
+    folder = cache_folder(cache_dir)
+    with open_cluster(workers, scheduler, device) as cluster:
+        images = list_images(source)
 
-    from rapf.extract.pipeline import extract
+        from rapf.extract.pipeline import extract
 
-    return extract(images, encoding, cache_folder(cache_dir), _optional(out))
+        return _listed(extract(images, encoding, folder, _optional(out), cluster), folder)
 
 
 def import_features(
@@ -80,7 +86,8 @@ def import_features(
     test_fraction: float | None = None,
 ) -> Path:
     """Turn a file or a folder of embeddings into a cache, as `rapf import` does, and return the cache's path."""
-    return import_arrays(user_path(file), cache_folder(cache_dir), _optional(out), aligned, keys or {}, test_fraction)
+    folder = cache_folder(cache_dir)
+    return _listed(import_arrays(user_path(file), folder, _optional(out), aligned, keys or {}, test_fraction), folder)
 
 
 def load_cache(path: PathLike | None = None, *, dataset: str | None = None, cache_dir: PathLike | None = None) -> Cache:
@@ -136,6 +143,17 @@ def _number(name: str, value: object, kind: type[Number]) -> Number:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
         raise RapfError(f"{name} cannot be {value!r}. Give a {'whole ' * (kind is int)}number.") from error
+
+
+def _listed(path: Path, folder: Path) -> Path:
+    """Return a new cache's path, with a warning if it lies among the caches under a name that they do not have."""
+    if path.parent.resolve() == folder.resolve() and folder / path.name not in list_caches(folder):
+        log.warning(
+            "`rapf info` does not list %s, and `rapf run` takes it only with --cache. "
+            "Give it a name that ends in .h5 and does not start with a dot.",
+            path,
+        )
+    return path
 
 
 def _optional(path: PathLike | None) -> Path | None:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from rapf import api
 from rapf.cache.catalog import cache_folder, find_cache, list_caches
-from rapf.cli.common import CacheDir, Device, show
+from rapf.cli.common import CacheDir, Device, Scheduler, Workers, show
 from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from rapf.files import user_path
 from rapf.report.caches import cache_table, catalog_table
@@ -60,6 +60,8 @@ def extract(
     decoders: Annotated[
         int | None, Option(metavar="N", help="Processes that decode images.  [default: by the cores]")
     ] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Encode a dataset's images and class names into a cache."""
     path = api.extract_features(
@@ -80,6 +82,8 @@ def extract(
         precision=precision,
         batch_size=batch_size,
         decoders=decoders,
+        workers=workers,
+        scheduler=scheduler,
     )
     _announce(path)
 

@@ -16,6 +16,8 @@ Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps
 RunsDir = Annotated[
     Path | None, Option(metavar="DIR", help="The folder of results.  [default: $RAPF_RUNS_DIR, or runs]")
 ]
+Workers = Annotated[int | None, Option(metavar="N", help="Share the work among N processes on this machine.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster, such as tcp://HOST:8786.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
 
 

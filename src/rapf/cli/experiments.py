@@ -8,11 +8,11 @@ from typer import Argument, Option
 
 from rapf import api
 from rapf.cache.catalog import cache_folder
-from rapf.cli.common import CacheDir, Device, Json, RunsDir, parse_settings, show
+from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show
 from rapf.experiment.ablation import Ablation, step_requests
-from rapf.experiment.executor import Executor
-from rapf.experiment.lab import Lab, run_request
+from rapf.experiment.lab import run_request
 from rapf.experiment.paper import TITLES, table_key
+from rapf.experiment.remote import open_lab
 from rapf.experiment.reproduce import reproduce as reproduce_tables
 from rapf.experiment.request import Request
 from rapf.experiment.store import runs_folder
@@ -98,6 +98,8 @@ def ablate(
     as_json: Json = False,
     cache_dir: CacheDir = None,
     runs_dir: RunsDir = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Run the paper's Table 5 on any cache: RAPF's parts, added one at a time."""
     request = Request(
@@ -112,7 +114,8 @@ def ablate(
         label_noise=label_noise,
     )
     features = api.load_cache(cache, dataset=dataset, cache_dir=cache_dir)
-    ablation = Ablation(Lab(runs_folder(runs_dir), Executor()).complete(features, step_requests(request)))
+    with open_lab(runs_folder(runs_dir), workers, scheduler, device) as lab:
+        ablation = Ablation(lab.complete(features, step_requests(request)))
     if as_json:
         print(json.dumps(ablation.to_dict()))
     else:
@@ -130,12 +133,15 @@ def reproduce(
     as_json: Json = False,
     cache_dir: CacheDir = None,
     runs_dir: RunsDir = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Run a table of the paper, and show ours beside the published figures."""
     tables = list(TITLES) if table is None else [table_key(table)]
     common = Request(orders=orders, order_files=tuple(map(user_path, order_file or [])), seeds=(seed,), device=device)
-    lab, features = Lab(runs_folder(runs_dir), Executor()), api.load_cache(cache) if cache else None
-    parts = reproduce_tables(lab, tables, common, cache_folder(cache_dir), features, dataset)
+    features = api.load_cache(cache) if cache else None
+    with open_lab(runs_folder(runs_dir), workers, scheduler, device) as lab:
+        parts = reproduce_tables(lab, tables, common, cache_folder(cache_dir), features, dataset)
     if as_json:
         print(json.dumps(paper_dict(parts)))
     else:

@@ -7,12 +7,11 @@ from typing import Annotated
 from typer import Option
 
 from rapf import api
-from rapf.cli.common import CacheDir, Device, Json, RunsDir, parse_settings, show
+from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show
 from rapf.cli.experiments import METHOD_NAMES, Orders
 from rapf.errors import RapfError
-from rapf.experiment.executor import Executor
 from rapf.experiment.grid import Grid, parse_list, parse_values
-from rapf.experiment.lab import Lab
+from rapf.experiment.remote import open_lab
 from rapf.experiment.request import Request
 from rapf.experiment.store import runs_folder
 from rapf.experiment.sweep import MOST_RUNS, run_sweep
@@ -53,10 +52,14 @@ def sweep(
     as_json: Json = False,
     cache_dir: CacheDir = None,
     runs_dir: RunsDir = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Run a grid of settings, or search ranges, and choose on validation rows."""
     if choose not in ("last", "avg"):
         raise RapfError(f"There is no metric '{choose}' to choose by. Choose from: last, avg.")
+    if trials is not None and (workers is not None or scheduler is not None):
+        raise RapfError("A search runs in one process. Leave out --workers and --scheduler, or leave out --trials.")
     common = Request(
         orders=orders,
         order_files=tuple(path for files in order_file or [] for path in _paths(files)),
@@ -78,8 +81,8 @@ def sweep(
         for path in ([None] if cache is None else _paths(cache))
         for name in ([None] if dataset is None else parse_list("--dataset", dataset, str))
     ]
-    lab = Lab(runs_folder(runs_dir), Executor())
-    done = run_sweep(lab, caches, grid, "avg" if choose == "avg" else "last", trials, large)
+    with open_lab(runs_folder(runs_dir), workers, scheduler, device) as lab:
+        done = run_sweep(lab, caches, grid, "avg" if choose == "avg" else "last", trials, large)
     if as_json:
         print(json.dumps(done.to_dict()))
     else:

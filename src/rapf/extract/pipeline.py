@@ -1,6 +1,8 @@
 """An extraction from start to finish, doing no work that an earlier one has done."""
 
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -8,24 +10,32 @@ from pathlib import Path
 
 import numpy as np
 
+from rapf.cache.blocks import read_rows, verify_cache
 from rapf.cache.catalog import cache_name, list_caches
-from rapf.cache.embeddings import Backbone, Cache, Provenance
-from rapf.cache.hdf5 import Header, Rows, check_replaceable, read_cache, read_header, write_cache
+from rapf.cache.embeddings import Backbone, Provenance
+from rapf.cache.hdf5 import Header, Rows, check_replaceable, read_header, write_cache
+from rapf.cluster import Cluster
 from rapf.devices import pick_device
 from rapf.errors import RapfError, some
-from rapf.extract.encode import Hardware, encode_images, encode_names, gather
+from rapf.extract.encode import Hardware, encode_images, encode_names, faithful, readable
 from rapf.extract.encoders.encoder import ImageEncoder
 from rapf.extract.encoders.spec import load_encoders
-from rapf.extract.images import ImageSet
+from rapf.extract.images import ImageSet, Item
+from rapf.extract.remote import RemoteEncoder
 from rapf.extract.request import EncodingRequest
-from rapf.extract.shards import Shard, Shards, open_shards
+from rapf.extract.shards import Shard, Shards, gather, image_states, partial_folder
 from rapf.files import fingerprint
 from rapf.terminal import log, progress
 
 _LIBRARIES = "rapf", "torch", "torchvision", "open_clip_torch", "timm", "pillow"
+_SAMPLES = 4  # images on which an automatic choice of half precision is tried
+
+Watch = Callable[[Shard], Shard]  # sees images' outcomes before they are kept, and may raise
 
 
-def extract(images: ImageSet, request: EncodingRequest, folder: Path, out: Path | None) -> Path:
+def extract(
+    images: ImageSet, request: EncodingRequest, folder: Path, out: Path | None, cluster: Cluster | None = None
+) -> Path:
     """Return the path of a cache of these images: `out`, or else a name in `folder` that is this request's own."""
     images_digest = images.digest()
     request_key = fingerprint([images_digest, images.ids, images.names, images.benchmark, request.digest()])
@@ -35,11 +45,25 @@ def extract(images: ImageSet, request: EncodingRequest, folder: Path, out: Path 
         check_replaceable(out)
     if _first_whole([out], lambda header: header.provenance.request_key == request_key):
         log.info("%s is up to date, so there is nothing to encode.", out)
+        with suppress(OSError):  # someone else's cache is still of use
+            os.utime(out)  # it is now the one made last
         return out
 
-    device = pick_device(request.device, prefer_mps=True)
-    hardware = Hardware.choose(device, request.precision, request.batch_size, request.decoders)
-    encoder, text_encoder = load_encoders(request.model, request.weights, request.text_model, device)
+    items = [*images.train, *images.test]
+    samples = items[:: -(-len(items) // _SAMPLES)] if request.precision == "auto" else []
+    upright = images.benchmark is None  # the paper's loaders ignore EXIF rotation, so it is for users' folders alone
+    if cluster is None:
+        device = pick_device(request.device, prefer_mps=True)
+        hardware = Hardware.choose(device, request.precision, request.batch_size, request.decoders)
+        encoder, text_encoder = load_encoders(request.model, request.weights, request.text_model, device)
+        hardware = faithful(hardware, samples, encoder)
+        encode = partial(_encode_here, encoder, hardware, items, upright)
+    else:
+        cluster.connect()
+        encoder, text_encoder = load_encoders(request.model, request.weights, request.text_model, pick_device("cpu"))
+        remote = RemoteEncoder(cluster, request, encoder, samples)
+        hardware, encode = remote.hardware, partial(remote.encode, items, upright)
+
     image_space = encoder.weights_sha256, encoder.activation, encoder.preprocessing, hardware.precision
     backbone = Backbone(
         encoder.name, *image_space, text_encoder.name, text_encoder.weights_sha256, text_encoder is encoder.text
@@ -63,59 +87,63 @@ def extract(images: ImageSet, request: EncodingRequest, folder: Path, out: Path 
     )
     others = [out, *list_caches(out.parent), *list_caches(folder)]
     if donor := _first_whole(others, lambda header: header.provenance.images_key == images_key):
-        log.info("The image features in %s are reused, so only text was encoded.", donor.path)
-        splits = {
-            name: Rows(split.labels, [split.features]) for name, split in (("train", donor.train), ("test", donor.test))
-        }
-        write(splits, provenance=_with_unreadable(provenance, donor.provenance.unreadable))
+        log.info("The image features in %s are reused, so only text was encoded.", donor)
+        splits = {name: read_rows(donor, name) for name in ("train", "test")}
+        write(splits, provenance=_with_unreadable(provenance, read_header(donor).provenance.unreadable))
         return out
 
-    with open_shards(out.parent, images_key) as shards:
-        _encode_rest(images, encoder, hardware, shards, may_skip)
-        write(_splits(images, shards), provenance=_with_unreadable(provenance, tuple(filter(None, shards.faults))))
+    with partial_folder(out.parent, fingerprint([images.source or images.dataset, encoder.weights_sha256])) as place:
+        states = image_states(items)
+        space = fingerprint([image_space, upright])
+        shards = Shards(place, space, states, lambda image: may_skip and not readable(items[image], upright))
+        how = f"with {encoder.name} on {hardware.device} in {hardware.precision}"
+        log.info("Encoding %s images %s.", f"{len(items):,}", how)
+        if done := len(items) - sum(map(len, shards.gaps())):
+            log.info("Resuming: %s were encoded before.", f"{done:,}")
+        with progress("Encoding", len(items), "images", done) as advance:
+            shards.add_all(encode(shards, partial(_watch, may_skip, advance)))
+        unreadable = tuple(fault for _, fault in sorted(shards.faults.items()))
+        write(_splits(images, shards), provenance=_with_unreadable(provenance, unreadable))
     return out
 
 
-def _first_whole(paths: list[Path], wanted: Callable[[Header], bool]) -> Cache | None:
+def _first_whole(paths: list[Path], wanted: Callable[[Header], bool]) -> Path | None:
     for path in paths:
-        try:
+        with suppress(RapfError):  # absent or damaged, so of no use
             if wanted(read_header(path)):
-                return read_cache(path)
-        except RapfError:  # absent or damaged, so of no use
-            continue
+                verify_cache(path)
+                return path
     return None
 
 
-def _encode_rest(images: ImageSet, encoder: ImageEncoder, hardware: Hardware, shards: Shards, may_skip: bool) -> None:
-    items, done = [*images.train, *images.test], len(shards.faults)
-    log.info(
-        "Encoding %s images with %s on %s in %s.", f"{len(items):,}", encoder.name, hardware.device, hardware.precision
-    )
-    if done:
-        log.info("Resuming: %s were encoded before.", f"{done:,}")
+def _encode_here(
+    encoder: ImageEncoder, hardware: Hardware, items: list[Item], upright: bool, shards: Shards, watch: Watch
+) -> Iterator[tuple[int, Shard]]:
+    """Yield the shards that are missing, each after the number of its first image."""
+    for gap in shards.gaps():
+        start = gap.start
+        for shard in gather(map(watch, encode_images(items[gap.start : gap.stop], encoder, hardware, upright))):
+            yield start, shard
+            start += len(shard.faults)
 
-    def watched(advance: Callable[[int], None]) -> Iterator[Shard]:
-        # The paper's loaders ignore EXIF rotation, so it is applied to users' folders alone.
-        for batch in encode_images(items[done:], encoder, hardware, upright=images.benchmark is None):
-            for fault in filter(None, batch.faults):
-                if not may_skip:
-                    raise RapfError(
-                        f"Could not read the image {fault}. Replace it, or go on without it with --skip-unreadable."
-                    )
-                log.warning("Could not read the image %s, so it is left out.", fault)
-            advance(len(batch.faults))
-            yield batch
 
-    with progress("Encoding", len(items), "images", done) as advance:
-        for shard in gather(watched(advance)):
-            shards.append(shard)
+def _watch(may_skip: bool, advance: Callable[[int], None], batch: Shard) -> Shard:
+    for fault in filter(None, batch.faults):
+        if not may_skip:
+            raise RapfError(
+                f"Could not read the image {fault}. Replace it, or go on without it with --skip-unreadable. "
+                "The finished work is kept."
+            )
+        log.warning("Could not read the image %s, so it is left out.", fault)
+    advance(len(batch.faults))
+    return batch
 
 
 def _splits(images: ImageSet, shards: Shards) -> dict[str, Rows]:
     splits, start = {}, 0
     for name, items in ("train", images.train), ("test", images.test):
         stop = start + len(items)
-        labels = [item.label for item, fault in zip(items, shards.faults[start:stop], strict=True) if not fault]
+        labels = [item.label for image, item in enumerate(items, start) if image not in shards.faults]
         splits[name] = Rows(np.array(labels, dtype=np.int64), shards.features(start, stop))
         start = stop
     if lost := np.setdiff1d(np.arange(len(images.ids)), splits["train"].labels).tolist():

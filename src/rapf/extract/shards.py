@@ -1,19 +1,29 @@
 """Features on their way to a cache. An interrupted extraction leaves these behind, and resumes from them."""
 
+import hashlib
 import shutil
+import time
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
 from rapf.cache.embeddings import Floats
 from rapf.errors import RapfError
-from rapf.files import publish
+from rapf.extract.images import Item
+from rapf.files import publish, stamp
 from rapf.terminal import log
+
+_SECONDS_A_SHARD = 5  # the most work that a crash loses
+_ROWS_A_SHARD = 16_384
+
+States = NDArray[np.bytes_]  # [images]
 
 
 @dataclass(frozen=True)
@@ -24,57 +34,137 @@ class Shard:
     faults: list[str]  # [images]: why each could not be read, or ""
 
 
+def image_states(items: list[Item]) -> States:
+    """Return a hash for each image: of a file's path, size and time, or of the pixels."""
+
+    def state(item: Item) -> bytes:
+        digest = hashlib.sha256()
+        if isinstance(item.source, str):
+            with suppress(OSError):  # decoding will name it as unreadable
+                digest.update(repr((item.source, stamp(Path(item.source)))).encode())
+        else:
+            digest.update(item.source.tobytes())
+        return digest.digest()
+
+    return np.fromiter(map(state, items), "S16", len(items))
+
+
+def gather(batches: Iterator[Shard]) -> Iterator[Shard]:
+    """Join batches into shards of a few seconds' work. If the batches stop short, those that came are not lost."""
+    waiting: list[Shard] = []
+    since = time.monotonic()
+    try:
+        for batch in batches:
+            waiting.append(batch)
+            if time.monotonic() - since > _SECONDS_A_SHARD or len(waiting) * len(batch.faults) >= _ROWS_A_SHARD:
+                yield join(waiting)
+                waiting, since = [], time.monotonic()
+    except (Exception, KeyboardInterrupt):
+        if waiting:
+            yield join(waiting)
+        raise
+    if waiting:
+        yield join(waiting)
+
+
+def join(batches: list[Shard]) -> Shard:
+    features = [batch.features for batch in batches if len(batch.features)] or [batches[0].features]
+    return Shard(np.concatenate(features), [fault for batch in batches for fault in batch.faults])
+
+
 class Shards:
-    """A folder of .npz files, each named by its first image. The zip format checksums them."""
+    """A folder of .npz files, each named by its first image. The zip format checksums them.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._starts: list[int] = []
-        self.faults: list[str] = []  # for every image done so far
-        while (path := self._path(len(self.faults))).exists():
+    Each is keyed by the embedding space and its own images' states, so a change to one image costs one shard. A
+    shard that left images out is kept only if they would be left out again.
+    """
+
+    def __init__(self, folder: Path, space: str, states: States, still_skipped: Callable[[int], bool]) -> None:
+        self._folder, self._space, self.states = folder, space, states
+        self._stops: dict[int, int] = {}  # by each shard's first image
+        self.faults: dict[int, str] = {}  # by image
+        covered = 0
+        for path in sorted(folder.glob("*.npz")):
             try:
-                self._note(self._read(path))
+                start, (shard, its_key) = int(path.stem), self._read(path)
             except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
-                log.warning("%s is damaged, so encoding resumes from there.", path)
-                break
+                log.warning("%s is damaged, so its images are encoded again.", path)
+                continue
+            stop = start + len(shard.faults)
+            if (
+                start >= covered
+                and its_key == self._key(start, shard)
+                and all(still_skipped(image) for image, fault in enumerate(shard.faults, start) if fault)
+            ):
+                self._note(start, shard)
+                covered = stop
 
-    def append(self, shard: Shard) -> None:
-        with publish(self._path(len(self.faults))) as temporary, temporary.open("wb") as file:
-            np.savez(file, features=shard.features, faults=shard.faults)
-        self._note(shard)
+    def gaps(self) -> list[range]:
+        """Return the runs of images that no shard holds."""
+        starts = sorted(self._stops)
+        gaps = map(range, [0, *(self._stops[start] for start in starts)], [*starts, len(self.states)])
+        return [gap for gap in gaps if gap]
+
+    def add(self, start: int, shard: Shard) -> None:
+        with publish(self._path(start)) as temporary, temporary.open("wb") as file:
+            np.savez(file, features=shard.features, faults=shard.faults, key=self._key(start, shard))
+        self._note(start, shard)
+
+    def add_all(self, shards: Iterator[tuple[int, Shard]]) -> None:
+        """Write each shard while the next is being made."""
+        with ThreadPoolExecutor(1) as writer:
+            written: Future[None] = writer.submit(lambda: None)
+            for start, shard in shards:
+                written.result()
+                written = writer.submit(self.add, start, shard)
+            written.result()
 
     def features(self, start: int, stop: int) -> Iterator[Floats]:
         """Yield the features of the readable images from `start` up to `stop`, a shard at a time."""
-        for first, end in zip(self._starts, [*self._starts[1:], len(self.faults)], strict=True):
+        for first, end in sorted(self._stops.items()):
             if first < stop and end > start:
-                shard = self._read(self._path(first))
+                shard, _ = self._read(self._path(first))
                 images = first + np.flatnonzero([not fault for fault in shard.faults])
                 if len(rows := shard.features[(start <= images) & (images < stop)]):
                     yield rows
 
-    def _note(self, shard: Shard) -> None:
-        self._starts.append(len(self.faults))
-        self.faults += shard.faults
+    def _note(self, start: int, shard: Shard) -> None:
+        self._stops[start] = start + len(shard.faults)
+        self.faults |= {image: fault for image, fault in enumerate(shard.faults, start) if fault}
+
+    def _key(self, start: int, shard: Shard) -> str:
+        states = self.states[start : start + len(shard.faults)]
+        return hashlib.sha256(self._space.encode() + states.tobytes()).hexdigest()
 
     def _path(self, start: int) -> Path:
         return self._folder / f"{start:09}.npz"
 
     @staticmethod
-    def _read(path: Path) -> Shard:
+    def _read(path: Path) -> tuple[Shard, str]:
         with np.load(path, allow_pickle=False) as file:
-            return Shard(file["features"], file["faults"].tolist())
+            return Shard(file["features"], file["faults"].tolist()), str(file["key"])
 
 
 @contextmanager
-def open_shards(parent: Path, images_key: str) -> Iterator[Shards]:
-    """Yield the shards made so far under this key, for this process alone. They are deleted on success."""
-    folder = parent / f".partial-{images_key[:32]}"
+def partial_folder(parent: Path, key: str) -> Iterator[Path]:
+    """Yield the folder of shards for this key, to this process alone. It stays only if it holds unfinished work."""
+    folder = parent / f".partial-{key[:32]}"
     folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / "lock", timeout=10)  # a killed run's decoders hold it for a few seconds
     try:
-        with FileLock(folder / "lock", timeout=10):  # a killed run's workers hold it for a few seconds
-            yield Shards(folder)
+        lock.acquire()
     except Timeout as error:
         raise RapfError(
-            "Another `rapf extract` is encoding these images now. Wait for it to finish, or stop it."
+            "Another `rapf extract` is encoding this dataset with this model now. Wait for it to finish, or stop it."
         ) from error
-    shutil.rmtree(folder, ignore_errors=True)
+    finished = False
+    try:
+        yield folder
+        finished = True
+    except KeyboardInterrupt:
+        log.info("Interrupted. The finished work is kept, and the same command resumes from it.")
+        raise
+    finally:
+        lock.release()
+        if finished or not any(folder.glob("*.npz")):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,121 @@
+"""Batch size, precision and memory, with encoders made for the purpose."""
+
+import tracemalloc
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.transforms.functional import to_tensor
+
+from rapf import RapfError, devices, load_cache
+from rapf.extract import encode, pipeline, shards
+from rapf.extract.encode import Hardware, encode_images, faithful
+from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
+from rapf.extract.encoders.spec import load_encoders
+from rapf.extract.images import ImageSet, Item
+from rapf.extract.request import EncodingRequest
+
+CPU = torch.device("cpu")
+EXACT, HALF = Hardware(CPU, "float32", 8, 0), Hardware(CPU, "bfloat16", 8, 0)
+
+
+def items(count, side=2):
+    pixels = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
+    return [Item(f"{n % 2}/{n}", n % 2, image) for n, image in enumerate(pixels)]
+
+
+def encoder(function):
+    return ImageEncoder("mine", "0", None, "", to_tensor, function)
+
+
+def features(images, model, hardware):
+    return np.concatenate([batch.features for batch in encode_images(images, model, hardware, False)])
+
+
+def cuda_is_full():
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize("fail", [cuda_is_full, lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytes(2**60)])
+def test_the_batch_is_halved_until_it_fits_and_stays_so(fail, caplog):
+    sizes = []
+
+    def fits_three(images):
+        sizes.append(len(images))
+        return fail() if len(images) > 3 else images.flatten(1)
+
+    found = features(items(13), encoder(fits_three), EXACT)
+    assert sizes == [8, 4, 2, 2, 2, 2, 2, 2, 1]
+    assert np.array_equal(found, features(items(13), encoder(torch.nn.Flatten()), EXACT))
+    assert "halved to 2" in caplog.text
+    with pytest.raises(RapfError, match="too little memory for mine to encode one image"):
+        features(items(3), encoder(lambda _: fail()), EXACT)
+
+
+def test_another_fault_is_not_taken_for_lack_of_memory():
+    with pytest.raises(RuntimeError, match="shapes"):
+        features(items(3), encoder(torch.nn.Linear(5, 5)), EXACT)
+
+
+def test_decoding_threads_keep_the_order():
+    model, threaded = encoder(torch.nn.Flatten()), replace(EXACT, workers=3, threads=True)
+    assert np.array_equal(features(items(50), model, threaded), features(items(50), model, EXACT))
+
+
+@pytest.mark.parametrize(("native", "precision"), [(True, "bfloat16"), (False, "float32")])
+def test_a_cpu_gets_bfloat16_if_it_has_the_instructions(monkeypatch, native, precision):
+    for module in devices, encode:
+        monkeypatch.setattr(module, "has_bfloat16", lambda _: native)
+    assert Hardware.choose(CPU, "auto", None, None).precision == precision
+
+
+def test_bfloat16_is_close_to_float32_and_casts_each_weight_once(tiny_clip):
+    model, _ = load_encoders(str(tiny_clip), None, None, CPU)
+    cast = []
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten._to_copy.default and isinstance(args[0], torch.nn.Parameter):
+                cast.append(id(args[0]))
+            return function(*args, **kwargs or {})
+
+    images = items(24, side=32)
+    with Casts():
+        half = features(images, model, HALF)
+    times = Counter(cast)
+    assert len(times) > 8
+    assert sum(count > 1 for count in times.values()) <= 2  # the model casts its two small embeddings itself
+    assert half.dtype == np.float16
+    assert 0.999 < torch.cosine_similarity(torch.tensor(half), torch.tensor(features(images, model, EXACT))).min() < 1
+    assert faithful(HALF, images[:4], model) == HALF
+
+
+@pytest.mark.parametrize("error", [0.1, torch.nan])
+def test_a_model_that_half_precision_changes_runs_in_float32(error):
+    def fragile(images):
+        return images.flatten(1) + (error if torch.is_autocast_enabled("cpu") else 0)
+
+    assert faithful(HALF, items(4), encoder(fragile)) == EXACT
+
+
+def test_features_are_never_all_in_memory(monkeypatch):
+    """Whether they are encoded, verified or taken from another cache."""
+    width, images = 8192, items(1000)
+    text = TextEncoder("mine", "0", lambda prompts: torch.eye(len(prompts)))
+    model = encoder(lambda batch: batch.flatten(1)[:, :1].repeat(1, width) + 1)
+    monkeypatch.setattr(pipeline, "load_encoders", lambda *_: (model, text))
+    monkeypatch.setattr(shards, "_ROWS_A_SHARD", 32)
+    monkeypatch.setattr("rapf.cache.blocks._ROWS_A_BLOCK", 32)
+    dataset = ImageSet("wide", ("0", "1"), ("ant", "bee"), images[:900], images[900:], "by hand")
+    fixed = {"model": "mine", "weights": None, "text_model": None, "precision": "float32", "skip_unreadable": False}
+    for template in "a {}", "a {}", "the {}":
+        request = EncodingRequest(templates=(template,), device="cpu", batch_size=None, decoders=0, **fixed)
+        tracemalloc.start()
+        path = pipeline.extract(dataset, request, Path("cache"), None)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < load_cache(path).train.features.nbytes / 4
