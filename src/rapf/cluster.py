@@ -218,6 +218,7 @@ def _local_cluster(workers: int) -> Iterator[Any]:
             threads_per_worker=1,
             memory_limit=0,  # Dask cannot spill a model, and would pause its worker for good
             silence_logs=sys.maxsize,
+            preload="import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)",  # on Ctrl-C, this process ends them
         ) as cluster,
     ):
         for number in range(workers):

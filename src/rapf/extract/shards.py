@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from rapf.cache.embeddings import Floats
 from rapf.errors import RapfError
+from rapf.extract.changes import file_state
 from rapf.extract.images import Item
-from rapf.files import publish, stamp
+from rapf.files import publish
 from rapf.terminal import log
 
 _SECONDS_A_SHARD = 5  # the most work that a crash loses
@@ -35,13 +36,13 @@ class Shard:
 
 
 def image_states(items: list[Item]) -> States:
-    """Return a hash for each image: of a file's path, size and time, or of the pixels."""
+    """Return a hash for each image: of a file's path, size and times, or of its content."""
 
     def state(item: Item) -> bytes:
         digest = hashlib.sha256()
         if isinstance(item.source, str):
             with suppress(OSError):  # decoding will name it as unreadable
-                digest.update(repr((item.source, stamp(Path(item.source)))).encode())
+                digest.update(repr((item.source, file_state(Path(item.source)))).encode())
         else:
             digest.update(item.source.tobytes())
         return digest.digest()
