@@ -57,7 +57,7 @@ def test_metrics_match_a_worked_example_with_tasks_of_unequal_size(make_cache, m
     ])[np.random.default_rng(0).permutation(10)]  # fmt: skip
     monkeypatch.setitem(METHODS, "scripted", Scripted)
     (tmp_path / "order").write_text("3 1 0 2")
-    cache = make_cache(arrays=blobs(classes=4, width=3), test_x=table[:, 1:], test_y=table[:, 0])
+    cache = make_cache(arrays=blobs(classes=4, width=4), test_x=np.c_[table[:, 1:], np.ones(10)], test_y=table[:, 0])
     (result,) = rapf.run(cache, method="scripted", base=2, increment=1, order_files="order").runs
     assert result.accuracy == pytest.approx([60, 500 / 7, 60])
     assert result.avg == pytest.approx((60 + 500 / 7 + 60) / 3)
@@ -216,3 +216,10 @@ def test_heavy_label_noise_leaves_every_class_a_row(make_cache, spies):
     assert all(task.counts().min() >= 1 for task in spies[-1].tasks)
     with pytest.raises(RapfError, match="too few rows"):
         rapf.run(cache, method="spy", label_noise=0.6)
+
+
+def test_a_result_that_an_editor_laid_out_anew_opens_whole(make_cache):
+    summary = rapf.run(make_cache(), epochs=1)
+    (path,) = summary.files
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2) + "\n", newline="\r\n")
+    assert rapf.load_result(path) == summary.runs[0]

@@ -87,7 +87,7 @@ def test_labels_hold_the_parameters_that_differ():
     save(*(result(params={"alpha": alpha}) for alpha in ("auto", 10, 0.5, 2)), result(method="ncm"))
     grid = results_grid(study().group)
     assert [row[0] for row in texts(grid)] == ["ncm", *(f"rapf alpha={alpha}" for alpha in (0.5, 2, 10, "auto"))]
-    assert "Every row of rapf has pairs=text epochs=15." in grid.notes
+    assert "Every row of rapf has epochs=15 pairs=text." in grid.notes
 
 
 def test_validation_ranks_and_test_accuracy_does_not(rows, cli):

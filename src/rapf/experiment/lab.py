@@ -59,7 +59,7 @@ class Lab:
             log.warning("The result %s is damaged, so it is computed again.", path)
             return None
         self.reused += 1
-        return replace(result, preset=job.preset, cache=Source.of(cache))
+        return replace(result, params=job.setting.params, preset=job.preset, cache=Source.of(cache))
 
     def store(self, cache: Cache, job: Job, result: Result) -> None:
         save_result(result, result_path(self.folder, cache, job))

@@ -2,6 +2,7 @@
 
 import json
 import os
+from hashlib import sha256
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -16,6 +17,7 @@ FORMAT = "rapf-result"
 VERSION = 1
 
 _RESULT = TypeAdapter(Result)
+_BEFORE_CONTENT = b', "result": '
 
 
 def runs_folder(folder: PathLike | None) -> Path:
@@ -45,22 +47,24 @@ def result_path(folder: Path, cache: Cache, job: Job) -> Path:
 
 def save_result(result: Result, path: Path) -> Path:
     """Write a result atomically."""
-    content = _RESULT.dump_python(result, mode="json")
-    envelope = {"format": FORMAT, "format_version": VERSION, "sha256": fingerprint(content), "result": content}
+    content = json.dumps(_RESULT.dump_python(result, mode="json"), sort_keys=True).encode()  # as `fingerprint` has it
+    envelope = json.dumps({"format": FORMAT, "format_version": VERSION, "sha256": sha256(content).hexdigest()})
     with publish(path) as temporary:
-        temporary.write_text(json.dumps(envelope, separators=(",", ":")), encoding="utf-8")
+        temporary.write_bytes(envelope.encode()[:-1] + _BEFORE_CONTENT + content + b"}")
     return path
 
 
 def read_result(path: Path) -> Result:
     """Read a result, and verify it."""
     try:
-        envelope = json.loads(path.read_bytes())
+        data = path.read_bytes()
+        envelope = json.loads(data)
         if not isinstance(envelope, dict) or envelope.get("format") != FORMAT:
             raise RapfError(f"{path} is not a rapf result. Give one of the files that `rapf run` saves.")
         if envelope["format_version"] > VERSION:
             raise RapfError(f"{path} was written by a newer rapf. Upgrade rapf.")
-        if fingerprint(envelope["result"]) != envelope["sha256"]:
+        as_written = sha256(data.partition(_BEFORE_CONTENT)[2][:-1]).hexdigest()  # much quicker, unless laid out anew
+        if as_written != envelope["sha256"] and fingerprint(envelope["result"]) != envelope["sha256"]:
             raise ValueError("it does not match its checksum")
         return _RESULT.validate_python(envelope["result"])
     except (OSError, ValueError, KeyError, TypeError) as error:

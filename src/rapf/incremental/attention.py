@@ -43,4 +43,5 @@ def fused_products(
     )  # fmt: skip
     gained = fused * norm[0]
     products = gained @ a.T + q * (gained @ b.T) + p * (gained * v).sum(dim=1, keepdim=True)
-    return torch.addcmul((fused @ norm[1])[:, None], products, (squares.clamp(min=0) / width + _EPSILON).rsqrt())
+    scores: Tensor = (fused @ norm[1])[:, None] + products * (squares.clamp(min=0) / width + _EPSILON).rsqrt()
+    return scores

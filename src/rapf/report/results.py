@@ -20,7 +20,7 @@ def columns(words: Sequence[str], figures: Sequence[str]) -> Table:
     """Return an empty table with columns of words, and then columns of figures."""
     return Table(
         *(Column(title, overflow="fold") for title in words),
-        *(Column(title, justify="right", overflow="fold") for title in figures),
+        *(Column(title, justify="right", overflow="fold", no_wrap=len(figures) <= 3) for title in figures),
         box=box.SIMPLE_HEAD,
         pad_edge=False,
     )

@@ -24,15 +24,17 @@ def sweep_tables(sweep: Sweep) -> Group:
 
 def _contest(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
     best, check = rows[0].summary, rows[0].summary.runs[0].validation
-    titles = ["Validation Avg", "Validation Last"] * bool(check) + ["Test Avg", "Test Last", "Test forgetting"]
+    titles = [f"Validation {sweep.metric.title()}"] * bool(check) + ["Test Avg", "Test Last"]
+    words = [_words(row) for row in rows]
+    common = [word for word in words[0] if len(rows) > 1 and all(word in others for others in words)]
     table = columns(["Rank"] * bool(check) + ["Setting"], titles)
-    for rank, row in enumerate(rows[:_MOST_ROWS], start=1):
-        summary = row.summary
-        figures = [*summary.validation.values(), summary.avg, summary.last, summary.forgetting]
+    for rank, (row, own) in enumerate(zip(rows[:_MOST_ROWS], words, strict=False), start=1):
+        summary, label = row.summary, " ".join(word for word in own if word not in common)
+        figures = [*([summary.validation[sweep.metric]] if check else []), summary.avg, summary.last]
         cells = [spread_text(figure, len(summary.runs)) for figure in figures]
-        table.add_row(*[str(rank)] * bool(check), plain(_label(row)), *cells)
+        table.add_row(*[str(rank)] * bool(check), plain(label), *cells)
 
-    facts = course_facts(best)
+    facts = [*course_facts(best), ("Every row", " ".join(common))]
     facts += [("Preset", ", ".join(dict.fromkeys(row.summary.runs[0].preset or "none" for row in rows)))]
     notes = method_notes([row.summary for row in rows])
     if len(rows) > _MOST_ROWS:
@@ -46,10 +48,10 @@ def _contest(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
     return [facts_table(facts), table, *map(plain, notes)]
 
 
-def _label(row: Row) -> str:
+def _words(row: Row) -> list[str]:
     run, preset = row.summary.runs[0], row.request.preset
     asked = [f"{name}={run.params[name]}" for name in row.request.params]
-    return " ".join([run.method, *([f"preset={preset}"] if preset else []), *asked])
+    return [run.method, *([f"preset={preset}"] if preset else []), *asked]
 
 
 def ablation_tables(ablation: Ablation) -> Group:
