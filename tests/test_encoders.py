@@ -12,7 +12,7 @@ import timm
 import torch
 import transformers
 from helpers import shared
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import normalize
@@ -93,6 +93,32 @@ def test_weights_in_any_form_give_the_features_of_the_download(small_vit_b_16, t
     with pytest.raises(RapfError, match="holds OpenAI's ViT-B/16, not ViT-B-16:laion"):
         rapf.extract_features(photos, model="ViT-B-16:laion2b_s34b_b88k", weights="ViT-B-16.pt")
     assert len(small_vit_b_16) == 1
+
+
+def test_an_offline_hub_serves_what_it_has_and_says_what_it_lacks(small_vit_b_16, tiny_clip, monkeypatch, tmp_path):
+    expected = load_encoders(DEFAULT_MODEL, None, None, CPU)[0].weights_sha256
+    monkeypatch.setattr(open_clip.factory, "download_pretrained", open_clip.pretrained.download_pretrained)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    with pytest.raises(RapfError, match="give the file with --weights"):
+        load_encoders(DEFAULT_MODEL, None, None, CPU)
+    repository, commit = tmp_path / "hub/models--timm--vit_base_patch16_clip_224.openai", "0" * 40
+    shutil.copytree(tiny_clip, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    encoder = load_encoders(DEFAULT_MODEL, None, None, CPU)[0]
+    assert (encoder.name, encoder.weights_sha256) == (DEFAULT_MODEL, expected)
+
+
+def test_changed_preprocessing_is_never_answered_with_old_features(tiny_clip, photos):
+    config = Path(shutil.copytree(tiny_clip, "model"), "open_clip_config.json")
+    before = rapf.load_cache(rapf.extract_features(photos, model="model", decoders=0, device="cpu"))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"preprocess_cfg": {"mean": [0, 0, 0]}}))
+    after = rapf.load_cache(rapf.extract_features(photos, model="model", decoders=0, device="cpu"))
+    model, transform = open_clip.create_model_from_pretrained("local-dir:model")
+    expected = model.eval().encode_image(torch.stack([transform(image) for image in images_in(photos / "test")]))
+    assert np.allclose(after.test.features, expected.detach(), atol=1e-5)
+    assert not np.allclose(after.test.features, before.test.features, atol=1e-2)
 
 
 def test_a_file_whose_activation_is_unknown_is_refused(tiny_clip):

@@ -173,7 +173,7 @@ def test_any_names_come_back_from_a_table_in_any_order(tmp_path_factory, names, 
     with path.open("w", newline="", encoding=data.draw(st.sampled_from(["utf-8-sig", "utf-16"]))) as file:
         table = csv.writer(file, delimiter=data.draw(st.sampled_from("\t,;")))
         table.writerows([*data.draw(st.sampled_from([[], [("id", "name")]])), *rows])
-    assert read_class_names(path, ids) == tuple(names)
+    assert read_class_names(path, ids) == tuple(" ".join(name.split()) for name in names)
 
 
 @pytest.mark.xfail(reason="read_text can take short UTF-8 with no byte-order mark for Windows-1252")
@@ -195,6 +195,7 @@ WORDS = "apple", "bear", "bed", "bee"
         (("Zebra", "ant"), "an ant\na zebra", "Zebra comes before ant"),
         (WORDS, "apple pie\nbear cub\nbed frame\nbee hive", "'apple' may be the class's folder"),
         (WORDS, "0 apple pie\n1 bear cub\n2 bed frame\n3 bee hive", "'apple' may be the class's folder"),
+        (WORDS, "\n".join(f"{key},a name,7" for key in WORDS), "any of a name, 7 may be the name"),
         (WORDS, "Apple\nBed\nbrown bear\nBee", "bear would be 'Bed'"),
         (WORDS, "0\tbee\n1\tbed\n2\tbear\n3\tapple", "apple would be 'bee'"),
     ],
@@ -213,6 +214,7 @@ def test_an_ambiguous_class_file_is_refused_and_the_remedy_works(tmp_path, ids, 
         ("a.txt", "name\ncat\nhot dog"),
         ("a.txt", "0: cat\n1: hot dog"),
         ("a.csv", "name,label\nhot dog,1\ncat,0"),
+        ("a.csv", "id,images,class name,note\n0,7,cat,new\n1,9,hot\xa0dog,old"),
         ("a.tsv", "hot dog\t2\ncat\t1"),
         ("a.csv", "sep=;\nMy classes;\n;\nid;name\n0;cat\n1;hot dog"),
         ("a.json", '["cat", "hot dog"]'),
@@ -223,7 +225,7 @@ def test_an_ambiguous_class_file_is_refused_and_the_remedy_works(tmp_path, ids, 
     ],
 )
 def test_class_files_from_other_tools(tmp_path, name, text):
-    (tmp_path / name).write_text(text)
+    (tmp_path / name).write_text(text, "utf-8-sig")
     assert read_class_names(tmp_path / name, ("n1", "n2")) == ("cat", "hot dog")
 
 

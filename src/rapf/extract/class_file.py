@@ -33,6 +33,7 @@ def read_class_names(path: Path, ids: tuple[str, ...]) -> tuple[str, ...]:
     if uneven := [" ".join(row) for row in rows if len(row) != len(rows[0]) or not 0 < len(row) <= 3]:
         raise RapfError(f"The class file {path} has lines that do not fit its columns: {some(uneven)}. {_REMEDY}")
     names = _by_position([name for (name,) in rows], ids, path) if len(rows[0]) == 1 else _by_key(rows, ids, path)
+    names = tuple(" ".join(name.split()) for name in names)
     log.info("Names from %s: %s.", path, some((f"{key} is '{name}'" for key, name in zip(ids, names, strict=True)), 3))
     return names
 
@@ -46,8 +47,8 @@ def _entries(text: str, path: Path) -> list[list[str]]:
         rows = [[key, *value] if isinstance(value, list) else [key, value] for key, value in content.items()]
     else:
         rows = [[entry] for entry in content] if isinstance(content, list) else []
-    if not all(isinstance(cell, str | int) for row in rows for cell in row):
-        raise ValueError("it is neither a list of names nor a mapping to names")
+    if not all(isinstance(cell, str | int) and str(cell).strip() for row in rows for cell in row):
+        raise ValueError("it is neither a list of names nor a mapping to names, or a name is missing")
     return [[canonical(str(cell).strip()) for cell in row] for row in rows]
 
 
@@ -81,16 +82,29 @@ def _columns(lines: list[str], ids: tuple[str, ...], path: Path) -> list[list[st
             if delimiter != " " and (turned := _name_first(rows, len(ids))):
                 return turned
             continue
-        rows = rows[first:]
+        heading, rows = rows[first - 1] if first else [], rows[first:]
         start = 2 if all(len(row) > 2 and row[0].isdecimal() and row[1] in known for row in rows) else 1
         if delimiter == " " and not all(re.fullmatch(r"n?\d+", row[start - 1]) for row in rows):
             raise RapfError(
                 f"The class file {path} is ambiguous: in '{' '.join(rows[0])}', the word '{rows[0][start - 1]}' may "
                 f"be the class's folder or a part of its name. {_BY_FOLDER}"
             )
+        if delimiter != " " and all(len(row) > start + 1 for row in rows):
+            return _named_column(heading, rows, start, path)
         joint = " " if delimiter == " " else f"{delimiter} "
         return [[*row[:start], joint.join(row[start:])] for row in rows]
     return [[re.sub(r'^"(.*)"$', r"\1", line.rstrip(",;")).strip()] for line in lines]
+
+
+def _named_column(heading: list[str], rows: list[list[str]], start: int, path: Path) -> list[list[str]]:
+    """Return the keys and the names of a table that has further columns."""
+    columns = [n for n, title in enumerate(heading) if n >= start and _HEADING.fullmatch(title)]
+    if len(columns) != 1 or any(len(row) != len(heading) for row in rows):
+        raise RapfError(
+            f"The class file {path} is ambiguous: any of {some(rows[0][start:])} may be the name. "
+            f"Head its column `name`, or put the whole name in quotes. {_BY_FOLDER}"
+        )
+    return [[*row[:start], row[columns[0]]] for row in rows]
 
 
 def _name_first(rows: list[list[str]], classes: int) -> list[list[str]]:

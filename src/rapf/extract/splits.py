@@ -85,7 +85,7 @@ def _read_split_file(path: Path) -> dict[str, list[str]]:
             continue
         elif len(images) == 1 and len(sides) <= 1:
             if (side := sides[0] if sides else heading) is None:
-                raise RapfError(f"The split file {path} lists {images[0]} under no heading. {remedy}")
+                raise RapfError(f"The split file {path} has '{line}' under no heading and with no split. {remedy}")
             listed[side].append(images[0].replace("\\", "/"))
         elif images or (heading and not re.search(r"[/\\]", line)):  # it may be a heading, of a part that is neither
             raise RapfError(f"The line '{line}' of the split file {path} is neither a heading nor one image. {remedy}")

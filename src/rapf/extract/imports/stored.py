@@ -184,8 +184,8 @@ def _within(name: str, value: Any, file: Path, depth: int = 0) -> Named:
     elif isinstance(value, dict) or _is_group(value):
         for key, inner in (value.items() if isinstance(value, dict) else enumerate(value)) if depth < _DEEPEST else ():
             yield from _within(f"{name}/{as_text(key)}" if name else as_text(key), inner, file, depth + 1)
-    elif isinstance(value, list | tuple) and value:
-        yield name, _listed(value, file)
+    elif isinstance(value, list | tuple):
+        yield from [(name, _listed(value, file))] if value else ()
     elif isinstance(value, np.ndarray) and value.dtype == object and value.shape:
         yield name, Stored((), 0, partial(_stack, value.reshape(-1).tolist(), file, value.shape))
     elif shape := _shape(value):
