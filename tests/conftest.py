@@ -1,11 +1,10 @@
-import json
 import logging
 import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import blobs, image_tree
+from helpers import blobs, image_tree, save_tiny_clip
 from hypothesis import settings
 
 import rapf
@@ -58,22 +57,7 @@ def photos(tmp_path):
 
 @pytest.fixture(scope="session")
 def tiny_clip(tmp_path_factory):
-    """A folder with a two-layer CLIP, whose weights are random but fixed."""
-    import open_clip
-    import torch
-    from safetensors.torch import save_file
-
-    config = {
-        "embed_dim": 32,
-        "quick_gelu": True,
-        "vision_cfg": {"image_size": 32, "layers": 2, "width": 64, "patch_size": 8},
-        "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 64, "heads": 2, "layers": 2},
-    }
-    folder = tmp_path_factory.mktemp("tiny-clip")
-    torch.manual_seed(0)
-    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
-    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    return folder
+    return save_tiny_clip(tmp_path_factory.mktemp("tiny-clip"))
 
 
 @pytest.fixture

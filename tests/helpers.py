@@ -1,5 +1,6 @@
 """Small inputs for the tests."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -55,3 +56,22 @@ def image_tree(folder, counts, ending="png", seed=0):
 def labelled(images, split):
     """Return {file name or key: class name} for one split of an ImageSet."""
     return {item.key: images.names[item.label] for item in getattr(images, split)}
+
+
+def save_tiny_clip(folder):
+    """Make a folder with a two-layer CLIP, whose weights are random but fixed."""
+    import open_clip
+    import torch
+    from safetensors.torch import save_file
+
+    config = {
+        "embed_dim": 32,
+        "quick_gelu": True,
+        "vision_cfg": {"image_size": 32, "layers": 2, "width": 64, "patch_size": 8},
+        "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 64, "heads": 2, "layers": 2},
+    }
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(0)
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    return folder

@@ -1,5 +1,6 @@
 """The cache file, and importing into it."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -184,3 +185,14 @@ def test_a_cache_past_a_limit_is_refused(make_cache, monkeypatch, limit, found):
     monkeypatch.setattr(limits, limit, replace(getattr(limits, limit), most=5))
     with pytest.raises(RapfError, match=f"{found}.*the limit is 5"):
         rapf.load_cache(path)
+
+
+def test_a_killed_writers_leftover_goes_after_a_day_and_nothing_else_does(make_cache, tmp_path):
+    (tmp_path / "cache").mkdir()
+    old, fresh, users = (tmp_path / "cache" / name for name in (f".{'a' * 16}.tmp", f".{'b' * 16}.tmp", ".notes.tmp"))
+    for path in old, fresh, users:
+        path.touch()
+    for path in old, users:
+        os.utime(path, (1, 1))
+    make_cache()
+    assert [path.exists() for path in (old, fresh, users)] == [False, True, True]

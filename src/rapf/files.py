@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import charset_normalizer
@@ -44,6 +45,14 @@ def stamp(path: Path) -> tuple[int, int]:
     """Return a file's size and modification time: enough to notice a change without reading it."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete the temporary files of writers that were killed: those that nothing has written to for a day."""
+    for path in folder.glob(f".{'[0-9a-f]' * 16}.tmp"):
+        with suppress(OSError):  # another process was first, or it is another user's
+            if time.time() - path.stat().st_mtime > 24 * 3600:
+                path.unlink()
 
 
 @contextmanager

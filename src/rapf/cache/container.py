@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapf.errors import RapfError, reason
-from rapf.files import publish
+from rapf.files import publish, remove_leftovers
 
 _FAULTS = OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError  # what h5py raises for a damaged file
 
@@ -48,6 +48,7 @@ class ArrayRecord:
 def create(path: Path, kind: Format) -> Iterator[h5py.File]:
     """Yield a new file that replaces `path` atomically. A link at `path` is followed, and permissions are kept."""
     target = Path(os.path.realpath(path)) if path.is_symlink() else path
+    remove_leftovers(target.parent)
     # HDF5 writes through a Python file, so that a full disk is an OSError and never a crash.
     with publish(target) as temporary, temporary.open("wb+") as stream:
         if target.exists():
