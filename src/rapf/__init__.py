@@ -4,9 +4,32 @@ The names exported here are the public interface. Module paths below `rapf` are 
 """
 
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 from rapf.api import extract_features, import_features, load_cache, load_result, run
+from rapf.classifier.interface import Classifier, learn
 from rapf.errors import RapfError
 
+if TYPE_CHECKING:
+    from rapf.classifier.estimator import Estimator as Estimator
+
 __version__ = version("rapf")
-__all__ = ["RapfError", "extract_features", "import_features", "load_cache", "load_result", "run"]
+__all__ = [
+    "Classifier",
+    "RapfError",
+    "extract_features",
+    "import_features",
+    "learn",
+    "load_cache",
+    "load_result",
+    "run",
+]
+
+
+def __getattr__(name: str) -> type:
+    """`Estimator` imports scikit-learn and torch, so it is loaded only when it is named."""
+    if name != "Estimator":
+        raise AttributeError(f"module 'rapf' has no attribute '{name}'")
+    from rapf.classifier.estimator import Estimator
+
+    return Estimator

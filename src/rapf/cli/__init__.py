@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from rapf import __version__
-from rapf.cli import caches, experiments, report, sweep
+from rapf.cli import caches, classifier, experiments, report, sweep
 from rapf.errors import RapfError, reason
 from rapf.terminal import StderrHandler, log
 
@@ -24,6 +24,8 @@ app.command()(sweep.sweep)
 app.command()(experiments.ablate)
 app.command()(experiments.reproduce)
 app.command()(report.report)
+app.command()(classifier.learn)
+app.command()(classifier.predict)
 
 
 def _print_version(wanted: bool) -> None:

@@ -8,10 +8,13 @@ from typer import Argument, Option
 
 from rapf import api
 from rapf.cache.catalog import cache_folder, find_cache, list_caches
+from rapf.cache.container import has_format
+from rapf.classifier.model import MODEL, read_model
 from rapf.cli.common import CacheDir, Device, Scheduler, Workers, show
 from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from rapf.files import user_path
 from rapf.report.caches import cache_table, catalog_table
+from rapf.report.models import model_table
 from rapf.terminal import log
 
 Out = Annotated[
@@ -113,12 +116,14 @@ def import_(
 
 
 def info(
-    cache: Annotated[str | None, Argument(help="A cache file, or the name of a dataset that has one.")] = None,
+    cache: Annotated[str | None, Argument(help="A cache, the name of a dataset that has one, or a model.")] = None,
     cache_dir: CacheDir = None,
 ) -> None:
-    """List the caches, or describe and verify one."""
+    """List the caches, or describe and verify a cache or a model."""
     folder = cache_folder(cache_dir)
-    if cache is not None:
+    if cache is not None and has_format(user_path(cache), MODEL):
+        show(model_table(user_path(cache), read_model(user_path(cache)).header))
+    elif cache is not None:
         path = user_path(cache)
         is_name = not path.is_file() and path.name == cache and path.suffix not in (".h5", ".hdf5")
         show(cache_table(api.load_cache(find_cache(folder, cache) if is_name else path)))

@@ -1,0 +1,91 @@
+"""A scikit-learn estimator over any of the methods. It needs the `sklearn` extra."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from rapf.cache.embeddings import Backbone, Embeddings, Floats, check_finite
+from rapf.classifier.learners import NEED_TEXT, blank_learner, log_confidences
+from rapf.classifier.options import DEFAULT_METHOD, Options
+from rapf.errors import RapfError, missing_extra, some
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.utils.multiclass import check_classification_targets, unique_labels
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise missing_extra("rapf.Estimator", "sklearn") from error
+
+
+class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """Each call of `partial_fit` is a task, and may bring classes that were never announced.
+
+    `text` maps each label to its text feature. `aligned` says that those share the rows' space.
+    """
+
+    def __init__(
+        self,
+        method: str = DEFAULT_METHOD,
+        *,
+        params: Mapping[str, object] | None = None,
+        text: Mapping[Any, ArrayLike] | None = None,
+        aligned: bool = False,
+        seed: int = 0,
+        device: str = "cpu",
+    ) -> None:
+        self.method, self.params, self.text, self.aligned = method, params, text, aligned
+        self.seed, self.device = seed, device
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Forget everything, and learn these rows as the first task."""
+        vars(self).pop("classes_", None)
+        return self.partial_fit(X, y)
+
+    def partial_fit(self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None) -> Self:
+        """Learn one more task. A class in `classes` has probability 0 until it has rows."""
+        first = not hasattr(self, "classes_")
+        rows, targets = validate_data(self, X, y, reset=first, dtype=np.float32, order="C", force_writeable=True)
+        check_classification_targets(targets)
+        present, labels = np.unique(targets, return_inverse=True)
+        others = [np.asarray(more) for more in (classes, getattr(self, "classes_", None)) if more is not None]
+        every = unique_labels(present, *others) if others else present
+        if first:
+            options = Options(method=self.method, params=self.params or {}, seed=self.seed, device=self.device)
+            self._learner, self._numbers = blank_learner(None, options), dict[Any, int]()
+        arrivals = dict.fromkeys([*self._numbers, *present.tolist()])
+        numbers = {label: number for number, label in enumerate(arrivals)}
+        ids, text = tuple(str(numbers[label]) for label in present.tolist()), self._text(present.tolist())
+        backbone = Backbone("imported", aligned=self.aligned and text is not None)
+        self._learner.learn(Embeddings(rows, labels.astype(np.int64), ids, ids, text, backbone))
+        self._numbers, self.classes_ = numbers, every
+        return self
+
+    def predict_proba(self, X: ArrayLike) -> Floats:
+        """Return [rows, classes] confidences, in the order of `classes_`. Only `auto` calibrates them."""
+        check_is_fitted(self, "classes_")
+        rows = validate_data(self, X, reset=False, dtype=np.float32)
+        columns = {label: column for column, label in enumerate(self.classes_.tolist())}
+        confidences = np.zeros((len(rows), len(columns)))
+        learned = torch.cat(list(log_confidences(self._learner, rows))).exp().numpy()
+        confidences[:, [columns[label] for label in self._numbers]] = learned
+        return confidences
+
+    def predict(self, X: ArrayLike) -> NDArray[Any]:
+        best = self.predict_proba(X).argmax(axis=1)
+        labels: NDArray[Any] = self.classes_[best]
+        return labels
+
+    def _text(self, labels: list[Any]) -> Floats | None:
+        if self.text is None and self.method not in NEED_TEXT:
+            return None
+        known = self.text or {}
+        if missing := [label for label in labels if label not in known]:
+            raise RapfError(f"There is no text feature for {some(missing)}. Give text={{label: feature, ...}}.")
+        text = np.array([known[label] for label in labels], np.float32)
+        check_finite(text, "text features")
+        if text.ndim != 2 or (self.aligned and text.shape[1] != self.n_features_in_):
+            raise RapfError(f"The text features have the shape {text.shape}. Aligned, each is as wide as a row of X.")
+        return text

@@ -1,0 +1,115 @@
+"""All that a classifier needs from extraction: listing images, and encoding them and class names."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from rapf.cache.embeddings import Backbone, Floats
+from rapf.classifier.model import EncoderOptions
+from rapf.classifier.options import Options, check_remembered
+from rapf.devices import pick_device
+from rapf.errors import RapfError, some
+from rapf.extract.class_file import read_class_names
+from rapf.extract.encode import Hardware, encode_images, encode_names
+from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
+from rapf.extract.encoders.spec import _load_image_encoder
+from rapf.extract.folders import canonical, class_ids, class_items, image_files, split_folders
+from rapf.extract.images import ImageSet, Item
+from rapf.extract.request import local_path
+from rapf.extract.shards import Shard
+from rapf.terminal import log, progress
+
+
+def list_classes(folder: Path, class_file: Path | None) -> ImageSet:
+    """List a folder of class folders, split or not. One class is enough, and a folder of images alone is one."""
+    train_folder, test_folder = split_folders(folder) or (folder, None)
+    ids = class_ids(train_folder)
+    loose = [Item(name, 0, path) for name, path in image_files(train_folder) if "/" not in name]
+    if not ids and not loose:
+        raise RapfError(f"{folder} holds no images. Name a folder that holds one folder of images for each class.")
+    if not ids:
+        ids, train = (canonical(folder.resolve().name),), loose
+        log.info("%s holds images and no class folders, so it is taken as one class, %s.", folder, ids[0])
+    else:
+        train = class_items(train_folder, ids)
+        if loose:
+            keys = some(item.key for item in loose)
+            log.warning("These images in %s are in no class folder and are left out: %s.", train_folder, keys)
+    test = []
+    if test_folder is not None:  # it may also test classes that the model knows already
+        ids = tuple(dict.fromkeys([*ids, *class_ids(test_folder)]))
+        test = class_items(test_folder, ids)
+    names = ids if class_file is None else read_class_names(class_file, ids)
+    return ImageSet(folder.name, ids, names, train, test, f"the images in {test_folder}")
+
+
+def list_images(path: Path) -> list[Item]:
+    """List a folder's images at any depth, or take a path for an image whatever its ending."""
+    if not path.is_dir():
+        return [Item(str(path), 0, str(path))]
+    if not (items := [Item(file, 0, file) for _, file in image_files(path)]):
+        log.warning("%s holds no images.", path)
+    return items
+
+
+class Encoders:
+    """A model's image and text encoders, each loaded when it is first needed."""
+
+    def __init__(self, where: EncoderOptions, options: Options) -> None:
+        self.where, self._options = where, options
+        self._device = pick_device(options.device, prefer_mps=True)
+        self._hardware = Hardware.choose(self._device, options.precision, options.batch_size, options.decoders)
+
+    @cached_property
+    def _image(self) -> ImageEncoder:
+        model, weights = self.where.model, self.where.weights
+        if self._options.model is None:
+            check_remembered(model, "--model")
+        if weights is not None and not (Path(weights).is_file() or Path(weights).is_dir()):
+            raise RapfError(f"There are no weights at {weights}. Say where they are with --weights.")
+        return _load_image_encoder(model, Path(weights) if weights else None, self._device)
+
+    @cached_property
+    def _text(self) -> TextEncoder | None:
+        if (model := self.where.text_model) is None:
+            return self._image.text
+        if self._options.text_model is None:
+            check_remembered(model, "--text-model")
+        from rapf.extract.encoders.hugging_face import load_text_model
+
+        return load_text_model(str(local_path(model) or model), self._device)
+
+    def image_space(self) -> Backbone:
+        """Describe the image features, and say whether the text features would be aligned with them."""
+        image = self._image
+        facts = image.weights_sha256, image.activation, image.preprocessing, self._hardware.precision
+        return Backbone(image.name, *facts, aligned=image.text is not None and self.where.text_model is None)
+
+    def text_space(self, space: Backbone) -> Backbone:
+        """Add the text model to a description of the image features."""
+        text = self._needed_text()
+        return replace(space, text_model=text.name, text_weights_sha256=text.weights_sha256)
+
+    def encode_names(self, names: tuple[str, ...]) -> Floats:
+        return encode_names(names, self.where.templates, self._needed_text())
+
+    def _needed_text(self) -> TextEncoder:
+        if self._text is None:
+            raise RapfError(
+                f"{self._image.name} encodes only images, and this method needs text features of the class names. "
+                "Add --text-model sentence-transformers/all-MiniLM-L6-v2, or use --method auto."
+            )
+        return self._text
+
+    def encode(self, items: list[Item]) -> Iterator[Shard]:
+        """Yield the features a batch at a time, and warn of each image that cannot be read."""
+        encoder, hardware = self._image, self._hardware
+        if len(items) <= hardware.batch_size:  # one batch is not worth a process
+            hardware = replace(hardware, workers=0)
+        with progress("Encoding", len(items), "images") as advance:
+            for batch in encode_images(items, encoder, hardware, upright=True):
+                for fault in filter(None, batch.faults):
+                    log.warning("Could not read the image %s, so it is left out.", fault)
+                advance(len(batch.faults))
+                yield batch

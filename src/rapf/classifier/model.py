@@ -1,0 +1,158 @@
+"""The model file, as docs/formats.md describes it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+from numpy.typing import NDArray
+from pydantic import ConfigDict, NonNegativeInt, PositiveInt, TypeAdapter, with_config
+
+from rapf.cache import container, limits
+from rapf.cache.container import ArrayRecord, Format
+from rapf.cache.embeddings import Backbone, Integers
+from rapf.errors import RapfError
+from rapf.terminal import log
+
+MODEL = Format(
+    "model",
+    version=1,
+    if_absent="Check the path, or make one with `rapf learn`.",
+    if_foreign="It was left as it is. Name a file that `rapf learn` made, or a new one for it to make.",
+)
+CALIBRATED_METHOD = "auto"  # the others' scores are not fitted to be probabilities
+
+
+@dataclass(frozen=True)
+class KnownClass:
+    id: str  # by which a later folder or cache is matched to it
+    name: str  # in its prompt; may repeat
+    label: str  # in predictions; unique
+    rows: NonNegativeInt = 0
+
+
+@dataclass(frozen=True)
+class EncoderOptions:
+    """The options that load a model's encoders again. Paths are absolute."""
+
+    model: str
+    weights: str | None
+    text_model: str | None
+    templates: tuple[str, ...]
+
+
+@with_config(ConfigDict(ser_json_inf_nan="constants"))
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    """All of a model but its arrays."""
+
+    method: str
+    method_version: int
+    params: dict[str, Any]
+    seed: NonNegativeInt
+    keeps_rows: bool
+    backbone: Backbone
+    width: PositiveInt
+    text_width: PositiveInt | None  # None if the method does without text
+    encoder: EncoderOptions | None  # None for imported features
+    classes: tuple[KnownClass, ...] = ()
+    history: tuple[dict[str, int | float], ...] = ()
+    created: str = ""
+    updated: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    arrays: dict[str, ArrayRecord] = field(default_factory=dict)
+
+    @property
+    def calibrated(self) -> bool:
+        return self.method == CALIBRATED_METHOD
+
+
+_HEADER = TypeAdapter(Header)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A model in memory. It never changes: learning makes another."""
+
+    header: Header
+    state: dict[str, NDArray[Any]]  # the learner's
+    seen: Integers  # [digests, 2]: a digest of an image or a row that was learned, and its class's position
+
+
+def read_header(path: Path) -> Header:
+    """Describe a model without reading its arrays."""
+    with container.opened(path, MODEL) as file:
+        return _HEADER.validate_json(container.verified_header(file))
+
+
+def read_model(path: Path) -> Model:
+    """Read a model, and verify every byte of its contents."""
+    with container.opened(path, MODEL) as file:
+        header = _HEADER.validate_json(container.verified_header(file))
+        limits.CLASSES.check(len(header.classes), path)
+        limits.WIDTH.check(max(header.width, header.text_width or 0), path)
+        arrays = container.verified_arrays(file, header.arrays)
+        model = Model(header, {name[6:]: a for name, a in arrays.items() if name.startswith("state/")}, arrays["seen"])
+        _check_consistent(model)
+    return model
+
+
+def _check_consistent(model: Model) -> None:
+    """Checksums show that a file is as it was written, not that rapf wrote it."""
+    classes, seen = model.header.classes, model.seen
+    if not classes or not len(classes) == len({c.id for c in classes}) == len({c.label for c in classes}):
+        raise ValueError("its classes are missing or repeated")
+    if seen.dtype != np.int64 or seen.shape[1:] != (2,) or not np.isin(seen[:, 1], range(len(classes))).all():
+        raise ValueError("its record of learned images does not fit its classes")
+    if any(np.isnan(array).any() for array in model.state.values()):
+        raise ValueError("it holds NaN")
+
+
+def write_model(path: Path, model: Model) -> str:
+    """Replace the file at `path` atomically, and return its revision."""
+    arrays = {"seen": model.seen} | {f"state/{name}": array for name, array in model.state.items()}
+    with container.create(path, MODEL) as file:
+        records = {name: container.write_array(file, name, array) for name, array in arrays.items()}
+        container.write_header(file, _HEADER.dump_json(header := replace(model.header, arrays=records)))
+    return revision(header)
+
+
+def revision(header: Header) -> str:
+    """Return a text that differs between any two saved models that differ."""
+    return _HEADER.dump_json(header).decode()
+
+
+def stored_revision(path: Path) -> str | None:
+    """Return the revision of the model at `path`, or None if nothing is there. Anything else is refused."""
+    return revision(read_header(path)) if path.exists() else None
+
+
+def real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def check_writable(path: Path) -> None:
+    """Refuse, before any work is done, a place that a model could not be saved to."""
+    target = real_path(path)
+    folder = next(parent for parent in target.parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)) or (target.exists() and not os.access(target, os.W_OK)):
+        raise RapfError(f"{path} cannot be written. Make it and its folder writable, or use a copy elsewhere.")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other writers of this model waiting, by whichever link they name it. Readers need no lock."""
+    target = real_path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(target.with_name(f".{target.name[:60]}.lock"))
+    try:
+        held = lock.acquire(timeout=1)
+    except Timeout:
+        log.info("Waiting for another command that is updating %s.", path)
+        held = lock.acquire()
+    with held:
+        yield

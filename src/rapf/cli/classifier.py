@@ -1,0 +1,106 @@
+"""The commands that teach a classifier and ask it."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rapf.classifier import interface
+from rapf.classifier.model import read_header
+from rapf.classifier.options import DEFAULT_METHOD
+from rapf.cli.common import Device, parse_settings, show
+from rapf.cli.experiments import METHOD_NAMES, Settings
+from rapf.errors import RapfError
+from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE
+from rapf.files import user_path
+from rapf.report.models import UNCALIBRATED, lesson_tables
+from rapf.report.predictions import check_destination, prediction_lines, write_predictions
+from rapf.terminal import log
+
+Encoder = Annotated[
+    str | None,
+    Option(
+        metavar="M",
+        help=f"The encoder, as for extract, or where it has moved to.  [default: remembered, or {DEFAULT_MODEL}]",
+    ),
+]
+Weights = Annotated[Path | None, Option(metavar="PATH", help="The encoder's weights, or where they have moved to.")]
+Precision = Annotated[str, Option(metavar="P", help="The encoder's: auto, float32, bfloat16 or float16.")]
+BatchSize = Annotated[int | None, Option(metavar="N", help="Images encoded at once, as for extract.")]
+Decoders = Annotated[int | None, Option(metavar="N", help="Processes that decode images, as for extract.")]
+
+
+def learn(
+    file: Annotated[Path, Argument(metavar="MODEL", help="The model file to create, or to add to.")],
+    source: Annotated[Path, Argument(metavar="FOLDER|CACHE", help="A folder of class folders, or a cache.")],
+    method: Annotated[
+        str | None, Option(metavar="M", help=f"{METHOD_NAMES}.  [default: remembered, or {DEFAULT_METHOD}]")
+    ] = None,
+    settings: Settings = None,
+    seed: Annotated[int | None, Option(metavar="S", help="Seeds learning.  [default: remembered, or 0]")] = None,
+    model: Encoder = None,
+    weights: Weights = None,
+    text_model: Annotated[
+        str | None, Option(metavar="M", help="Encodes class names, if the method needs them and --model cannot.")
+    ] = None,
+    template: Annotated[
+        list[str] | None,
+        Option(metavar="T", help=f"A prompt; repeat for several.  [default: remembered, or {DEFAULT_TEMPLATE}]"),
+    ] = None,
+    class_file: Annotated[Path | None, Option(metavar="FILE", help="Gives each class folder its name.")] = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    batch_size: BatchSize = None,
+    decoders: Decoders = None,
+) -> None:
+    """Create a classifier, or add classes and images to one."""
+    lesson = interface.learn(
+        file,
+        source,
+        class_file=class_file,
+        method=method,
+        params=parse_settings(settings),
+        seed=seed,
+        model=model,
+        weights=weights,
+        text_model=text_model,
+        templates=template or (),
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        decoders=decoders,
+    )
+    show(lesson_tables(file, read_header(user_path(file)), lesson))
+
+
+def predict(
+    file: Annotated[Path, Argument(metavar="MODEL", help="A model file that `rapf learn` made.")],
+    inputs: Annotated[
+        list[Path], Argument(metavar="IMAGE|FOLDER...", help="Images and folders, .npy files of features, or caches.")
+    ],
+    top: Annotated[int, Option(metavar="K", help="How many classes to give for each image.")] = 1,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write a .csv or .jsonl file, and print nothing.")] = None,
+    model: Encoder = None,
+    weights: Weights = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    batch_size: BatchSize = None,
+    decoders: Decoders = None,
+) -> None:
+    """Label images with a classifier."""
+    if out is not None:
+        check_destination(out := user_path(out), user_path(file))
+    classifier = interface.Classifier.load(
+        file, model=model, weights=weights, device=device, precision=precision, batch_size=batch_size, decoders=decoders
+    )
+    predictions = classifier.predict(inputs, top=top)
+    if not (labelled := sum(p.error is None for p in predictions)):
+        raise RapfError("There is no image here that can be read, so nothing was labelled. Check the paths.")
+    if out is None:
+        for line in prediction_lines(predictions):
+            print(line)
+    else:
+        write_predictions(predictions, classifier.calibrated, out)
+        log.info("Labelled %s of %s, in %s.", f"{labelled:,}", f"{len(predictions):,}", out)
+    if not classifier.calibrated:
+        log.info("This method's confidences are %s.", UNCALIBRATED)

@@ -1,0 +1,107 @@
+"""Models and their lessons, described for the terminal."""
+
+from pathlib import Path
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+
+from rapf.classifier.model import Header
+from rapf.classifier.outcomes import ClassLesson, Estimate, Lesson
+from rapf.errors import some
+from rapf.report.caches import facts_table
+from rapf.terminal import plain
+
+UNCALIBRATED = "uncalibrated: they rank the classes, and are not probabilities"
+
+_MOST_CLASSES = 50
+_LIKELY = 0.01
+
+
+def model_table(path: Path, header: Header) -> Table:
+    """Describe a model that has been verified."""
+    backbone, encoder, rows = header.backbone, header.encoder, [c.rows for c in header.classes]
+    settings = ", ".join(f"{name}={value}" for name, value in {"seed": header.seed, **header.params}.items())
+    facts = ", ".join(filter(None, [backbone.activation, f"sha256 {(backbone.weights_sha256 or '')[:12]}"]))
+    text = f"{header.text_width} wide" + (f", from {encoder.text_model or encoder.model}" if encoder else "")
+    return facts_table(
+        [
+            ("Model", f"{path} (verified, {path.stat().st_size / 1e6:,.1f} MB)"),
+            ("Method", f"{header.method} ({settings})"),
+            ("Classes", f"{len(rows):,}: {some((c.label for c in header.classes), _MOST_CLASSES)}"),
+            ("Learned", f"{sum(rows):,} images, {min(rows):,} to {max(rows):,} a class"),
+            ("Lessons", len(header.history)),
+            ("Keeps", "features of single images" if header.keeps_rows else "statistics, and a hash of each image"),
+            ("Confidences", "calibrated on held-out images" if header.calibrated else UNCALIBRATED),
+            ("Encoder", f"{encoder.model} ({facts})" if encoder else "none: imported features, so it reads no images"),
+            ("Weights", encoder and encoder.weights),
+            ("Transform", backbone.preprocessing),
+            ("Features", f"{header.width} wide"),
+            ("Text", text if header.text_width else "not used"),
+            *(("Template", template) for template in (encoder.templates if encoder and header.text_width else ())),
+            ("Made", header.created),
+            ("Updated", f"{header.updated} with {', '.join(' '.join(pair) for pair in header.versions.items())}"),
+        ]
+    )
+
+
+def lesson_tables(path: Path, header: Header, lesson: Lesson) -> RenderableType:
+    """Show what was learned, which older classes it may be confused with, and the estimate of accuracy."""
+    new = sum(c.new for c in lesson.classes)
+    learned = (
+        f"{sum(c.rows for c in lesson.classes):,} images: {new:,} new and {len(lesson.classes) - new:,} known classes"
+    )
+    facts: list[tuple[str, object]] = [
+        ("Model", f"{path} ({header.method}, {_classes(len(header.classes))})"),
+        ("Learned", learned if lesson.classes else "nothing: there was no new image, so the classes are unchanged"),
+        ("Repeats", lesson.repeats and f"{lesson.repeats:,} left out, as they were already learned"),
+        ("Unreadable", lesson.unreadable and f"{len(lesson.unreadable):,} left out"),
+    ]
+    if not lesson.classes:
+        return facts_table(facts)
+    table = Table(
+        Column("Class", overflow="fold"),
+        "",
+        *(Column(title, justify="right") for title in ("Images", "Right")),
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+    )
+    if confusions := any(c.confused_with for c in lesson.classes):
+        table.add_column("Likely confused with", overflow="fold")
+    shown = lesson.classes
+    if len(shown) > _MOST_CLASSES:
+        shown = tuple(sorted(shown, key=lambda c: c.correct / c.tested if c.tested else 1)[:_MOST_CLASSES])
+        facts.append(("Shown", f"the {_MOST_CLASSES} least accurate of these classes"))
+    for c in shown:
+        right = f"{c.correct:,}/{c.tested:,}" if c.tested and lesson.estimate else "-"
+        cells = [c.label, "added" if c.new else "merged", f"{c.rows:,}", right] + [_confusions(c)] * confusions
+        table.add_row(*map(plain, cells))
+    facts += _estimate(lesson.estimate, len(header.classes))
+    if confusions:
+        kind = "confidence" if header.calibrated else "uncalibrated confidence"
+        facts.append(("Confusions", f"the mean {kind} that a class's images give to each older class"))
+    return Group(table, facts_table(facts))
+
+
+def _classes(count: int) -> str:
+    return f"{count:,} class" + "es" * (count != 1)
+
+
+def _confusions(c: ClassLesson) -> str:
+    likely = [f"{label} {share:.0%}" for label, share in c.confused_with.items() if share >= _LIKELY]
+    return ", ".join(likely) or "".join(f"none (nearest: {label})" for label in c.confused_with)
+
+
+def _estimate(estimate: Estimate | None, classes: int) -> list[tuple[str, object]]:
+    if estimate is None:
+        return [("Estimate", "none, with only one class" if classes == 1 else "none: no image could be held out")]
+    low, high = estimate.interval
+    return [
+        (
+            "Estimate",
+            f"{estimate.accuracy:.1f}% accuracy ({estimate.correct:,} of {estimate.rows:,}; 95% interval {low:.0f} to "
+            f"{high:.0f}), choosing among {_classes(classes)}",
+        ),
+        ("Measured", estimate.how),
+        ("Covers", "only the images given now, not those learned earlier"),
+    ]
