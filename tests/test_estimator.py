@@ -1,0 +1,40 @@
+"""The scikit-learn estimator."""
+
+import numpy as np
+import pytest
+from helpers import splits
+from learners import trained
+
+import rapf
+
+checks = pytest.importorskip("sklearn.utils.estimator_checks")
+TRAIN, TEST = splits(noise=1.5)
+
+
+def test_passes_scikit_learns_checks():
+    results = checks.check_estimator(rapf.Estimator(), on_fail=None, on_skip=None)
+    assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
+    assert sum(r["status"] == "passed" for r in results) > 40
+
+
+@pytest.mark.parametrize(
+    "labels", [[50, -3, 7, 0, 2, 1], ["f", "bb", "e", "a", "dddd", "c"], [9.0, 8.0, 7.0, 1.0, 2.0, 3.0]]
+)
+def test_partial_fit_takes_new_classes_with_any_labels(labels):
+    labels = np.array(labels)
+    estimator = rapf.Estimator("gda", text=dict(zip(labels.tolist(), TRAIN.text, strict=True)), aligned=True)
+    for task in range(3):
+        rows = TRAIN.labels // 2 == task
+        estimator.partial_fit(TRAIN.features[rows], labels[TRAIN.labels[rows]])
+    expected = trained("gda", TRAIN).scores(TEST.features).softmax(dim=1).numpy()
+    assert estimator.classes_.tolist() == sorted(labels)
+    assert np.allclose(estimator.predict_proba(TEST.features), expected[:, labels.argsort()], atol=1e-3)
+    assert estimator.predict(TEST.features).tolist() == labels[expected.argmax(axis=1)].tolist()
+
+
+def test_a_class_that_is_only_announced_gets_no_probability():
+    rows = TRAIN.labels > 2
+    estimator = rapf.Estimator().partial_fit(TRAIN.features[rows], TRAIN.labels[rows], classes=range(6))
+    assert estimator.predict_proba(TEST.features).any(axis=0).tolist() == [False] * 3 + [True] * 3
+    with pytest.raises(rapf.RapfError, match="no text feature for 0, 1"):
+        rapf.Estimator("rapf").fit(TRAIN.features, TRAIN.labels)

@@ -1,0 +1,121 @@
+"""`rapf learn` and `rapf predict` on folders of images."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+from helpers import image_tree, shared
+from huggingface_hub import hf_hub_download
+
+import rapf
+from rapf import Classifier, RapfError
+from rapf.classifier.model import read_model
+
+MODEL = Path("m.h5")
+
+
+def rows():
+    return {c.label: c.rows for c in read_model(MODEL).header.classes}
+
+
+def test_a_folder_gives_the_model_that_its_cache_gives(photos, tiny_clip):
+    cache = rapf.load_cache(rapf.extract_features(photos, model=tiny_clip, precision="float32", decoders=0))
+    of_folder, of_cache = (Classifier(model=tiny_clip, precision="float32", decoders=0) for _ in range(2))
+    lesson = of_folder.learn(photos)
+    assert (lesson.estimate.rows, lesson.estimate.correct) == (5, of_cache.learn(cache).estimate.correct)
+    found, expected = of_cache.predict(photos / "test", top=3), of_folder.predict(cache, top=3)
+    assert [p.labels for p in found] == [p.labels for p in expected]
+    assert np.allclose([p.confidences for p in found], [p.confidences for p in expected], atol=1e-2)
+
+
+def test_images_count_once_whatever_they_are_called(cli, photos, tiny_clip):
+    assert "held out" in cli("learn", MODEL, photos / "train", "--model", tiny_clip).out
+    before = MODEL.read_bytes()
+    (photos / "train/ant/0.png").rename(photos / "train/ant/other.PNG")
+    (photos / "train/bee").rename(photos / "train/wasp")
+    again = cli("learn", MODEL, photos)
+    assert "no new image" in again.out
+    assert "3 of wasp as bee" in again.err
+    assert MODEL.read_bytes() == before
+    image_tree(photos / "train", {"moth": 1, "cat_fish": 1}, ending="bmp", seed=7)
+    shutil.copy(photos / "train/moth/0.bmp", photos / "train/moth/copy.bmp")
+    assert cli("learn", MODEL, photos / "train").code == 0
+    assert rows() == {"ant": 4, "bee": 3, "cat_fish": 5, "moth": 1}
+
+
+def test_single_classes_and_unreadable_images(cli, photos, tiny_clip):
+    image_tree(Path("one"), {"moth": 3}, seed=5)
+    Path("one/moth/00.png").write_text("not an image")
+    first = cli("learn", MODEL, "one", "--model", tiny_clip, "--method", "joint", "--set", "c=1e6")
+    assert "only one class" in first.out
+    assert "00.png" in first.err
+    assert "keeps features of single images" in first.err
+    assert cli("learn", MODEL, photos / "train/ant").code == 0
+    assert rows() == {"moth": 3, "ant": 4}
+    done = cli("predict", MODEL, "one", "absent.png", photos / "train/ant/1.png", "--out", "p.jsonl")
+    lines = [json.loads(line) for line in Path("p.jsonl").read_text().splitlines()]
+    assert done.code == 0
+    assert [(Path(p["source"]).stem, p["label"], bool(p["error"])) for p in lines] == [
+        ("0", "moth", False),
+        ("00", None, True),
+        ("1", "moth", False),
+        ("2", "moth", False),
+        ("absent", None, True),
+        ("1", "ant", False),
+    ]
+    assert cli("predict", MODEL, "absent.png").code == 1
+
+
+def test_the_encoder_is_remembered_and_may_move_but_not_change(photos, tiny_clip, monkeypatch):
+    shutil.copytree(tiny_clip, "clip")
+    path = MODEL.absolute()
+    rapf.learn(path, photos, model="clip", templates="a {}")
+    monkeypatch.chdir(photos)
+    expected = Classifier.load(path).predict("test")
+    moved = Path("../clip").rename("moved")
+    with pytest.raises(RapfError, match=r"is gone\. Say where it is now with --model"):
+        Classifier.load(path).predict("test")
+    with pytest.raises(RapfError, match="Leave out --template"):
+        rapf.learn(path, "train", templates="the {}")
+    rapf.learn(path, "train", model=moved)
+    assert Classifier.load(path).predict("test") == expected
+    config = moved / "open_clip_config.json"
+    config.write_text(config.read_text().replace('"quick_gelu": true', '"quick_gelu": false'))
+    with pytest.raises(RapfError, match=r"another backbone.*activation"):
+        rapf.learn(path, "test")
+
+
+def test_an_image_only_encoder_needs_a_text_model_only_if_the_method_does(photos):
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), "resnet", safe_serialization=True)
+    with pytest.raises(RapfError, match="Add --text-model"):
+        rapf.learn(MODEL, photos, model="resnet", method="rapf")
+    rapf.learn(MODEL, photos, model="resnet")
+    assert rows() == {"ant": 4, "bee": 3, "cat_fish": 4}
+
+
+@pytest.mark.hub
+def test_five_classes_then_five_more_after_the_first_images_are_gone():
+    archive, encoder = shared("data/cifar100-sample.tar.gz"), "timm/resnet18.a1_in1k"
+    try:
+        hf_hub_download(encoder, "config.json")
+    except OSError as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+    with tarfile.open(archive) as tar:
+        files = [member for member in tar if member.isfile()]
+        classes = sorted({Path(member.name).parent.name for member in files})[:10]
+        tar.extractall(members=[member for member in files if Path(member.name).parent.name in classes], filter="data")
+    for five, options in (classes[:5], ["--model", encoder]), (classes[5:], []):
+        for name in five:
+            shutil.move(f"cifar100-sample/train/{name}", f"now/{name}")
+        subprocess.run([sys.executable, "-m", "rapf", "learn", MODEL, "now", *options], check=True)
+        shutil.rmtree("now")
+    right = [p.label == Path(p.source).parent.name for p in Classifier.load(MODEL).predict("cifar100-sample/test")]
+    print(f"Right: {sum(right[:50])} of the first 50 and {sum(right[50:])} of the last {len(right) - 50}")
+    assert len(right) == 100
+    assert min(sum(right[:50]), sum(right[50:])) >= 30
