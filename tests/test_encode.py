@@ -108,8 +108,8 @@ def test_features_are_never_all_in_memory(monkeypatch):
     text = TextEncoder("mine", "0", lambda prompts: torch.eye(len(prompts)))
     model = encoder(lambda batch: batch.flatten(1)[:, :1].repeat(1, width) + 1)
     monkeypatch.setattr(pipeline, "load_encoders", lambda *_: (model, text))
-    monkeypatch.setattr(shards, "_ROWS_A_SHARD", 32)
-    monkeypatch.setattr("rapf.cache.blocks._ROWS_A_BLOCK", 32)
+    monkeypatch.setattr(shards, "_BYTES_A_SHARD", 2**20)
+    monkeypatch.setattr("rapf.cache.blocks._BYTES_A_BLOCK", 2**20)
     dataset = ImageSet("wide", ("0", "1"), ("ant", "bee"), images[:900], images[900:], "by hand")
     fixed = {"model": "mine", "weights": None, "text_model": None, "precision": "float32", "skip_unreadable": False}
     for template in "a {}", "a {}", "the {}":

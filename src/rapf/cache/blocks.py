@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rapf.cache.container import _plain_dataset, opened
 from rapf.cache.hdf5 import CACHE, Rows, read_header
 
-_ROWS_A_BLOCK = 4096
+_BYTES_A_BLOCK = 2**23
 
 
 def verify_cache(path: Path) -> None:
@@ -31,8 +31,9 @@ def _blocks(path: Path, name: str) -> Iterator[NDArray[Any]]:
         record, dataset, digest = read_header(path).arrays[name], _plain_dataset(file, name, "if"), hashlib.sha256()
         if (dataset.shape, dataset.dtype.name) != (record.shape, record.dtype):
             raise ValueError(f"{name} has changed its shape or type")
-        for start in range(0, len(dataset), _ROWS_A_BLOCK):
-            block = np.asarray(dataset[start : start + _ROWS_A_BLOCK], record.dtype)
+        rows = max(1, _BYTES_A_BLOCK * len(dataset) // max(dataset.nbytes, 1))
+        for start in range(0, len(dataset), rows):
+            block = np.asarray(dataset[start : start + rows], record.dtype)
             digest.update(block.data)
             yield block
         if digest.hexdigest() != record.sha256:

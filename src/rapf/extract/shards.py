@@ -22,7 +22,7 @@ from rapf.files import publish
 from rapf.terminal import log
 
 _SECONDS_A_SHARD = 5  # the most work that a crash loses
-_ROWS_A_SHARD = 16_384
+_BYTES_A_SHARD = 2**23
 
 States = NDArray[np.bytes_]  # [images]
 
@@ -57,7 +57,7 @@ def gather(batches: Iterator[Shard]) -> Iterator[Shard]:
     try:
         for batch in batches:
             waiting.append(batch)
-            if time.monotonic() - since > _SECONDS_A_SHARD or len(waiting) * len(batch.faults) >= _ROWS_A_SHARD:
+            if time.monotonic() - since > _SECONDS_A_SHARD or len(waiting) * batch.features.nbytes >= _BYTES_A_SHARD:
                 yield join(waiting)
                 waiting, since = [], time.monotonic()
     except (Exception, KeyboardInterrupt):
