@@ -1,0 +1,172 @@
+"""Time extraction against open_clip's stock loop and the bare encoder, and take its peak memory at two sizes.
+
+Speed and cosine use ViT-B/16 with random weights, on JPEG files of ImageNet's usual size. Memory uses a tiny model with
+wide features, which would show if they were held. Fails if an aim that applies to this device is missed.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from speed import measure
+from torch.nn.functional import cosine_similarity
+
+from rapf.devices import pick_device
+from rapf.extract.encode import LEAST_COSINE, Hardware, encode_images
+from rapf.extract.encoders.spec import load_encoders
+from rapf.extract.images import Item
+from rapf.extract.shards import Shards, gather, image_states, join
+
+LEAST_SPEED_UP = 2  # on a CPU with bfloat16 instructions
+LEAST_SHARE = 0.85  # of the bare encoder's rate, on a GPU
+MOST_GROWTH = 0.1  # of memory, as a share of the added features' size
+
+WIDE = 8192
+TINY = {
+    "embed_dim": WIDE,
+    "vision_cfg": {"image_size": 8, "layers": 1, "width": 64, "patch_size": 8},
+    "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 64, "heads": 2, "layers": 1},
+}
+
+
+def save_model(folder: Path, config: dict) -> str:
+    folder.mkdir()
+    torch.manual_seed(0)
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    return f"local-dir:{folder}"
+
+
+def save_photo(path: Path, seed: int, size: tuple[int, int]) -> str:
+    """Save smooth shapes with grain: at 500 x 375, about as many bytes as an image of ImageNet."""
+    random = np.random.default_rng(seed)
+    shapes = Image.fromarray(random.integers(256, size=(6, 8, 3), dtype=np.uint8)).resize(size)
+    pixels = np.asarray(shapes) + random.normal(scale=16, size=(*size[::-1], 3))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path, quality=92)
+    return str(path)
+
+
+def timed(function, count: int):
+    """Return the images a second, and the result."""
+    start = time.perf_counter()
+    result = function()
+    return count / (time.perf_counter() - start), result
+
+
+def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate: int) -> bool:
+    location = save_model(scratch / "vit", open_clip.get_model_config("ViT-B-16-quickgelu"))
+    files = [save_photo(scratch / f"photos/{n}.jpg", n, (500, 375)) for n in range(min(count, 256))]
+    items = [Item(str(n), 0, files[n % len(files)]) for n in range(count)]
+    encoder, _ = load_encoders(location, None, None, device)
+    hardware = Hardware.choose(device, "auto", None, None)
+    model, transform = open_clip.create_model_from_pretrained(location, device=device)
+    model.eval()
+    few = items[:1024]  # the stock loop is too slow on a GPU to be given them all
+    batch = torch.stack([transform(Image.open(item.source)) for item in items[: hardware.batch_size]]).to(device)
+    whole = -(-count // len(batch))
+
+    @torch.no_grad()
+    def stock():
+        """As in open_clip's README: open, transform and encode in float32, here 32 images at a time."""
+        parts = [few[start : start + 32] for start in range(0, len(few), 32)]
+        stacks = (torch.stack([transform(Image.open(item.source)) for item in part]) for part in parts)
+        return torch.cat([model.encode_image(images.to(device)).cpu() for images in stacks])
+
+    def bare(batches=whole):
+        """The encoder alone in our precision and batch size, on a batch that is on the device already."""
+        mixed = hardware.precision != "float32"
+        dtype = getattr(torch, hardware.precision) if mixed else None
+        with torch.no_grad(), torch.autocast(device.type, dtype, enabled=mixed):
+            return [encoder.encode(batch) for _ in range(batches)][-1].cpu()
+
+    def ours():
+        """From files to synced shards, with the start of the decoding processes."""
+        shards = Shards(Path(tempfile.mkdtemp(dir=scratch)), "", image_states(items), bool)
+
+        def numbered(start=0):
+            for shard in gather(encode_images(items, encoder, hardware, upright=False)):
+                yield start, shard
+                start += len(shard.faults)
+
+        shards.add_all(numbered())
+        return shards
+
+    bare(batches=1)  # warms up
+    with torch.no_grad():
+        model.encode_image(batch[: 32 if device.type == "cuda" else 1])
+    rates = []
+    for _ in range(rounds):
+        (stock_rate, exact), (our_rate, shards) = timed(stock, len(few)), timed(ours, count)
+        rates.append((stock_rate, our_rate, timed(bare, whole * len(batch))[0]))
+    speed_ups, shares = ([round_[1] / round_[other] for round_ in rates] for other in (0, 2))
+    cosine = least_cosine(np.concatenate([*shards.features(0, len(few))]), exact)
+
+    print(f"ViT-B/16 on {device} in {hardware.precision}: {count:,} images, the median of {rounds} rounds")
+    print("images/s: stock {:,.2f}, ours {:,.2f}, bare {:,.2f}".format(*np.median(rates, axis=0)))
+    for name, ratios in ("stock", speed_ups), ("bare", shares):
+        print(f"ours / {name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    print(f"least cosine to the stock features: {cosine:.6f}")
+    if hardware.precision == "float32":
+        if emulate:
+            batches = encode_images(items[:emulate], encoder, replace(hardware, precision="bfloat16"), False)
+            cosine = min(cosine, half := least_cosine(join(list(batches)).features, exact[:emulate]))
+            print(f"least cosine of {emulate} images in emulated bfloat16: {half:.6f}")
+        print("Not measured: the speed in half precision, for which this device has no instructions.")
+        return cosine >= LEAST_COSINE
+    ratios, aim = (shares, LEAST_SHARE) if device.type == "cuda" else (speed_ups, LEAST_SPEED_UP)
+    return cosine >= LEAST_COSINE and statistics.median(ratios) >= aim
+
+
+def least_cosine(features: np.ndarray, exact: torch.Tensor) -> float:
+    return cosine_similarity(torch.from_numpy(features).float(), exact).min().item()
+
+
+def memory(scratch: Path, device: torch.device, sizes: list[int]) -> bool:
+    """Run the whole command at each size: afresh, and then with a new template, which reuses the features."""
+    location, peaks, stored = save_model(scratch / "tiny", TINY), [], []
+    for size in sizes:
+        folder, caches = scratch / f"set-{size}", scratch / f"caches-{size}"
+        for n in range(size):
+            save_photo(folder / f"class {n % 10}/{n}.jpg", n, (8, 8))
+        command = "-m", "rapf", "extract", "--dataset", folder, "--model", location, "--cache-dir", caches
+        runs = [measure(*command, "--device", device, "--template", template) for template in ("a {}", "the {}")]
+        peaks.append([peak for _, peak in runs])
+        stored.append(Path(runs[0][0].strip()).stat().st_size / 1e9)
+        print(f"{size:,} images, {stored[-1]:.2f} GB of features: peak {runs[0][1]:.2f} GB, {runs[1][1]:.2f} reusing")
+    growth = np.subtract(peaks[1], peaks[0]).max() / (stored[1] - stored[0])
+    print(f"memory grew by {growth:.0%} of the added features")
+    return growth <= MOST_GROWTH
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--images", type=int, help="to time (default: 32 on a CPU, else 65,536)")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--emulate", type=int, default=2, help="images in bfloat16 where it is not native (slow)")
+    parser.add_argument("--sizes", type=int, nargs=2, default=[2000, 20_000], help="images, for memory")
+    parser.add_argument("--only", choices=["speed", "memory"])
+    args = parser.parse_args()
+    device, passed = pick_device(args.device), True
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.only != "speed":  # first: a child's peak starts from what its parent holds
+            passed &= memory(Path(scratch), device, args.sizes)
+        if args.only != "memory":
+            count = args.images or (32 if device.type == "cpu" else 65_536)
+            passed &= speed(Path(scratch), device, count, args.rounds, min(args.emulate, count))
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()
