@@ -177,8 +177,9 @@ def main() -> None:
         for more, sizes in ("files", (200, 300)), ("classes", (2_000, 30)):
             for what, call in readers(*sizes).items():
                 seconds = best_seconds(call)
-                print(f"{what:14} with 10 times the {more:8} {seconds:.3f} s, {seconds / usual[what]:.1f} times as long")
-                passed &= seconds / usual[what] < MOST_GROWTH
+                growth = seconds / usual[what]
+                print(f"{what:14} with 10 times the {more:8} {seconds:.3f} s, {growth:.1f} times as long")
+                passed &= growth < MOST_GROWTH
         os.chdir(Path(scratch).parent)
     sys.exit(not passed)
 

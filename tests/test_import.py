@@ -241,13 +241,13 @@ def test_a_folder_of_files(form):
     for split in "train", "test":
         Path("set", split).mkdir(parents=True)
         if form == "npz":
-            np.savez(f"set/cars_{split}_vitb16.npz", features=A[f"{split}_x"], labels=A[f"{split}_y"])
+            np.savez(f"set/cars_{split}_vitb16.npz", features=A[f"{split}_x"], labels=A[f"{split}_y"], classes=NAMES)
         elif form == "pairs":
             torch.save((T[f"{split}_x"], T[f"{split}_y"]), f"set/{split}_features.pt")
         else:
             for kind, name in ("x", "features"), ("y", "labels"):
                 np.save(f"set/{split}{'_' if form == 'npy' else '/'}{name}.npy", A[f"{split}_{kind}"])
-    np.save("set/text.npy", A["text"])
+    np.savez("set/text.npz", A["text"])
     Path("set/names.json").write_text(json.dumps(NAMES))
     Path("set/._text.npy").write_text("junk")
     assert_plain(imported("set"))
@@ -286,6 +286,10 @@ def test_no_file_can_claim_memory_that_it_does_not_hold():
     for content in T["train_y"][:1].expand(10**9), [[0] * 10**4] * 10**5:
         torch.save(T | {"train_y": content}, "a.pt")
         with pytest.raises(RapfError, match="declares 8,000,000,000 bytes"):
+            imported("a.pt")
+    for zipped in True, False:
+        torch.save(T | {"names": bytearray(1)}, "a.pt", _use_new_zipfile_serialization=zipped)
+        with pytest.raises(RapfError, match="asks for bytearray"):
             imported("a.pt")
     header = json.dumps({"train_x": {"dtype": "F32", "shape": [10**9, 512], "data_offsets": [0, 2048 * 10**9]}})
     Path("a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header.encode())

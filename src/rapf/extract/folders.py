@@ -49,10 +49,16 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(shown, key=lambda entry: canonical(entry.name))
 
 
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112 (is_dir raises on a loop)
+
+
 def subfolders(folder: Path) -> dict[str, Path]:
     """Return the visible folders in `folder` by name, sorted."""
     found: dict[str, Path] = {}
-    for path in (Path(entry) for entry in _visible(folder) if os.path.isdir(entry)):  # noqa: PTH112
+    entries = [entry for entry in _visible(folder) if _is_folder(entry)]
+    limits.CLASSES.check(len(entries), folder)
+    for path in map(Path, entries):
         if found.setdefault(canonical(path.name), path) != path:
             raise RapfError(
                 f"{folder} has two folders called {canonical(path.name)}, which spell their accents differently. "
@@ -69,7 +75,7 @@ def _files(folder: Path, barred: Container[Path]) -> Iterator[tuple[str, str]]:
     def walk(current: Path, prefix: str) -> Iterator[tuple[str, str]]:
         for entry in _visible(current):
             name, is_link = prefix + canonical(entry.name), entry.is_symlink()
-            if not (os.path.isdir(entry) if is_link else entry.is_dir()):  # noqa: PTH112
+            if not _is_folder(entry):
                 yield name, entry.path
                 continue
             real = Path(entry).resolve()
@@ -115,9 +121,7 @@ def class_items(folder: Path, ids: Iterable[str]) -> list[Item]:
 
 def class_ids(folder: Path) -> tuple[str, ...]:
     """Return the names of the folders in `folder` that hold an image."""
-    present = subfolders(folder)
-    limits.CLASSES.check(len(present), folder)
-    filled = {name: _has_images(path) for name, path in present.items()}
+    filled = {name: _has_images(path) for name, path in subfolders(folder).items()}
     if empty := [name for name, has_images in filled.items() if not has_images]:
         log.warning("These folders in %s hold no images and are not classes: %s.", folder, some(empty))
     return tuple(name for name, has_images in filled.items() if has_images)
@@ -161,13 +165,11 @@ def _called(present: dict[str, Path], words: tuple[str, ...]) -> list[Path]:
 
 
 def _filled(folder: Path) -> set[str]:
-    present = subfolders(folder)
-    limits.CLASSES.check(len(present), folder)
-    return {name for name, path in present.items() if _has_images(path)}
+    return {name for name, path in subfolders(folder).items() if _has_images(path)}
 
 
 def _loose(folder: Path) -> list[str]:
-    return [entry.name for entry in _visible(folder) if is_image(entry.name) and not os.path.isdir(entry)]  # noqa: PTH112
+    return [entry.name for entry in _visible(folder) if is_image(entry.name) and not _is_folder(entry)]
 
 
 def _check_not_splits(folder: Path, ids: tuple[str, ...]) -> None:

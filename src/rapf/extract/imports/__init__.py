@@ -47,7 +47,8 @@ def import_arrays(
         backbone = Backbone("imported", aligned=_looks_aligned(train, text))
 
     path = Path(source_name(source))
-    dataset = path.name if source.is_dir() else path.parent.name if source.stem.endswith("shots") else path.stem
+    is_one_of_several = any(entry.file != source for entry in arrays.values())  # Tip-Adapter's keys stand for a folder
+    dataset = path.name if source.is_dir() else path.parent.name if is_one_of_several else path.stem
     if out is None:
         hashes = [file_hash(file) for file in sorted({entry.file for entry in arrays.values()})]
         out = folder / cache_name(dataset, fingerprint([hashes, aligned, dict(keys), test_fraction])[:8])

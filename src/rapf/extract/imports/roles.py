@@ -3,7 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from rapf.errors import RapfError, some
 from rapf.extract.imports.stored import ENDINGS, Entry, entries
@@ -59,7 +62,7 @@ def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, Entry]:
     # People save `classes` beside `class_to_idx`, and the mapping says more.
     claims["names"] = [entry for entry in claims["names"] if entry.stored.shape[1:] == (2,)] or claims["names"]
     for role, claim in wanted.items():
-        if len(claims[claim]) > 1:
+        if len(claims[claim]) > 1 and not (role in ("text", "names") and _are_copies(claims[claim])):
             rivals = [entry.name for entry in claims[claim]]
             raise RapfError(f"In {source}, {some(rivals)} could each be {role}. Choose with --key {role}={rivals[0]}.")
     found = {role: claims[claim][0] for role, claim in wanted.items()}
@@ -68,6 +71,11 @@ def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, Entry]:
     if unused := [entry.name for entry in stored if entry not in found.values()]:
         log.info("These arrays are not used: %s.", some(unused))
     return found
+
+
+def _are_copies(rivals: list[Entry]) -> bool:
+    """Each split's file may hold the same text features and names."""
+    return all(entry.shape == rivals[0].shape and np.array_equal(entry.array, rivals[0].array) for entry in rivals)
 
 
 def _list(source: Path, keys: Mapping[str, str]) -> list[Entry]:
@@ -87,7 +95,8 @@ def _list(source: Path, keys: Mapping[str, str]) -> list[Entry]:
             continue
         if file.is_file() and file.suffix.lower() in ENDINGS:
             try:
-                found += entries(file, name)
+                inner = entries(file, name)
+                found += [replace(inner[0], name=name)] if len(inner) == 1 and _role(name) else inner
             except RapfError:
                 if _role(name) or _role(f"{name}/x") != "x" or name in keys.values():
                     raise

@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 import re
 import zipfile
 from collections.abc import Callable, Iterator
@@ -60,7 +61,8 @@ def entries(file: Path, prefix: str = "") -> list[Entry]:
     limits.DATA_FILE.check_file(file)
     found = []
     with _reading(file):
-        for name, stored in _reader(file)(file):
+        is_list = prefix and file.suffix.lower() in (".txt", ".json")  # names, beside the arrays in a folder
+        for name, stored in (_text if is_list else _reader(file))(file):
             found.append(Entry("/".join(filter(None, [prefix, name])) or file.stem, file, stored))
             if len(found) > _MOST_ARRAYS:
                 raise RapfError(f"{file} holds over {_MOST_ARRAYS:,} arrays. Stack the rows of each split into one.")
@@ -86,16 +88,24 @@ def _reader(file: Path) -> Callable[[Path], Named]:
             if not any(name.endswith("/data.pkl") for name in archive.namelist()):
                 return _npz
             limits.check_declared(sum(member.file_size for member in archive.infolist()), file)
+            for name in (name for name in archive.namelist() if name.endswith("/data.pkl")):
+                _check_pickle(archive.read(name))
         return _torch
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         return lambda file: _npy("", file, partial(file.open, "rb"), file.stat().st_size)
     if b"l\xfc\x9cF\xf9 j\xa8P\x19" in start:  # torch.save before version 1.6
+        with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            _check_pickle(content)
         return _torch
     if start[7:9] == b"\0{":
         return _safetensors
-    if file.suffix.lower() in (".txt", ".json"):
-        return _text
     raise RapfError(f"{file} is not a whole .npz, .npy, .pt or safetensors file. {_REMEDY}")
+
+
+def _check_pickle(content: bytes | mmap.mmap) -> None:
+    """torch's weights-only loader lets a file call bytearray, with any size."""
+    if content.find(b"\nbytearray\n") >= 0:
+        raise ValueError("it asks for bytearray, and rapf runs no code from a file")
 
 
 def _npz(file: Path) -> Named:
