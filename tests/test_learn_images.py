@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download
 
 import rapf
 from rapf import Classifier, RapfError
+from rapf.classifier import images
 from rapf.classifier.model import read_model
 
 MODEL = Path("m.h5")
@@ -70,6 +71,27 @@ def test_single_classes_and_unreadable_images(cli, photos, tiny_clip):
         ("1", "ant", False),
     ]
     assert cli("predict", MODEL, "absent.png").code == 1
+
+
+def test_an_interrupted_encoding_resumes_and_gives_the_same_model(photos, tiny_clip, monkeypatch):
+    options = {"model": tiny_clip, "method": "ncm", "batch_size": 4, "decoders": 0, "precision": "float32"}
+    rapf.learn("unbroken.h5", photos, **options)
+    encode, asked = images.encode_images, []
+
+    def interrupted(items, *rest, **named):
+        asked.append(len(items))
+        for number, batch in enumerate(encode(items, *rest, **named)):
+            if number == 2:
+                raise KeyboardInterrupt
+            yield batch
+
+    monkeypatch.setattr(images, "encode_images", interrupted)
+    monkeypatch.setattr(images, "_WORTH_RESUMING", 1)
+    with pytest.raises(KeyboardInterrupt):
+        rapf.learn(MODEL, photos, **options)
+    rapf.learn(MODEL, photos, **options)
+    assert (asked, list(Path().glob(".partial-*"))) == ([16, 8], [])
+    assert np.array_equal(read_model(MODEL).state["means"], read_model(Path("unbroken.h5")).state["means"])
 
 
 def test_the_encoder_is_remembered_and_may_move_but_not_change(photos, tiny_clip, monkeypatch):

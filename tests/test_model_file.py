@@ -118,7 +118,7 @@ def test_a_link_and_permissions_survive(more):
 def test_writers_that_start_together_lose_no_update(make_cache, monkeypatch):
     caches = [make_cache(prefix, blobs(seed=seed), names=names(prefix)) for seed, prefix in enumerate("abc")]
     together, gather = Barrier(3, timeout=60), engine.Engine.gather
-    monkeypatch.setattr(engine.Engine, "gather", lambda *args: (gather(*args), together.wait())[0])
+    monkeypatch.setattr(engine.Engine, "gather", lambda *args, **named: (gather(*args, **named), together.wait())[0])
     Path("link.h5").symlink_to(MODEL)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(rapf.learn, [MODEL, "link.h5", MODEL], caches))

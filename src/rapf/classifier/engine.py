@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -37,12 +38,14 @@ class Engine:
         self._loaded: Encoders | None = None
         self._live: tuple[Model, Learner] | None = None
 
-    def gather(self, model: Model | None, source: Path | Cache, class_file: Path | None) -> Material:
+    def gather(
+        self, model: Model | None, source: Path | Cache, class_file: Path | None, scratch: Path | None
+    ) -> Material:
         """Do the slow part of a lesson, which needs no lock: read a cache, or encode the images that are new."""
         header = model.header if model else None
         self._check_options(header)
         if isinstance(source, Path) and source.is_dir():
-            return self._from_folder(model, source, class_file)
+            return self._from_folder(model, source, class_file, scratch)
         if isinstance(source, Path) and not source.exists():
             raise RapfError(f"There is no folder or cache at {source}. Check the path.")
         if class_file is not None:
@@ -139,7 +142,9 @@ class Engine:
             spaces.check_text(header, encoders.text_space(header.backbone), encoders.encode_names(("thing",)))
         return encoders
 
-    def _from_folder(self, model: Model | None, folder: Path, class_file: Path | None) -> Material:
+    def _from_folder(
+        self, model: Model | None, folder: Path, class_file: Path | None, scratch: Path | None
+    ) -> Material:
         header = model.header if model else None
         encoders = self._encoders(header.encoder if header else DEFAULT_ENCODER)
         images = list_classes(folder, class_file)
@@ -159,8 +164,8 @@ class Engine:
             if uses_text(method_of(None, self._options), backbone.aligned):
                 backbone = encoders.text_space(backbone)
 
-        both = [*new, *tests]
-        rows, faults = encoded_rows([item for item, _ in both], [digest for _, digest in both], encoders.encode)
+        both, encode = [*new, *tests], partial(encoders.encode_resumably, scratch=scratch)
+        rows, faults = encoded_rows([item for item, _ in both], [digest for _, digest in both], encode)
         is_train = np.arange(len(rows.labels)) < faults[: len(new)].count("")
         skipped = [(digest, item.label) for item, digest in zip(images.train, digests, strict=True) if digest in seen]
         if not is_train.any() and not skipped:

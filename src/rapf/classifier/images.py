@@ -1,9 +1,11 @@
 """All that a classifier needs from extraction: listing images, and encoding them and class names."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from rapf.cache.embeddings import Backbone, Floats
 from rapf.classifier.model import EncoderOptions
@@ -11,14 +13,18 @@ from rapf.classifier.options import Options, check_remembered
 from rapf.devices import pick_device
 from rapf.errors import RapfError, some
 from rapf.extract.class_file import read_class_names
-from rapf.extract.encode import Hardware, encode_images, encode_names
+from rapf.extract.encode import Hardware, encode_images, encode_names, faithful
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
 from rapf.extract.encoders.spec import _load_image_encoder
 from rapf.extract.folders import canonical, class_ids, class_items, image_files, split_folders
 from rapf.extract.images import ImageSet, Item
 from rapf.extract.request import local_path
-from rapf.extract.shards import Shard
+from rapf.extract.shards import Shard, Shards, gather, image_states, partial_folder
+from rapf.files import fingerprint
 from rapf.terminal import log, progress
+
+_SAMPLES = 4  # images on which an automatic choice of half precision is tried
+_WORTH_RESUMING = 500  # images
 
 
 def list_classes(folder: Path, class_file: Path | None) -> ImageSet:
@@ -105,6 +111,8 @@ class Encoders:
     def encode(self, items: list[Item]) -> Iterator[Shard]:
         """Yield the features a batch at a time, and warn of each image that cannot be read."""
         encoder, hardware = self._image, self._hardware
+        if self._options.precision == "auto":
+            hardware = faithful(hardware, items[:: -(-len(items) // _SAMPLES)], encoder)
         if len(items) <= hardware.batch_size:  # one batch is not worth a process
             hardware = replace(hardware, workers=0)
         with progress("Encoding", len(items), "images") as advance:
@@ -113,3 +121,20 @@ class Encoders:
                     log.warning("Could not read the image %s, so it is left out.", fault)
                 advance(len(batch.faults))
                 yield batch
+
+    def encode_resumably(self, items: list[Item], scratch: Path | None) -> Iterable[Shard]:
+        """Encode, keeping a long job's finished part in the folder `scratch` until it is all done."""
+        if scratch is None or len(items) < _WORTH_RESUMING:
+            return self.encode(items)
+        space = fingerprint(asdict(self.image_space()))
+        with partial_folder(scratch, fingerprint([space, str(items[0].source)])) as place:
+            shards = Shards(place, space, image_states(items), lambda _: False)
+            if done := len(items) - sum(map(len, shards.gaps())):
+                log.info("Resuming: %s images were encoded before.", f"{done:,}")
+            for gap in shards.gaps():
+                start = gap.start
+                for shard in gather(self.encode(items[gap.start : gap.stop])):
+                    shards.add(start, shard)
+                    start += len(shard.faults)
+            features = np.concatenate(list(shards.features(0, len(items))) or [np.empty((0, 0), np.float32)])
+            return [Shard(features, [shards.faults.get(image, "") for image in range(len(items))])]

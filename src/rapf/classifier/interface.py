@@ -55,7 +55,7 @@ class Classifier:
 
     def learn(self, source: PathLike | Cache, *, class_file: PathLike | None = None) -> Lesson:
         """Learn a folder of class folders, or a cache's training rows. After an error, nothing has changed."""
-        material = self._engine.gather(self._model, *_paths(source, class_file))
+        material = self._engine.gather(self._model, *_paths(source, class_file), scratch=None)
         self._model, lesson = self._engine.learn(self._model, material)
         return lesson
 
@@ -117,7 +117,7 @@ def learn(path: PathLike, source: PathLike | Cache, *, class_file: PathLike | No
 
     before = current()
     check_writable(file)
-    material = classifier._engine.gather(before, *_paths(source, class_file))
+    material = classifier._engine.gather(before, *_paths(source, class_file), scratch=real_path(file).parent)
     with locked(file):
         before = current()
         after, lesson = classifier._engine.learn(before, material)

@@ -67,7 +67,7 @@ def teach(model: Model, material: Material, text: Text, options: Options) -> tup
 
     task = embeddings(train, taught)
     task = replace(task, text=text(taught, task.names))
-    unseen = ~np.isin(material.test.digests, list(known)).any(axis=1)
+    unseen = np.isin(material.test.digests, list(known)).sum(axis=1) == 0
     if not unseen.all():
         log.warning("%s test images or rows have been learned, so the estimate leaves them out.", (~unseen).sum())
     test = embeddings(material.test[unseen], taught)
