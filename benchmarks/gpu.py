@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 AIMS = {"an order": 2, "100 settings": 30}  # seconds
 COMMANDS = {
     "an order": ["run", "--orders=2"],  # the first warms CUDA up
-    "100 settings": ["sweep", "--validation=0", "--alpha=0.5:0.68:0.02", "--set=fusion_bias=0.45:0.9:0.05"],
+    "100 settings": ["sweep", "--validation=0", "--set=margin=0.02:0.2:0.02", "--set=fusion_bias=0.45:0.9:0.05"],
 }
 
 

@@ -206,3 +206,29 @@ def test_bad_input_is_refused_before_any_training(cache, cli, monkeypatch, optio
     assert (done.code, done.out, done.err.count("Error: ")) == (1, "", 1)
     assert message in done.err.splitlines()[-1]
     assert not Path("runs").exists()
+
+
+def test_a_pruned_trial_leaves_no_run_for_a_report(make_cache, sweep):
+    make_cache(arrays=blobs(classes=12, noise=3))
+    printed = sweep("--trials 25 --orders 3 --set lr=0.02:0.1 --set epochs=1 --set replay=50")
+    assert any("in run 1" not in stop["reason"] for stop in printed["pruned"])
+    assert {str(path) for path in Path("runs").glob("*.json")} == {f for row in printed["rows"] for f in row["files"]}
+
+
+def test_a_search_checks_ranges_against_each_other_and_not_against_defaults(cache, sweep):
+    printed = sweep("--method fecam --trials 3 --set a1=1:5 --set a2=0:1")
+    assert len(printed["rows"]) == 3
+
+
+def test_joint_is_a_reference_and_does_not_win(make_cache, sweep):
+    arrays = blobs()
+    make_cache(train_y=(arrays["train_y"] + 1) % 6)
+    rapf.import_features("blobs.npz", out="a.h5", aligned=True)
+    printed = sweep("--cache a.h5 --method joint,zero-shot")
+    assert [row["validation"]["last"]["mean"] for row in printed["rows"]] == [100, 0]
+    assert printed["best"][0]["row"] == 1
+
+
+def test_runs_that_trained_together_divide_their_time_by_their_work(cache, sweep):
+    short, long = (rapf.load_result(row["files"][0]) for row in sweep("--set epochs=1,4 --set replay=50")["rows"])
+    assert (short.runs_together, long.seconds / short.seconds) == (2, pytest.approx(4))

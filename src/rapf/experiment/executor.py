@@ -7,6 +7,7 @@ from rapf.cache.embeddings import Cache
 from rapf.errors import RapfError, reason
 from rapf.experiment.request import Job, Setting
 from rapf.experiment.result import Result
+from rapf.terminal import log
 
 Outcome = Result | RapfError
 Advance = Callable[[int], None]  # counts finished tasks
@@ -34,9 +35,8 @@ def groups(jobs: Sequence[Job], parts: int = 1) -> list[list[Job]]:
     """Gather the jobs that gain from training together, into at least `parts` groups if there are that many jobs."""
     alike = defaultdict(list)
     for number, job in enumerate(jobs):
-        alike[job.course, job.setting.method, job.setting.device, job.setting.trains_together or -number - 1].append(
-            job
-        )
+        alone = None if job.setting.trains_together else number
+        alike[job.course, job.setting.method, job.setting.device, alone].append(job)
     found = []
     for members in alike.values():
         most = _MOST_TOGETHER.get(members[0].setting.device.partition(":")[0], _MOST_TOGETHER_ON_A_CPU)
@@ -64,6 +64,7 @@ def run_group(cache: Cache, jobs: Sequence[Job], advance: Advance) -> list[Outco
     if len(jobs) == 1:
         advance(len(jobs[0].course.scenario.tasks()))
         return [failure]
+    log.info("%d runs failed together, so they are tried in halves. %s", len(jobs), failure)
     half = len(jobs) // 2
     return [*run_group(cache, jobs[:half], advance), *run_group(cache, jobs[half:], advance)]
 

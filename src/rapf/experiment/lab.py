@@ -48,9 +48,8 @@ class Lab:
             self._planners[cache] = Planner(cache, self.record.settle)
         return self._planners[cache]
 
-    def stored(self, cache: Cache, job: Job) -> Result | None:
-        """Return the job's result, if a whole one is stored."""
-        path = result_path(self.folder, cache, job)
+    def stored(self, cache: Cache, job: Job, path: Path) -> Result | None:
+        """Return the job's result, if a whole one is stored at `path`."""
         if not path.exists():
             return None
         try:
@@ -61,8 +60,8 @@ class Lab:
         self.reused += 1
         return replace(result, params=job.setting.params, preset=job.preset, cache=Source.of(cache))
 
-    def store(self, cache: Cache, job: Job, result: Result) -> None:
-        save_result(result, result_path(self.folder, cache, job))
+    def store(self, result: Result, path: Path) -> None:
+        save_result(result, path)
         self.trained += 1
 
     def summaries(self, plans: Sequence[tuple[Cache, list[Job]]]) -> list[Summary | RapfError]:
@@ -75,7 +74,7 @@ class Lab:
             for job, path in zip(jobs, its_paths, strict=True)
         }
         outcomes: dict[Path, Outcome] = {
-            path: result for path, (cache, job) in wanted.items() if (result := self.stored(cache, job))
+            path: result for path, (cache, job) in wanted.items() if (result := self.stored(cache, job, path))
         }
         if missing := [run for path, run in wanted.items() if path not in outcomes]:
             check_writable(self.folder)
@@ -98,9 +97,9 @@ class Lab:
         with progress("Learning", _tasks([job for _, job in runs]), "tasks") as advance:
             for cache in dict.fromkeys(cache for cache, _ in runs):
                 for job, outcome in self.executor.run(cache, [job for its, job in runs if its is cache], advance):
-                    outcomes[result_path(self.folder, cache, job)] = outcome
+                    outcomes[path := result_path(self.folder, cache, job)] = outcome
                     if isinstance(outcome, Result):
-                        self.store(cache, job, outcome)
+                        self.store(outcome, path)
         return outcomes
 
 

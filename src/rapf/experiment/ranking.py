@@ -84,6 +84,6 @@ class Sweep:
         }
 
     def _merit(self, row: Row) -> tuple[float, ...]:
-        """The other validation metric breaks a tie, and after it the grid's order."""
-        scores = row.summary.validation
-        return (scores[self.metric].mean, scores["last"].mean + scores["avg"].mean) if scores else ()
+        """References come last. The other validation metric breaks a tie, and after it the grid's order."""
+        scores, incremental = row.summary.validation, not row.summary.runs[0].is_reference
+        return (incremental, scores[self.metric].mean, scores["last"].mean + scores["avg"].mean) if scores else ()

@@ -8,7 +8,7 @@ from rapf.cache.catalog import headers
 from rapf.cache.embeddings import Cache
 from rapf.cache.hdf5 import read_cache
 from rapf.errors import RapfError
-from rapf.experiment.lab import Lab
+from rapf.experiment.lab import Lab, warn
 from rapf.experiment.paper import CLASSES, Entry, Line, Part, differences, entries
 from rapf.experiment.request import Request
 from rapf.experiment.result import Summary
@@ -57,6 +57,7 @@ def _run_part(lab: Lab, table: str, dataset: str, cache: Cache | None, common: R
         found.append(f"It has {len(cache.train.ids):,} classes, not {CLASSES[dataset]:,}, so it has its own scenario.")
     plans = [(cache, lab.planner(cache).jobs(request)) for request in requests.values()]
     outcomes = dict(zip(requests, lab.summaries(plans), strict=True))
+    warn([outcome for outcome in outcomes.values() if isinstance(outcome, Summary)])
 
     def line(entry: Entry) -> Line:
         outcome = outcomes.get(entry)

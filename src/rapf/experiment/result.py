@@ -80,7 +80,7 @@ class Result:
     caveat: str | None = None  # how the method differs from the published one
     neighbours: list[tuple[int, int, float]] = field(default_factory=list, repr=False)  # (old, new, text distance)
     text_distances: list[int] = field(default_factory=list, repr=False)  # all (old, new) pairs, in DISTANCE_BINS
-    runs_together: int = 1  # how many runs were trained at once. `seconds` is then an equal share of their time
+    runs_together: int = 1  # how many runs were trained at once. They divide their time by the rows each trained on
 
     @property
     def accuracy(self) -> list[float]:
@@ -104,6 +104,11 @@ class Result:
             for task in range(len(earlier))
         ]
         return statistics.fmean(drops or [0])
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether the method is not incremental, and so is shown beside the others but never ranked among them."""
+        return self.method == "joint"
 
     @property
     def pairs(self) -> list[int]:

@@ -37,7 +37,8 @@ def run_together(cache: Cache, jobs: Sequence[Job], watch: Watch) -> list[Result
             if check:
                 check.correct.append(validation[0].correct(on_validation[0]))
             watch(check)
-    seconds = (time.perf_counter() - start) / len(jobs)
+    work = {learner: sum(task.get("trained_rows", 1) for task in learner.history) for learner in learners}
+    seconds = (time.perf_counter() - start) / sum(work.values())
 
     order = course.scenario.order
     versions = {"python": platform.python_version(), **{name: version(name) for name in ("rapf", "torch", "numpy")}}
@@ -54,7 +55,7 @@ def run_together(cache: Cache, jobs: Sequence[Job], watch: Watch) -> list[Result
             cache=Source.of(cache),
             device=device.type,
             versions=versions,
-            seconds=seconds,
+            seconds=seconds * work[learner],
             test_rows=test.rows,
             correct=right,
             tasks=learner.history,

@@ -53,7 +53,7 @@ def run_search(
             study = optuna.create_study(
                 direction="maximize",
                 sampler=optuna.samplers.TPESampler(seed=request.seeds[0] % 2**32),
-                pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, _TASKS_BEFORE_PRUNING),
+                pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING),
             )
             for _ in range(trials):
                 trial = study.ask(distributions)
@@ -82,8 +82,10 @@ class TrialError(RapfError):
 def _distributions(lab: Lab, cache: Cache, request: Request, space: dict[str, Values]) -> dict[str, BaseDistribution]:
     """Check every listed value and both ends of every range, and learn from the method which are whole numbers."""
 
+    lowest = {name: values.low if isinstance(values, Range) else values[0] for name, values in space.items()}
+
     def settled(**params: str) -> dict[str, object]:
-        return lab.planner(cache).jobs(replace(request, params=params))[0].setting.params
+        return lab.planner(cache).jobs(replace(request, params=lowest | params))[0].setting.params
 
     settled()
     found: dict[str, BaseDistribution] = {}
@@ -102,16 +104,29 @@ def _distributions(lab: Lab, cache: Cache, request: Request, space: dict[str, Va
 
 
 def _run_trial(lab: Lab, cache: Cache, request: Request, trial: optuna.Trial) -> Summary:
-    jobs = lab.planner(cache).jobs(request)
+    """Runs wait in a hidden folder until the whole trial has finished, so that no report takes a part for the whole."""
+    try:
+        jobs = lab.planner(cache).jobs(request)
+    except RapfError as error:  # values that are valid apart, and not together
+        raise TrialError(error) from error
     lab.record.save()
     runs = [_run_job(lab, cache, job, trial, number) for number, job in enumerate(jobs)]
-    return Summary(tuple(runs), tuple(result_path(lab.folder, cache, job) for job in jobs))
+    paths = tuple(result_path(lab.folder, cache, job) for job in jobs)
+    for path in paths:
+        with suppress(FileNotFoundError):  # it was in place already
+            _waiting(path).replace(path)
+    return Summary(tuple(runs), paths)
+
+
+def _waiting(path: Path) -> Path:
+    return path.parent / ".trials" / path.name
 
 
 def _run_job(lab: Lab, cache: Cache, job: Job, trial: optuna.Trial, number: int) -> Result:
     """Show the pruner the job's validation accuracy, task by task: from what is stored, and then by training."""
     tasks = len(job.course.scenario.tasks())
-    curve_path = lab.folder / ".pruned" / result_path(lab.folder, cache, job).name
+    path = result_path(lab.folder, cache, job)
+    curve_path = _waiting(path).with_suffix(".pruned")
     shown = 0
 
     def show(curve: list[float]) -> None:
@@ -120,7 +135,7 @@ def _run_job(lab: Lab, cache: Cache, job: Job, trial: optuna.Trial, number: int)
             shown, step = task + 1, number * tasks + task
             # Optuna judges a trial by its best value so far, and accuracy falls. The offset makes the latest the best.
             trial.report(1000 * step + curve[task], step)
-            if trial.should_prune():
+            if task >= _TASKS_BEFORE_PRUNING and trial.should_prune():
                 raise optuna.TrialPruned(f"Pruned after task {task + 1} of {tasks} in run {number + 1}.")
 
     curve: list[float] = []
@@ -129,7 +144,7 @@ def _run_job(lab: Lab, cache: Cache, job: Job, trial: optuna.Trial, number: int)
         curve[:] = validation.accuracy if validation else []
         show(curve)
 
-    if result := lab.stored(cache, job):
+    if result := lab.stored(cache, job, path) or lab.stored(cache, job, _waiting(path)):
         watch(result.validation)
         return result
     show(_read_curve(curve_path))
@@ -145,7 +160,7 @@ def _run_job(lab: Lab, cache: Cache, job: Job, trial: optuna.Trial, number: int)
         raise
     except Exception as error:
         raise TrialError(as_failure(error)) from error
-    lab.store(cache, job, result)
+    lab.store(result, _waiting(path))
     return result
 
 

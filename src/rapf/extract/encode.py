@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -144,9 +144,17 @@ def _decoded(batches: ImageBatches, hardware: Hardware) -> Iterable[Decoded]:
     decoded: Iterable[Decoded]
     if hardware.threads and hardware.workers:
         decoded = _ahead(batches.__getitem__, range(len(batches)), hardware.workers)
-    else:
-        decoded = DataLoader(batches, batch_size=None, num_workers=min(hardware.workers, len(batches)), pin_memory=cuda)
+    elif cuda:
+        decoded = DataLoader(batches, batch_size=None, num_workers=min(hardware.workers, len(batches)), pin_memory=True)
+    else:  # tensors would travel through shared memory, of which a container has little. Arrays go through a pipe
+        piped = DataLoader(batches, batch_size=None, num_workers=min(hardware.workers, len(batches)), collate_fn=_array)
+        decoded = ((None if images is None else torch.from_numpy(images), faults) for images, faults in piped)
     return _ahead(partial(_upload, torch.cuda.Stream(hardware.device)), decoded, 1) if cuda else decoded
+
+
+def _array(batch: Any) -> tuple[Floats | None, list[str]]:
+    images, faults = batch
+    return None if images is None else images.numpy(), faults
 
 
 def _upload(stream: torch.cuda.Stream, batch: Decoded) -> Decoded:

@@ -26,7 +26,7 @@ class Stack:
         """Take an epoch's steps, and return each run's mean loss."""
         step = partial(self._step, lr)
         if self._graphed and (self._graph is None or self._graph.step.args != step.args):
-            self._graph = CapturedStep(step)
+            self._graph = CapturedStep(step, self.weights.device)
         losses = []
         for batch in zip(*epoch, strict=True):
             losses += (self._graph or step)(*batch, *(next(self._drawn) if self._drawn else ()))
@@ -58,13 +58,17 @@ class Stack:
 class CapturedStep:
     """A step as a CUDA graph, which launches all its kernels at once."""
 
-    def __init__(self, step: "partial[list[Tensor]]") -> None:
+    def __init__(self, step: "partial[list[Tensor]]", device: torch.device) -> None:
         self.step, self._calls = step, 0
-        self._graph, self._side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self._graph, self._side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
         self._inputs: list[Tensor] = []
         self._losses: list[Tensor] = []
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        with torch.cuda.device(self._side.device):  # streams and graphs act on the current device
+            return self._run(inputs)
+
+    def _run(self, inputs: tuple[Tensor, ...]) -> list[Tensor]:
         self._calls += 1
         if self._calls <= _STEPS_BEFORE_CAPTURE:
             self._side.wait_stream(torch.cuda.current_stream())

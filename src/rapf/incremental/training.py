@@ -44,11 +44,11 @@ class HingeTerm:
     draws: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lesson:
-    """What decides the rest of an adapter's training. Runs with equal lessons would train to equal weights."""
+    """What decides the rest of an adapter's training. Runs that would train to equal weights share one lesson."""
 
-    start: Tensor  # hashed by identity
+    start: Tensor
     lr: float
     hinge: HingeTerm | None
 
@@ -70,6 +70,13 @@ def train(
         for (members, stack), its_losses in zip(stacks, losses, strict=True)
         for lesson, weight, loss in zip(members, stack.weights, its_losses.tolist(), strict=True)
     }
+
+
+def trained_rows(real: int, feed: Feed, lesson: Lesson) -> int:
+    """Count the rows that pass through the adapter in a task of `real` rows."""
+    term = lesson.hinge
+    drawn = term.rows or term.draws * len(term.pairs) if term else 0
+    return feed.epochs * (real + feed.draws + feed.steps * drawn)
 
 
 def _stacks(lessons: list[Lesson], text: Tensor, feed: Feed, random: Streams) -> Iterator[tuple[list[Lesson], Stack]]:

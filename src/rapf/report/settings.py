@@ -53,8 +53,7 @@ class Setting:
 
     @property
     def is_reference(self) -> bool:
-        """Whether the method is not incremental, and so is shown beside the others but never ranked among them."""
-        return self.method == "joint"
+        return self.first.is_reference
 
     @cached_property
     def params(self) -> dict[str, Any]:

@@ -44,6 +44,8 @@ def _contest(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
     else:
         facts.append(("Validation", f"{sum(check.rows):,} training rows an order, held out and not trained on"))
         notes.append(f"Ranked by validation {sweep.metric.title()}. Test accuracy plays no part in the choice.")
+        if rows[-1].summary.runs[0].is_reference and not best.runs[0].is_reference:
+            notes.append("joint is not incremental, so it is listed last.")
         notes += ["To run the best setting on all training rows:", rows[0].command()]
     return [facts_table(facts), table, *map(plain, notes)]
 

@@ -77,7 +77,7 @@ class Ranpac(Learner):
 
         def losses(exponent: int) -> Tensor:
             fit = fit_at(10.0**exponent)
-            return fit.errors.square().sum(dim=1) if fit else torch.tensor([torch.inf])
+            return fit.errors.square().sum(dim=1) if fit else x.new_tensor([torch.inf])
 
         exponent = walk(_EXPONENTS, int(self.exponent), losses) if self.ridge == "auto" else int(self.exponent)
         ridge = 10.0**exponent if self.ridge == "auto" else self.ridge

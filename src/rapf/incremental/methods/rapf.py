@@ -20,7 +20,7 @@ from rapf.incremental.learner import Learner
 from rapf.incremental.neighbours import auto_threshold, neighbour_pairs, random_pairs, threshold_warning
 from rapf.incremental.objective import SCALE
 from rapf.incremental.samplers import Sampler
-from rapf.incremental.training import Feed, HingeTerm, Lesson, train
+from rapf.incremental.training import Feed, HingeTerm, Lesson, train, trained_rows
 
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -83,7 +83,8 @@ class Rapf(Learner):
 
         found = {run: run._find_pairs(text) for run in learners}
         feeds = {run: run._feed(len(x)) for run in learners}
-        lessons = {run: Lesson(run.weight, run.lr, run._hinge_term(found[run][0])) for run in learners}
+        lesson = cache(Lesson)  # tensors are hashed by identity
+        lessons = {run: lesson(run.weight, run.lr, run._hinge_term(found[run][0])) for run in learners}
         trained = {
             feed: train(x, labels, text, feed, [lessons[run] for run in feeds if feeds[run] == feed], first._random)
             for feed in dict.fromkeys(feeds.values())
@@ -106,7 +107,7 @@ class Rapf(Learner):
             figures.append({
                 "old_classes": old_classes, "replayed_classes": min(feed.turns, old_classes),
                 "alpha": alpha, "pairs": len(pairs), "possible_pairs": old_classes * len(new_text),
-                "batch_size": feed.batch_size, "loss": loss,
+                "batch_size": feed.batch_size, "trained_rows": trained_rows(len(x), feed, lessons[run]), "loss": loss,
             })  # fmt: skip
         return figures
 
