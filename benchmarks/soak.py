@@ -36,8 +36,10 @@ REFUSED = 3
 FORK = multiprocessing.get_context("fork")
 
 
-def in_fork(work: Callable[[], object], stop: tuple[float, int] | None = None, most_bytes: int | None = None):
-    """Return the exit status of `work`, and what it printed. `stop` is when to send which signal."""
+def in_fork(
+    work: Callable[[], object], stop: tuple[Callable[[], bool], int] | None = None, most_bytes: int | None = None
+):
+    """Return the exit status of `work`, and what it printed. `stop` is a condition, and the signal to send then."""
     receiver, sender = FORK.Pipe(duplex=False)  # a pipe, since a limit on files would cut a log short
 
     def child() -> None:
@@ -52,12 +54,23 @@ def in_fork(work: Callable[[], object], stop: tuple[float, int] | None = None, m
     process = FORK.Process(target=child)
     process.start()
     sender.close()
-    process.join(stop[0] if stop else HANG_SECONDS)
+    due, sent = stop or (after(HANG_SECONDS), signal.SIGKILL)
+    while process.is_alive() and not due():
+        process.join(0.0005 if stop else 1)
     if process.is_alive():
-        os.killpg(process.pid, stop[1] if stop else signal.SIGKILL)
+        os.killpg(process.pid, sent)
         process.join(HANG_SECONDS)
     with open(receiver.fileno(), errors="replace", closefd=False) as printed:
         return process.exitcode, printed.read()
+
+
+def after(seconds: float) -> Callable[[], bool]:
+    end = time.monotonic() + seconds
+    return lambda: time.monotonic() > end
+
+
+def writing() -> bool:
+    return any(name.endswith(".tmp") for folder, _, names in os.walk(".") for name in names)
 
 
 def command(words: str) -> Callable[[], None]:
@@ -172,9 +185,10 @@ def soak(name: str, case: Case, template: Path, args: argparse.Namespace, chance
         left: Counter[str] = Counter()
         while left.total() < wanted:
             start_from(template)
-            status, printed = in_fork(command(case.words), stop=(chance.uniform(0.05, 1) * seconds, sent))
-            require("Traceback" not in printed, printed)
+            due = writing if left.total() % 2 else after(chance.uniform(0.1, 1) * seconds)
+            status, printed = in_fork(command(case.words), stop=(due, sent))
             if status:  # else it had finished
+                require("Traceback" not in printed, printed)
                 left[check_and_resume()] += 1
         print(f"{name}: {wanted} times {sent.name} left {dict(left)}; all resumed to the unbroken result", flush=True)
 

@@ -9,10 +9,13 @@ import gzip
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+from rapf.cache.hdf5 import Rows, read_cache, write_cache
 
 SAMPLE = Path(__file__).parents[1] / "src/rapf/cache/sample/fashion-mnist.h5"
 NAMES = "T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"
@@ -34,6 +37,14 @@ def write_class_folders(source: Path, folder: Path) -> None:
                 Image.fromarray(images[row]).save(folder / split / name / f"{row:05}.png")
 
 
+def forget_source(path: Path) -> None:
+    """The folder that the images lay in means nothing on another machine."""
+    cache = read_cache(path)
+    splits = {name: Rows(rows.labels, [rows.features]) for name, rows in (("train", cache.train), ("test", cache.test))}
+    classes = cache.train.ids, cache.train.names, cache.train.text, cache.train.backbone
+    write_cache(path, splits, *classes, replace(cache.provenance, source=None))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
@@ -52,6 +63,7 @@ def main() -> None:
         }
         words = [str(word) for option in options.items() for word in option]
         subprocess.run([sys.executable, "-m", "rapf", "extract", *words], check=True)
+    forget_source(args.out)
 
 
 if __name__ == "__main__":

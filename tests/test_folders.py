@@ -176,7 +176,6 @@ def test_any_names_come_back_from_a_table_in_any_order(tmp_path_factory, names, 
     assert read_class_names(path, ids) == tuple(" ".join(name.split()) for name in names)
 
 
-@pytest.mark.xfail(reason="read_text can take short UTF-8 with no byte-order mark for Windows-1252")
 def test_short_utf8_is_read_as_utf8(tmp_path):
     (tmp_path / "classes").write_bytes("n00\taa\r\nn01\t猫aaa\r\n".encode())
     assert read_class_names(tmp_path / "classes", ("n00", "n01")) == ("aa", "猫aaa")

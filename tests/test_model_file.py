@@ -98,7 +98,7 @@ def test_arrays_that_do_not_fit_the_method_are_refused(more):
     "encoder", ["hf-hub:someone/unknown", "someone/unknown", "timm/hf-hub:someone/unknown", "photos"]
 )
 def test_an_encoder_is_not_fetched_or_opened_on_a_files_word(more, photos, monkeypatch, encoder):
-    monkeypatch.setattr("rapf.classifier.images._load_image_encoder", lambda *_: pytest.fail("it was loaded"))
+    monkeypatch.setattr("rapf.classifier.images.load_image_encoder", lambda *_: pytest.fail("it was loaded"))
     model = read_model(MODEL)
     write_model(
         MODEL, replace(model, header=replace(model.header, encoder=EncoderOptions(encoder, None, None, ("{}",))))

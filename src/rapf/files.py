@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import charset_normalizer
+from ftfy import guess_bytes
 
 from rapf.errors import RapfError, reason
 
@@ -25,10 +25,7 @@ def read_text(path: Path, what: str) -> str:
     """Return the text of a file saved as UTF-8, UTF-16 or Windows-1252. `what` names it in errors."""
     if not path.is_file():
         raise RapfError(f"There is no {what} at {path}. Check the path.")
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if text is None:
-        raise RapfError(f"The {what} {path} is not text. Save it as plain text in UTF-8.")
-    return str(text)
+    return guess_bytes(path.read_bytes())[0].removeprefix("\N{BYTE ORDER MARK}")
 
 
 def fingerprint(value: object) -> str:
@@ -41,10 +38,10 @@ def file_hash(path: Path, algorithm: str = "sha256") -> str:
         return hashlib.file_digest(file, algorithm).hexdigest()
 
 
-def stamp(path: Path) -> tuple[int, int]:
-    """Return a file's size and modification time: enough to notice a change without reading it."""
+def file_state(path: Path) -> tuple[int, int, int]:
+    """Return enough to notice a change without reading the file. No program can set back its time of change."""
     status = path.stat()
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def remove_leftovers(folder: Path) -> None:

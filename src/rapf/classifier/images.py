@@ -15,7 +15,7 @@ from rapf.errors import RapfError, some
 from rapf.extract.class_file import read_class_names
 from rapf.extract.encode import Hardware, encode_images, encode_names, faithful
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
-from rapf.extract.encoders.spec import _load_image_encoder
+from rapf.extract.encoders.spec import load_image_encoder
 from rapf.extract.folders import canonical, class_ids, class_items, image_files, split_folders
 from rapf.extract.images import ImageSet, Item
 from rapf.extract.request import local_path
@@ -74,7 +74,7 @@ class Encoders:
             check_remembered(model, "--model")
         if weights is not None and not (Path(weights).is_file() or Path(weights).is_dir()):
             raise RapfError(f"There are no weights at {weights}. Say where they are with --weights.")
-        return _load_image_encoder(model, Path(weights) if weights else None, self._device)
+        return load_image_encoder(model, Path(weights) if weights else None, self._device)
 
     @cached_property
     def _text(self) -> TextEncoder | None:

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from rapf.cache import limits
-from rapf.extract.changes import file_state
-from rapf.files import fingerprint
+from rapf.files import file_state, fingerprint
 
 _PLAIN_MODES = "1", "L", "LA", "P", "RGB", "RGBA", "CMYK"
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rapf.errors import RapfError
-from rapf.extract.changes import file_state
-from rapf.files import fingerprint, user_path
+from rapf.files import file_state, fingerprint, user_path
 
 DEFAULT_MODEL = "ViT-B-16:openai"
 DEFAULT_TEMPLATE = "a good photo of a {}."

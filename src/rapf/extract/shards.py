@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 
 from rapf.cache.embeddings import Floats
 from rapf.errors import RapfError
-from rapf.extract.changes import file_state
 from rapf.extract.images import Item
-from rapf.files import publish
+from rapf.files import file_state, publish
 from rapf.terminal import log
 
 _SECONDS_A_SHARD = 5  # the most work that a crash loses
@@ -156,7 +155,7 @@ def partial_folder(parent: Path, key: str) -> Iterator[Path]:
         lock.acquire()
     except Timeout as error:
         raise RapfError(
-            "Another `rapf extract` is encoding this dataset with this model now. Wait for it to finish, or stop it."
+            "Another command is encoding these images with this model now. Wait for it to finish, or stop it."
         ) from error
     finished = False
     try:

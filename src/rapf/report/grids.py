@@ -110,7 +110,7 @@ def _provenance(group: Group) -> list[str]:
         name, result = runs[0]
         notes.append(f"Warning in {counted(len(runs), 'run')}, such as: {result.warnings[name]}")
     if any(result.runs_together > 1 for result in results):
-        notes.append("Runs that were trained together have equal shares of their time.")
+        notes.append("Runs that were trained together divide their time by the rows that each trained on.")
     if group.repeats:
         notes.append(f"Left out: {counted(group.repeats, 'older result')} of the same setting, order and seed.")
     return notes

@@ -17,7 +17,7 @@ def load_encoders(
     """Return the image encoder, and `text_model` or else the image encoder's own text tower."""
     if weights is not None and not weights.exists():
         raise RapfError(f"There is no file or folder at {weights}. Check the path given to --weights.")
-    image = _load_image_encoder(model, weights, device)
+    image = load_image_encoder(model, weights, device)
     if text_model is not None:
         from rapf.extract.encoders.hugging_face import load_text_model
 
@@ -30,7 +30,7 @@ def load_encoders(
     return image, image.text
 
 
-def _load_image_encoder(model: str, weights: Path | None, device: torch.device) -> ImageEncoder:
+def load_image_encoder(model: str, weights: Path | None, device: torch.device) -> ImageEncoder:
     path = local_path(model)
     if path is None and re.match(r"local-dir:|[.~/]|\w:\\", model):
         raise RapfError(

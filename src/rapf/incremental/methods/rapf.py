@@ -7,7 +7,7 @@ from functools import cache
 from typing import Annotated, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -37,16 +37,16 @@ class Rapf(Learner):
     pairs: Literal["text", "random", "none"] = "text"
     fusion: Literal["svd", "plain", "none"] = "svd"
     fusion_bias: Annotated[float, Field(ge=0, le=1)] = 0.6
-    replay: NonNegativeInt = 2000
+    replay: Annotated[int, Field(ge=0, le=1_000_000)] = 2000
     replay_classes: PositiveInt | Literal["all"] = "all"
     sampler: Literal["gaussian", "pass", "napa"] = "gaussian"
     shrinkage: Literal["on", "off", "auto"] = "auto"
     hinge: Literal["cosine", "euclidean"] = "cosine"
-    hinge_draws: PositiveInt = 20
-    hinge_rows: NonNegativeInt = 32
+    hinge_draws: Annotated[int, Field(gt=0, le=1000)] = 20
+    hinge_rows: Annotated[int, Field(ge=0, le=10_000)] = 32
     margin: NonNegative = 0.1
     batch_size: PositiveInt | Literal["auto"] = "auto"
-    epochs: PositiveInt = 15
+    epochs: Annotated[int, Field(gt=0, le=10_000)] = 15
     lr: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1e-3
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
