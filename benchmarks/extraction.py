@@ -18,7 +18,7 @@ import open_clip
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from speed import measure
+from settings import measure
 from torch.nn.functional import cosine_similarity
 
 from rapf.devices import pick_device

@@ -1,6 +1,7 @@
 import logging
 import sys
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 import rapf
 from rapf.cli import main
+from rapf.extract import download
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
@@ -19,6 +21,19 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "RAPF_CACHE_DIR", "RAPF_RUNS_DIR":
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_dataset_from_outside(monkeypatch):
+    """A miniature dataset that rapf does not recognise must fail its test, and not start the real download."""
+    real = download.urlopen
+
+    def local(request, **options):
+        if urlsplit(request.full_url).hostname != "127.0.0.1":
+            pytest.fail(f"the test would download {request.full_url}")
+        return real(request, **options)
+
+    monkeypatch.setattr(download, "urlopen", local)
 
 
 @pytest.fixture

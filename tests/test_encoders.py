@@ -112,9 +112,9 @@ def test_an_offline_hub_serves_what_it_has_and_says_what_it_lacks(small_vit_b_16
 
 def test_changed_preprocessing_is_never_answered_with_old_features(tiny_clip, photos):
     config = Path(shutil.copytree(tiny_clip, "model"), "open_clip_config.json")
-    before = rapf.load_cache(rapf.extract_features(photos, model="model", decoders=0, device="cpu"))
+    before = rapf.load_cache(rapf.extract_features(photos, model="model", decoders=0, precision="float32"))
     config.write_text(json.dumps(json.loads(config.read_text()) | {"preprocess_cfg": {"mean": [0, 0, 0]}}))
-    after = rapf.load_cache(rapf.extract_features(photos, model="model", decoders=0, device="cpu"))
+    after = rapf.load_cache(rapf.extract_features(photos, model="model", decoders=0, precision="float32"))
     model, transform = open_clip.create_model_from_pretrained("local-dir:model")
     expected = model.eval().encode_image(torch.stack([transform(image) for image in images_in(photos / "test")]))
     assert np.allclose(after.test.features, expected.detach(), atol=1e-5)
@@ -189,7 +189,9 @@ def images_in(folder):
 @torch.no_grad()
 def test_a_hugging_face_model_gives_its_class_token_and_is_not_aligned(photos, tiny_vit, tiny_bert):
     model, processor = tiny_vit
-    cache = rapf.load_cache(rapf.extract_features(photos, model="vit", text_model="bert", device="cpu"))
+    cache = rapf.load_cache(
+        rapf.extract_features(photos, model="vit", text_model="bert", device="cpu", precision="float32")
+    )
     expected = model.vit(**processor(images_in(photos / "train"), return_tensors="pt")).last_hidden_state[:, 0]
     assert np.allclose(cache.train.features, expected, atol=1e-5)
     assert np.allclose(cache.train.text, tiny_bert, atol=1e-5)
@@ -210,7 +212,7 @@ def test_a_hugging_face_clip_uses_its_own_text_tower(photos):
     model, processor, tokenizer = save_hugging_face_clip()
     tokens = tokenizer(PROMPTS, padding=True, return_tensors="pt")
     expected = model(tokens.input_ids, **processor(images_in(photos / "test"), return_tensors="pt"))
-    cache = rapf.load_cache(rapf.extract_features(photos, model="clip", device="cpu"))
+    cache = rapf.load_cache(rapf.extract_features(photos, model="clip", device="cpu", precision="float32"))
     assert np.allclose(normalize(torch.tensor(cache.test.features)), expected.image_embeds, atol=1e-5)
     assert np.allclose(cache.test.text, expected.text_embeds, atol=1e-5)
     assert cache.test.backbone.aligned

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rapf.cache.container import _plain_dataset, opened
+from rapf.cache.container import opened, plain_dataset
 from rapf.cache.hdf5 import CACHE, Rows, read_header
 
 _BYTES_A_BLOCK = 2**23
@@ -28,7 +28,7 @@ def read_rows(path: Path, split: str) -> Rows:
 
 def _blocks(path: Path, name: str) -> Iterator[NDArray[Any]]:
     with opened(path, CACHE) as file:
-        record, dataset, digest = read_header(path).arrays[name], _plain_dataset(file, name, "if"), hashlib.sha256()
+        record, dataset, digest = read_header(path).arrays[name], plain_dataset(file, name, "if"), hashlib.sha256()
         if (dataset.shape, dataset.dtype.name) != (record.shape, record.dtype):
             raise ValueError(f"{name} has changed its shape or type")
         rows = max(1, _BYTES_A_BLOCK * len(dataset) // max(dataset.nbytes, 1))

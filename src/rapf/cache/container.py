@@ -123,7 +123,7 @@ def opened(path: Path, kind: Format) -> Iterator[h5py.File]:
 
 
 def verified_header(file: h5py.File) -> bytes:
-    header = bytes(_plain_dataset(file, "header", "S")[()])
+    header = bytes(plain_dataset(file, "header", "S")[()])
     if hashlib.sha256(header).hexdigest().encode() != _attribute(file, "header_sha256"):
         raise ValueError("its header does not match its checksum")
     return header
@@ -131,7 +131,7 @@ def verified_header(file: h5py.File) -> bytes:
 
 def verified_arrays(file: h5py.File, records: Mapping[str, ArrayRecord]) -> dict[str, NDArray[Any]]:
     """Read the listed arrays. Together they take no more memory than the file takes disk."""
-    datasets = {name: _plain_dataset(file, name, "biuf") for name in records}
+    datasets = {name: plain_dataset(file, name, "biuf") for name in records}
     if sum(dataset.nbytes for dataset in datasets.values()) > file.id.get_filesize():
         raise ValueError("its arrays claim more bytes than it has")
     arrays = {}
@@ -152,7 +152,7 @@ def _attribute(file: h5py.File, name: str) -> Any:
     return file.attrs[name] if stored.shape == () and stored.dtype.kind in "iS" else None
 
 
-def _plain_dataset(file: h5py.File, name: str, kinds: str) -> h5py.Dataset:
+def plain_dataset(file: h5py.File, name: str, kinds: str) -> h5py.Dataset:
     """Return a dataset that lies within this file. HDF5 can point at other files, or declare any size."""
     node = file
     for part in name.split("/"):
