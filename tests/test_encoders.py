@@ -241,7 +241,7 @@ def test_a_timm_model_gives_its_features_before_the_classifier(photos, tiny_bert
     timm.models._hub.save_for_hf(model, "resnet", safe_serialization=True)
     named = {"model": "timm/test_resnet.r160_in1k", "weights": "resnet/model.safetensors"}
     path = rapf.extract_features(
-        photos, text_model="bert", device="cpu", **named if form == "file" else {"model": "resnet"}
+        photos, text_model="bert", device="cpu", precision="float32", **named if form == "file" else {"model": "resnet"}
     )
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     x = torch.stack([transform(image) for image in images_in(photos / "test")])

@@ -10,7 +10,19 @@ from rapf import api
 from rapf.cache.catalog import cache_folder, find_cache, list_caches
 from rapf.cache.container import has_format
 from rapf.classifier.model import MODEL, read_model
-from rapf.cli.common import CacheDir, Device, Scheduler, Workers, show
+from rapf.cli.common import (
+    BatchSize,
+    CacheDir,
+    ClassFile,
+    Decoders,
+    Device,
+    Precision,
+    Scheduler,
+    TextModel,
+    Weights,
+    Workers,
+    show,
+)
 from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from rapf.files import user_path
 from rapf.report.caches import cache_table, catalog_table
@@ -36,10 +48,8 @@ def extract(
     model: Annotated[
         str, Option(metavar="M", help="An open_clip ARCHITECTURE[:TAG], timm/NAME, a Hugging Face model, or a folder.")
     ] = DEFAULT_MODEL,
-    weights: Annotated[Path | None, Option(metavar="PATH", help="The model's weights, in place of a download.")] = None,
-    text_model: Annotated[
-        str | None, Option(metavar="M", help="Encodes class names when --model has no text tower.")
-    ] = None,
+    weights: Weights = None,
+    text_model: TextModel = None,
     template: Annotated[
         list[str] | None,
         Option(metavar="T", help=f"A prompt; repeat to average several.  [default: {DEFAULT_TEMPLATE}]"),
@@ -47,7 +57,7 @@ def extract(
     out: Out = None,
     cache_dir: CacheDir = None,
     split_file: Annotated[Path | None, Option(metavar="FILE", help="Lists the training and the test images.")] = None,
-    class_file: Annotated[Path | None, Option(metavar="FILE", help="Gives each class its name for the prompt.")] = None,
+    class_file: ClassFile = None,
     test_fraction: Annotated[
         float, Option(metavar="F", help="The share of each class to test on, if there is no split.")
     ] = 0.2,
@@ -56,13 +66,9 @@ def extract(
         bool, Option("--skip-unreadable", help="Go on without a named dataset's unreadable images.")
     ] = False,
     device: Device = "auto",
-    precision: Annotated[str, Option(metavar="P", help="auto, float32, bfloat16 or float16.")] = "auto",
-    batch_size: Annotated[
-        int | None, Option(metavar="N", help="Images encoded at once.  [default: 16 on a CPU, else 128]")
-    ] = None,
-    decoders: Annotated[
-        int | None, Option(metavar="N", help="Processes that decode images.  [default: by the cores]")
-    ] = None,
+    precision: Precision = "auto",
+    batch_size: BatchSize = None,
+    decoders: Decoders = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from rapf.classifier import interface
 from rapf.classifier.model import read_header
 from rapf.classifier.options import DEFAULT_METHOD
-from rapf.cli.common import Device, parse_settings, show
+from rapf.cli.common import BatchSize, ClassFile, Decoders, Device, Precision, TextModel, Weights, parse_settings, show
 from rapf.cli.experiments import METHOD_NAMES, Settings
 from rapf.errors import RapfError
 from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE
@@ -24,10 +24,6 @@ Encoder = Annotated[
         help=f"The encoder, as for extract, or where it has moved to.  [default: remembered, or {DEFAULT_MODEL}]",
     ),
 ]
-Weights = Annotated[Path | None, Option(metavar="PATH", help="The encoder's weights, or where they have moved to.")]
-Precision = Annotated[str, Option(metavar="P", help="The encoder's: auto, float32, bfloat16 or float16.")]
-BatchSize = Annotated[int | None, Option(metavar="N", help="Images encoded at once, as for extract.")]
-Decoders = Annotated[int | None, Option(metavar="N", help="Processes that decode images, as for extract.")]
 
 
 def learn(
@@ -40,14 +36,12 @@ def learn(
     seed: Annotated[int | None, Option(metavar="S", help="Seeds learning.  [default: remembered, or 0]")] = None,
     model: Encoder = None,
     weights: Weights = None,
-    text_model: Annotated[
-        str | None, Option(metavar="M", help="Encodes class names, if the method needs them and --model cannot.")
-    ] = None,
+    text_model: TextModel = None,
     template: Annotated[
         list[str] | None,
         Option(metavar="T", help=f"A prompt; repeat for several.  [default: remembered, or {DEFAULT_TEMPLATE}]"),
     ] = None,
-    class_file: Annotated[Path | None, Option(metavar="FILE", help="Gives each class folder its name.")] = None,
+    class_file: ClassFile = None,
     device: Device = "auto",
     precision: Precision = "auto",
     batch_size: BatchSize = None,

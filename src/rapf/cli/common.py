@@ -18,6 +18,12 @@ RunsDir = Annotated[
 ]
 Workers = Annotated[int | None, Option(metavar="N", help="Share the work among N processes on this machine.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster, such as tcp://HOST:8786.")]
+Weights = Annotated[Path | None, Option(metavar="PATH", help="The model's weights, in place of a download.")]
+TextModel = Annotated[str | None, Option(metavar="M", help="Encodes class names when --model has no text tower.")]
+ClassFile = Annotated[Path | None, Option(metavar="FILE", help="Gives each class its name for the prompt.")]
+Precision = Annotated[str, Option(metavar="P", help="auto, float32, bfloat16 or float16.")]
+BatchSize = Annotated[int | None, Option(metavar="N", help="Images encoded at once.  [default: 16 on a CPU, else 128]")]
+Decoders = Annotated[int | None, Option(metavar="N", help="Processes that decode images.  [default: by the cores]")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
 
 
