@@ -103,6 +103,33 @@ def test_imported_classes_are_never_merged_by_their_numbers():
     assert tuple(p.label for p in classifier.predict(means)) == classifier.labels
 
 
+def test_imported_names_in_digits_are_names():
+    classifier, early = Classifier(method="ncm"), np.arange(120) < 60
+    for rows in early, ~early:
+        classifier.learn(part([0, 1], rows, names=("2019", "2020")))
+    assert classifier.labels == ("2019", "2020")
+    classifier.learn(part([2], ids=("2019",), names=("2019",)))  # a label with no name
+    assert classifier.labels == ("2019", "2020", "2019 (2)")
+
+
+@pytest.mark.parametrize(("method", "warned"), [("rapf", True), ("auto", False)])
+def test_a_lesson_that_did_not_take_gets_a_warning(caplog, method, warned):
+    text = np.random.default_rng(0).normal(size=(6, 8)).astype("f4")
+    few = part(range(6), np.arange(120) < 30, text=text, backbone=Backbone("test"))
+    Classifier(method=method, params={"epochs": 1} if warned else {}).learn(few)
+    assert ("just learned rightly. Make a new model with --method auto" in caplog.text) == warned
+    assert ("just learned" in caplog.text) == warned
+
+
+def test_tensors_are_labelled_as_arrays():
+    classifier, rows = Classifier(method="ncm"), torch.tensor(TEST.features).bfloat16()
+    classifier.learn(part([0, 1, 2]))
+    expected = classifier.predict(rows.float().numpy())
+    assert classifier.predict(rows) == classifier.predict(rows.float().requires_grad_()) == expected
+    with pytest.raises(RapfError, match="Cannot label these inputs"):
+        classifier.predict(None)
+
+
 @pytest.mark.parametrize(
     ("ids", "names", "labels"),
     [

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from helpers import splits
 from learners import trained
 
@@ -38,3 +39,14 @@ def test_a_class_that_is_only_announced_gets_no_probability():
     assert estimator.predict_proba(TEST.features).any(axis=0).tolist() == [False] * 3 + [True] * 3
     with pytest.raises(rapf.RapfError, match="no text feature for 0, 1"):
         rapf.Estimator("rapf").fit(TRAIN.features, TRAIN.labels)
+
+
+def test_tensors_count_as_arrays_and_text_needs_its_labels():
+    x, text = (torch.tensor(array).bfloat16().requires_grad_() for array in (TRAIN.features, TRAIN.text))
+    found, expected = (
+        rapf.Estimator("gda", text=dict(enumerate(t)), aligned=True).fit(rows, TRAIN.labels).predict_proba(rows)
+        for rows, t in ((x, text), (x.detach().float().numpy(), text.detach().float().numpy()))
+    )
+    assert np.array_equal(found, expected)
+    with pytest.raises(rapf.RapfError, match="Give a dict"):
+        rapf.Estimator(text=TRAIN.text).fit(TRAIN.features, TRAIN.labels)

@@ -191,11 +191,20 @@ WORDS = "apple", "bear", "bed", "bee"
         (DIGITS, "\n".join("abcdefghijkl"), "10 comes before 2 as text"),
         (DIGITS, "\n".join(f"{n + 1}\tname" for n in range(12)), "sort in two ways"),
         (tuple(f"c{n}" for n in DIGITS), "\n".join(f"{n},name" for n in range(12)), "c10 comes before c2"),
-        (("Zebra", "ant"), "an ant\na zebra", "Zebra comes before ant"),
+        (("Zebra", "ant"), "an insect\na horse", "Zebra comes before ant"),
         (WORDS, "apple pie\nbear cub\nbed frame\nbee hive", "'apple' may be the class's folder"),
         (WORDS, "0 apple pie\n1 bear cub\n2 bed frame\n3 bee hive", "'apple' may be the class's folder"),
         (WORDS, "\n".join(f"{key},a name,7" for key in WORDS), "any of a name, 7 may be the name"),
         (WORDS, "Apple\nBed\nbrown bear\nBee", "bear would be 'Bed'"),
+        (("cat", "dog"), "Dog,a dog\nCat,a cat", "neither numbers nor the folders' exact names"),
+        (("cat", "dog"), "Dog a puppy\nCat a kitten", "cat would be 'Dog a puppy'"),
+        (("n1", "n2"), "fox n2\ncat n1", "n1 would be 'fox n2'"),
+        (("n1", "n2", "n3"), "n3,fox\nn1,cat\nn02,dog", "lacks class n2"),
+        (("n1", "n2", "n3"), "n3 fox\nn1 cat\nm2 dog", "lacks class n2"),
+        (("a", "b", "c"), "2 fox\n0 cat\nl dog", "lacks class"),
+        (("n1", "n2"), "n1,cat\nn2,", "do not fit its columns: n2"),
+        (("cat", "dog"), "cat,0\ndog,1", "numbers where the names belong: 0, 1"),
+        (("cat", "dog"), "0\tcat\t120\n1\tdog\t80", "numbers where the names belong"),
         (WORDS, "0\tbee\n1\tbed\n2\tbear\n3\tapple", "apple would be 'bee'"),
     ],
 )
@@ -214,6 +223,10 @@ def test_an_ambiguous_class_file_is_refused_and_the_remedy_works(tmp_path, ids, 
         ("a.txt", "0: cat\n1: hot dog"),
         ("a.csv", "name,label\nhot dog,1\ncat,0"),
         ("a.csv", "id,images,class name,note\n0,7,cat,new\n1,9,hot\xa0dog,old"),
+        ("a.csv", "name,folder\nhot dog,n2\ncat,n1"),
+        ("a.csv", "hot dog;n2\ncat;n1"),
+        ("a.tsv", "id\tname\tcount\n0\tcat\t120\n1\thot dog\t80"),
+        ("a.tsv", "folder\tname\tnote\nn2\thot dog\tx\nn1\tcat\ty"),
         ("a.tsv", "hot dog\t2\ncat\t1"),
         ("a.csv", "sep=;\nMy classes;\n;\nid;name\n0;cat\n1;hot dog"),
         ("a.json", '["cat", "hot dog"]'),
@@ -226,6 +239,31 @@ def test_an_ambiguous_class_file_is_refused_and_the_remedy_works(tmp_path, ids, 
 def test_class_files_from_other_tools(tmp_path, name, text):
     (tmp_path / name).write_text(text, "utf-8-sig")
     assert read_class_names(tmp_path / name, ("n1", "n2")) == ("cat", "hot dog")
+
+
+def test_a_column_of_numbers_is_not_the_names(tmp_path):
+    (tmp_path / "a.tsv").write_text("id\tname\tcount\n0\tcat\t120\n1\tdog\t80")
+    assert read_class_names(tmp_path / "a.tsv", ("cat", "dog")) == ("cat", "dog")
+    (tmp_path / "a.json").write_text('{"cat": 0, "dog": 1}')
+    with pytest.raises(RapfError, match="numbers where the names belong"):
+        read_class_names(tmp_path / "a.json", ("cat", "dog"))
+
+
+@pytest.mark.parametrize("line", ["n{0},{1}", "n{0} {1}", "{1},n{0}", "{0}\tn{0}\t{1}", "{0},{1}"])
+def test_a_lessons_class_file_may_name_other_folders(tmp_path, line):
+    names, path = ["ant", "bee", "cat", "dog", "elk", "fox", "gnu"], tmp_path / "classes"
+    path.write_text("\n".join(line.format(number, name) for number, name in enumerate(names)))
+    ids = ("n2", "n4") if "n" in line else ("2", "4")
+    assert read_class_names(path, ids, spare=True) == ("cat", "elk")
+    for others, spare in (ids, False), (("x", "y"), True), ((ids[0], "9"), True):
+        with pytest.raises(RapfError):
+            read_class_names(path, others, spare=spare)
+
+
+def test_a_cut_utf16_file_is_refused(tmp_path):
+    (tmp_path / "classes").write_bytes("cat\ndog\n".encode("utf-16")[:-1])
+    with pytest.raises(RapfError, match="cut short"):
+        read_class_names(tmp_path / "classes", ("n1", "n2"))
 
 
 def lay_out(folder, paths):
@@ -267,11 +305,36 @@ def test_split_folders_are_never_taken_for_classes(tmp_path, paths, tested):
         ("train/1.png test/2.png", "are splits and not classes"),
         ("val/a/1.png test/a/2.png", "are splits and not classes"),
         ("train1/a/1.png train2/a/1.png test/a/2.png", "several training folders"),
+        ("a/train/1.png a/test/2.png b/train/3.png b/test/4.png", "a holds splits: test, train"),
     ],
 )
 def test_an_ambiguous_layout_is_refused(tmp_path, paths, message):
     with pytest.raises(RapfError, match=message):
         read_folder(lay_out(tmp_path, paths))
+
+
+@pytest.mark.parametrize(
+    ("paths", "given", "message"),
+    [
+        ("hamster/train/1.png hamster/test/2.png", "hamster", "are splits and not classes"),
+        ("hamster/train/1.png", "hamster/train", "are splits and not classes"),
+        ("feb/feb/fox/1.png feb/feb/owl/2.png", "feb", "may be one class, or hold the classes fox, owl"),
+        ("fox/1.png fox/more/2.png", "fox", "holds images, and also the folder more"),
+        ("a/train/1.png a/test/2.png b/train/3.png b/test/4.png", ".", "a holds splits"),
+        ("a/notes.txt", ".", "needs one or more folders of images"),
+    ],
+)
+def test_an_ambiguous_lesson_is_refused(tmp_path, paths, given, message):
+    with pytest.raises(RapfError, match=message):
+        read_folder(lay_out(tmp_path, paths) / given, lesson=True)
+
+
+def test_a_lesson_may_have_one_class_and_test_others(tmp_path, caplog):
+    images = read_folder(lay_out(tmp_path, "train/b/1.png train/b/odd test/a/2.png test/b/3.png"), lesson=True)
+    assert labelled(images, "train") | labelled(images, "test") == {"b/1.png": "b", "a/2.png": "a", "b/3.png": "b"}
+    alone = read_folder(tmp_path / "train/b", lesson=True)
+    assert labelled(alone, "train") == {"1.png": "b"}
+    assert "left out: odd." in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -253,6 +253,25 @@ def test_a_folder_of_files(form):
     assert_plain(imported("set"))
 
 
+@pytest.mark.parametrize(
+    ("file", "lines"),
+    [
+        ("names.txt", [f"{label}\t{name}" for label, name in enumerate(NAMES)][::-1]),
+        ("names.txt", ["name", *(f'"{name}"' for name in NAMES)]),
+        ("classes.csv", ["name,id", *(f"{name},{label}" for label, name in enumerate(NAMES))]),
+    ],
+)
+def test_names_in_a_folder_are_read_as_a_class_file(file, lines, caplog):
+    caplog.set_level("INFO", "rapf")
+    Path("set").mkdir()
+    for name in T:
+        np.save(f"set/{name}.npy", A[name])
+    Path("set", file).write_text("\n".join(lines))
+    Path("set/notes.xlsx").touch()
+    assert_plain(imported("set"))
+    assert "passed over: notes.xlsx" in caplog.text
+
+
 class Payload:
     def __reduce__(self):
         return os.mkdir, ("ran",)

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import timm
-from helpers import image_tree, shared
+from helpers import image_tree, save_image, shared
 from huggingface_hub import hf_hub_download
+from PIL import Image
 
 import rapf
 from rapf import Classifier, RapfError
@@ -71,6 +72,45 @@ def test_single_classes_and_unreadable_images(cli, photos, tiny_clip):
         ("1", "ant", False),
     ]
     assert cli("predict", MODEL, "absent.png").code == 1
+
+
+@pytest.mark.parametrize("folders", [("class_0", "class_1"), ("101", "102")])
+def test_a_folder_is_one_class_with_or_without_its_class_file(tiny_clip, folders):
+    def learn(seed, *names):
+        Path("names.csv").write_text("\n".join(map(",".join, zip([*folders, "spare"], names, strict=False))))
+        month = image_tree(Path(f"month{seed}"), dict.fromkeys(folders, 2), seed=seed)
+        rapf.learn(MODEL, month, class_file="names.csv" if names else None, model=tiny_clip, method="ncm")
+
+    learn(0, "cat", "dog", "elk")
+    learn(1)
+    with pytest.raises(RapfError, match=f"{folders[0]} was 'cat' and is now 'fox'"):
+        learn(2, "fox", "dog")
+    rapf.learn(MODEL, rapf.extract_features("month2", model=tiny_clip, decoders=0))
+    assert rows() == {"cat": 5, "dog": 5}
+
+
+def test_pil_images_are_labelled_as_their_files_and_odd_endings_are_reported(photos, tiny_clip, caplog):
+    classifier = Classifier(model=tiny_clip, method="gda", precision="float32")
+    classifier.learn(photos)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    files = [save_image(Path("inbox/a.jpg"), exif=turned), save_image(Path("inbox/b.png"), 1, mode="P")]
+    shutil.copy(files[0], "inbox/c.jpg_large")
+    expected = classifier.predict("inbox", top=3)
+    assert "left out: c.jpg_large." in caplog.text
+    with Image.open(files[0]) as first, Image.open(files[1]) as second:
+        found = classifier.predict([first, second], top=3)
+        assert classifier.predict(second)[0].label == expected[1].label
+    assert [p.source for p in (*expected, *found)] == [*map(str, files), "0", "1"]
+    assert [(p.labels, p.confidences) for p in found] == [(p.labels, p.confidences) for p in expected]
+
+
+def test_a_model_from_a_local_encoders_cache_asks_where_the_encoder_is(photos, tiny_clip):
+    rapf.learn(MODEL, rapf.extract_features(photos, model=tiny_clip, decoders=0))
+    with pytest.raises(RapfError, match=r"does not say where the files are\. Give the --model"):
+        Classifier.load(MODEL).predict(photos / "test")
+    rapf.learn(MODEL, photos, model=tiny_clip)
+    assert len(Classifier.load(MODEL).predict(photos / "test")) == 5
 
 
 def test_an_interrupted_encoding_resumes_and_gives_the_same_model(photos, tiny_clip, monkeypatch):

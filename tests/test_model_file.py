@@ -136,6 +136,18 @@ def test_save_overwrites_neither_an_update_nor_another_kind_of_file(more):
     assert len(Classifier.load(MODEL).labels) == 12
 
 
+def test_save_replaces_a_model_that_it_never_loaded_only_if_told_to(more):
+    fresh = Classifier()
+    fresh.learn(more)
+    with pytest.raises(RapfError, match=r"was not loaded from.*overwrite=True"):
+        fresh.save(MODEL)
+    assert Classifier.load(MODEL).labels == tuple(names("a"))
+    with pytest.raises(RapfError, match="not a rapf model"):
+        fresh.save(more, overwrite=True)
+    fresh.save(MODEL, overwrite=True)
+    assert Classifier.load(MODEL).labels == tuple(names("b"))
+
+
 def test_a_full_disk_leaves_the_old_model_whole(more):
     resource = pytest.importorskip("resource")
     before, limits = MODEL.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)

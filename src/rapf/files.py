@@ -25,7 +25,10 @@ def read_text(path: Path, what: str) -> str:
     """Return the text of a file saved as UTF-8, UTF-16 or Windows-1252. `what` names it in errors."""
     if not path.is_file():
         raise RapfError(f"There is no {what} at {path}. Check the path.")
-    return guess_bytes(path.read_bytes())[0].removeprefix("\N{BYTE ORDER MARK}")
+    try:
+        return guess_bytes(path.read_bytes())[0].removeprefix("\N{BYTE ORDER MARK}")
+    except UnicodeDecodeError as error:
+        raise RapfError(f"The {what} {path} is cut short, or mixes encodings. Save it again as UTF-8.") from error
 
 
 def fingerprint(value: object) -> str:

@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+from PIL.Image import Image
 
 from rapf.cache.container import has_format
 from rapf.cache.embeddings import Backbone, Cache, Floats, check_finite
@@ -81,14 +82,14 @@ class Engine:
             log.warning("The method %s keeps features of single images in the model.", header.method)
         return model, lesson
 
-    def predict_paths(self, model: Model, paths: Iterable[Path], top: int) -> Iterator[Prediction]:
+    def predict_sources(self, model: Model, sources: Iterable[Path | Image], top: int) -> Iterator[Prediction]:
         """Label images, folders of images, .npy files of rows, and the test rows of caches, in the order given."""
-        for is_features, group in groupby(paths, lambda path: path.suffix.lower() == ".npy" or has_format(path, CACHE)):
-            if is_features:
-                for path in group:
-                    rows = _read_array(path) if path.suffix.lower() == ".npy" else read_cache(path)
-                    yield from self.predict_rows(model, rows, top, f"{path}:")
-            elif items := [item for path in group for item in list_images(path)]:
+        for file, group in groupby(enumerate(sources), lambda numbered: _file_of_features(numbered[1])):
+            if file is not None:
+                rows = _read_array(file) if file.suffix.lower() == ".npy" else read_cache(file)
+                for _ in group:
+                    yield from self.predict_rows(model, rows, top, f"{file}:")
+            elif items := [item for position, source in group for item in list_images(source, position)]:
                 keys = iter(item.key for item in items)
                 for batch in self._checked_encoders(model.header).encode(items):
                     answers = self._answers(model, batch.features, top)
@@ -148,7 +149,7 @@ class Engine:
         header = model.header if model else None
         encoders = self._encoders(header.encoder if header else DEFAULT_ENCODER)
         images = list_classes(folder, class_file)
-        classes = identify(images.ids, images.names)
+        classes = identify(images.ids, images.names, folders=True)
         seen = set(model.seen[:, 0].tolist() if model else ())
         digests = [file_digest(item) for item in images.train]
         new = [(item, digest) for item, digest in zip(images.train, digests, strict=True) if digest not in seen]
@@ -174,7 +175,7 @@ class Engine:
             classes=classes,
             train=rows[is_train],
             test=rows[~is_train],
-            tested_on=images.split,
+            tested_on="the images in the test folder",
             backbone=backbone,
             encoder=encoders.where,
             skipped=skipped,
@@ -215,6 +216,12 @@ class Engine:
         if header.backbone.aligned and not backbone.aligned:
             log.warning("This cache's text does not fit its images as the model's does. Check that one CLIP made both.")
         return text
+
+
+def _file_of_features(source: Path | Image) -> Path | None:
+    if isinstance(source, Path) and (source.suffix.lower() == ".npy" or has_format(source, CACHE)):
+        return source
+    return None
 
 
 def _read_array(path: Path) -> Floats:

@@ -11,6 +11,7 @@ from rapf.cache.embeddings import Backbone, Embeddings, Floats, check_finite
 from rapf.classifier.learners import NEED_TEXT, blank_learner, log_confidences
 from rapf.classifier.options import DEFAULT_METHOD, Options
 from rapf.errors import RapfError, missing_extra, some
+from rapf.extract.imports.stored import as_array
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin
@@ -47,6 +48,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def partial_fit(self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None) -> Self:
         """Learn one more task. A class in `classes` has probability 0 until it has rows."""
         first = not hasattr(self, "classes_")
+        X, y = _plain(X), _plain(y)
         rows, targets = validate_data(self, X, y, reset=first, dtype=np.float32, order="C", force_writeable=True)
         check_classification_targets(targets)
         present, labels = np.unique(targets, return_inverse=True)
@@ -66,7 +68,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def predict_proba(self, X: ArrayLike) -> Floats:
         """Return [rows, classes] confidences, in the order of `classes_`. Only `auto` calibrates them."""
         check_is_fitted(self, "classes_")
-        rows = validate_data(self, X, reset=False, dtype=np.float32)
+        rows = validate_data(self, _plain(X), reset=False, dtype=np.float32)
         columns = {label: column for column, label in enumerate(self.classes_.tolist())}
         confidences = np.zeros((len(rows), len(columns)))
         learned = torch.cat(list(log_confidences(self._learner, rows))).exp().numpy()
@@ -81,11 +83,23 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _text(self, labels: list[Any]) -> Floats | None:
         if self.text is None and self.method not in NEED_TEXT:
             return None
-        known = self.text or {}
+        known = {} if self.text is None else self.text
+        if not isinstance(known, Mapping):
+            raise RapfError(
+                "text does not say which feature is which label's. Give a dict, such as text=dict(zip(labels, rows))."
+            )
         if missing := [label for label in labels if label not in known]:
             raise RapfError(f"There is no text feature for {some(missing)}. Give text={{label: feature, ...}}.")
-        text = np.array([known[label] for label in labels], np.float32)
+        features = [as_array(known[label]) for label in labels]
+        if len({feature.shape for feature in features}) > 1 or any(f.dtype.kind not in "fiu" for f in features):
+            raise RapfError("The text features are not all numbers of one shape. Give each label one vector.")
+        text = np.array(features, np.float32)
         check_finite(text, "text features")
         if text.ndim != 2 or (self.aligned and text.shape[1] != self.n_features_in_):
             raise RapfError(f"The text features have the shape {text.shape}. Aligned, each is as wide as a row of X.")
         return text
+
+
+def _plain(value: ArrayLike) -> ArrayLike:
+    """scikit-learn cannot read a tensor that has a gradient, is in bfloat16, or lies on a GPU."""
+    return as_array(value) if isinstance(value, torch.Tensor) else value

@@ -1,22 +1,24 @@
 """All that a classifier needs from extraction: listing images, and encoding them and class names."""
 
+import io
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from rapf.cache.embeddings import Backbone, Floats
 from rapf.classifier.model import EncoderOptions
 from rapf.classifier.options import Options, check_remembered
 from rapf.devices import pick_device
-from rapf.errors import RapfError, some
+from rapf.errors import RapfError, reason
 from rapf.extract.class_file import read_class_names
 from rapf.extract.encode import Hardware, encode_images, encode_names, faithful
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
 from rapf.extract.encoders.spec import load_image_encoder
-from rapf.extract.folders import canonical, class_ids, class_items, image_files, split_folders
+from rapf.extract.folders import folder_items, read_folder
 from rapf.extract.images import ImageSet, Item
 from rapf.extract.request import local_path
 from rapf.extract.shards import Shard, Shards, gather, image_states, partial_folder
@@ -28,35 +30,30 @@ _WORTH_RESUMING = 500  # images
 
 
 def list_classes(folder: Path, class_file: Path | None) -> ImageSet:
-    """List a folder of class folders, split or not. One class is enough, and a folder of images alone is one."""
-    train_folder, test_folder = split_folders(folder) or (folder, None)
-    ids = class_ids(train_folder)
-    loose = [Item(name, 0, path) for name, path in image_files(train_folder) if "/" not in name]
-    if not ids and not loose:
-        raise RapfError(f"{folder} holds no images. Name a folder that holds one folder of images for each class.")
-    if not ids:
-        ids, train = (canonical(folder.resolve().name),), loose
-        log.info("%s holds images and no class folders, so it is taken as one class, %s.", folder, ids[0])
-    else:
-        train = class_items(train_folder, ids)
-        if loose:
-            keys = some(item.key for item in loose)
-            log.warning("These images in %s are in no class folder and are left out: %s.", train_folder, keys)
-    test = []
-    if test_folder is not None:  # it may also test classes that the model knows already
-        ids = tuple(dict.fromkeys([*ids, *class_ids(test_folder)]))
-        test = class_items(test_folder, ids)
-    names = ids if class_file is None else read_class_names(class_file, ids)
-    return ImageSet(folder.name, ids, names, train, test, f"the images in {test_folder}")
+    """List a lesson's folder. One class file may serve for many lessons."""
+    images = read_folder(folder, lesson=True)
+    return replace(images, names=read_class_names(class_file, images.ids, spare=True)) if class_file else images
 
 
-def list_images(path: Path) -> list[Item]:
+def list_images(source: Path | Image.Image, position: int) -> list[Item]:
     """List a folder's images at any depth, or take a path for an image whatever its ending."""
-    if not path.is_dir():
-        return [Item(str(path), 0, str(path))]
-    if not (items := [Item(file, 0, file) for _, file in image_files(path)]):
-        log.warning("%s holds no images.", path)
+    if isinstance(source, Image.Image):
+        return [_in_memory(source, str(position))]
+    if not source.is_dir():
+        return [Item(str(source), 0, str(source))]
+    if not (items := [item._replace(key=str(item.source)) for item in folder_items(source)]):
+        log.warning("%s holds no images.", source)
     return items
+
+
+def _in_memory(image: Image.Image, key: str) -> Item:
+    """Hold an image as the bytes of a file, so that it is decoded as its file would be. TIFF takes any mode."""
+    stream = io.BytesIO()
+    try:
+        ImageOps.exif_transpose(image).save(stream, "TIFF", compression="raw")
+    except Exception as error:  # Pillow raises many kinds
+        raise RapfError(f"Could not read image {key}: {reason(error)}. Give its path, or open it again.") from error
+    return Item(key, 0, np.frombuffer(stream.getvalue(), np.uint8))
 
 
 class Encoders:

@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
 from rapf.cache.embeddings import Cache, Floats
 from rapf.classifier.model import (
     Model,
@@ -25,6 +23,8 @@ from rapf.errors import RapfError
 from rapf.files import PathLike, user_path
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from rapf.classifier.engine import Engine
 
 
@@ -59,31 +59,39 @@ class Classifier:
         self._model, lesson = self._engine.learn(self._model, material)
         return lesson
 
-    def predict(self, inputs: PathLike | Iterable[PathLike] | Cache | Floats, *, top: int = 1) -> list[Prediction]:
-        """Label images and folders of them, rows of features, or a cache's test rows."""
+    def predict(
+        self, inputs: "PathLike | Image | Iterable[PathLike | Image] | Cache | Floats", *, top: int = 1
+    ) -> list[Prediction]:
+        """Label images, as paths or PIL's, and folders of them; rows of features; or a cache's test rows."""
+        from PIL.Image import Image
+
+        from rapf.extract.imports.stored import as_array
+
         model = self._learned()
         if top < 1:
             raise RapfError(f"Cannot give the best {top} classes. Give --top 1 or more.")
         if isinstance(inputs, Cache):
             return list(self._engine.predict_rows(model, inputs, top))
-        if hasattr(inputs, "__array__") and np.asarray(inputs).dtype.kind not in "OU":
-            return list(self._engine.predict_rows(model, np.asarray(inputs), top))
-        given: list[Any] = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-        if not all(isinstance(path, str | os.PathLike) for path in given):
-            raise RapfError("Cannot label these inputs. Give paths, a cache, or a NumPy array of features.")
-        return list(self._engine.predict_paths(model, map(user_path, given), top))
+        if hasattr(inputs, "__array__") and (rows := as_array(inputs)).dtype.kind not in "OU":
+            return list(self._engine.predict_rows(model, rows, top))
+        given: list[Any] = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
+        if not all(isinstance(source, str | os.PathLike | Image) for source in given):
+            raise RapfError("Cannot label these inputs. Give paths, PIL images, a cache, or one array of features.")
+        sources = [source if isinstance(source, Image) else user_path(source) for source in given]
+        return list(self._engine.predict_sources(model, sources, top))
 
-    def save(self, path: PathLike) -> None:
-        """Write the model atomically. A file that changed since this read it, or that is no model, is left alone."""
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the model atomically. It takes `overwrite` to replace a model other than the one that this read."""
         file, model = user_path(path), self._learned()
         stored_revision(file)
         check_writable(file)
         with locked(file):
-            stored = stored_revision(file)
-            if stored is not None and self._revisions.get(real_path(file), stored) != stored:
+            stored, read = stored_revision(file), self._revisions.get(real_path(file))
+            if stored not in (None, read) and not overwrite:
+                cause = "has changed since it was loaded" if read else "holds a model that this one was not loaded from"
                 raise RapfError(
-                    f"{file} has changed since it was loaded, and saving would lose that update. "
-                    "Save to another file, or use rapf.learn, which adds to the file as it is."
+                    f"{file} {cause}, and saving would lose what it has learned. Save to another file, "
+                    "use rapf.learn, which adds to the file as it is, or replace it with overwrite=True."
                 )
             self._revisions[real_path(file)] = write_model(file, model)
 

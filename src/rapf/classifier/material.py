@@ -1,6 +1,7 @@
 """What a model is taught from: rows of a folder or a cache, each with the digests by which a repeat is known."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers
 from rapf.classifier.identity import identify
 from rapf.classifier.model import EncoderOptions, KnownClass
-from rapf.classifier.options import DEFAULT_ENCODER
+from rapf.classifier.options import DEFAULT_ENCODER, UNPLACED
 from rapf.extract.images import Item
 from rapf.extract.shards import Shard
 from rapf.files import file_hash
@@ -45,14 +46,18 @@ class Material:
 def from_cache(cache: Cache) -> Material:
     train, backbone = cache.train, cache.train.backbone
     imported = backbone.weights_sha256 is None
+    of_folders = cache.provenance.source is not None
     templates = cache.provenance.templates or DEFAULT_ENCODER.templates
-    encoder = EncoderOptions(backbone.model, None, None if backbone.aligned else backbone.text_model, templates)
+    # A cache names an encoder from this disk by its folder alone, or as `NAME from FILE`.
+    is_local = " from " in backbone.model or not re.search("[:/]", backbone.model)
+    model = UNPLACED + backbone.model if is_local else backbone.model
+    encoder = EncoderOptions(model, None, None if backbone.aligned else backbone.text_model, templates)
 
     def rows(split: Embeddings) -> Rows:
         return Rows(split.features, split.labels, np.stack([row_digests(split.features)] * 2, axis=1))
 
     return Material(
-        classes=identify(train.ids, train.names, cache.sha256 if imported else None),
+        classes=identify(train.ids, train.names, cache.sha256 if imported else None, folders=of_folders),
         train=rows(train),
         test=rows(cache.test),
         tested_on="the cache's test rows",

@@ -12,6 +12,7 @@ from rapf.files import PathLike, user_path
 
 DEFAULT_METHOD = "auto"
 DEFAULT_ENCODER = EncoderOptions(DEFAULT_MODEL, None, None, (DEFAULT_TEMPLATE,))
+UNPLACED = "local-dir:"  # before the name of a local encoder whose place is not known
 
 # open_clip's own table, and the repositories of timm and of sentence-transformers.
 _CURATED = re.compile(r"(?!hf-hub:|local-dir:)(timm/|sentence-transformers/|ViT-[BL]/(?=\d))?\w[\w.-]*(:[\w.-]+)?")
@@ -83,6 +84,12 @@ def check_remembered(location: str, flag: str) -> None:
 
     A model file may be a stranger's, and so may a repository that it names, or a folder that came with it.
     """
+    if location.startswith(UNPLACED):
+        raise RapfError(
+            f"The model was learned from a cache, which names its encoder ({location.removeprefix(UNPLACED)}) but "
+            f"does not say where the files are. Give the {flag}, and any --weights, that the cache was extracted with. "
+            "`rapf learn` remembers them."
+        )
     if (path := local_path(location)) is not None:
         trusted = str(path) == location and (path.is_file() or path.is_dir())
     elif Path(location).is_absolute():
@@ -92,7 +99,7 @@ def check_remembered(location: str, flag: str) -> None:
     if not trusted:
         raise RapfError(
             f"The model names the encoder '{location}', which rapf does not fetch or open on a file's word alone. "
-            f"If you trust that encoder, name it yourself with {flag}."
+            f"To use that encoder, name it yourself with {flag}: by its folder, if it is on this disk."
         )
 
 

@@ -14,7 +14,7 @@ from rapf.classifier.identity import look_alikes, match
 from rapf.classifier.learners import restored_learner, with_learned
 from rapf.classifier.material import Material, Rows, sift
 from rapf.classifier.model import KnownClass, Model
-from rapf.classifier.options import Options
+from rapf.classifier.options import DEFAULT_METHOD, Options
 from rapf.classifier.outcomes import ClassLesson, Estimate, Lesson
 from rapf.classifier.review import Marks, mark, rivals
 from rapf.errors import RapfError, some
@@ -23,6 +23,7 @@ from rapf.incremental.methods import METHODS
 from rapf.terminal import log
 
 _HELD_OUT = 0.2
+_HOW_MATCHED = "To be one class, they need the same folder name or, if imported, the same entry in `names`."
 
 Text = Callable[[list[int], tuple[str, ...]], Floats | None]  # of the material's classes at these positions and names
 
@@ -56,7 +57,10 @@ def teach(model: Model, material: Material, text: Text, options: Options) -> tup
     added = [classes[c] for c in taught if not classes[c].rows]
     limits.CLASSES.check(len(header.classes) + len(added), "With these, the model")
     for label, other in look_alikes(header.classes, added):
-        log.warning("%s is added as a class of its own, beside %s. Only equal names are one class.", label, other)
+        log.warning("%s is added as a class of its own, beside %s. %s", label, other, _HOW_MATCHED)
+    for own, given in ((classes[c], material.classes[c]) for c in taught):
+        if given.name not in (own.name, given.id):
+            log.warning("%s is known as %s, and does not become '%s'.", given.id, own.label, given.name)
     absent = sorted({c for c, its in enumerate(classes) if not its.rows} - set(taught))
     if absent:
         log.warning("These classes have no new image and are not added: %s.", some(classes[c].label for c in absent))
@@ -81,6 +85,7 @@ def teach(model: Model, material: Material, text: Text, options: Options) -> tup
     for warning in learner.warnings().values():
         log.warning("%s", warning)
     marks, on_own_rows = marks or mark(learner, test), mark(learner, task)
+    _warn_if_unlearned(on_own_rows, header.method)
     estimate = Estimate(int(marks.correct.sum()), int(marks.rows.sum()), how)
 
     numbers = {class_id: number for number, class_id in enumerate(learner.ids)}
@@ -120,6 +125,20 @@ def _rehearse(model: Model, task: Embeddings, options: Options) -> Marks | None:
     copy = restored_learner(model, options)
     copy.learn(task.select(classes, among=~held))
     return mark(copy, task.select(classes, among=held))
+
+
+def _warn_if_unlearned(marks: Marks, method: str) -> None:
+    """A method that trains by steps takes too few of them on a small lesson."""
+    correct, rows = int(marks.correct.sum()), int(marks.rows.sum())
+    if 2 * correct <= rows:
+        remedy = (
+            "Check that the classes differ and that their labels are right, or make a model with a stronger encoder."
+            if method == DEFAULT_METHOD
+            else f"Make a new model with --method {DEFAULT_METHOD}, which needs few images, or with many more a class."
+        )
+        log.warning(
+            "The model labels only %s of the %s images that it has just learned rightly. %s", correct, rows, remedy
+        )
 
 
 def _warn_of_conflicts(

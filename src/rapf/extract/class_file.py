@@ -16,26 +16,41 @@ from rapf.terminal import log
 
 _REMEDY = "Give one line a class: `number<tab>name`, `number<tab>folder<tab>name`, `folder<tab>name`, or just the name."
 _BY_FOLDER = "Write each line as `folder<tab>name`."
+_CODE = re.compile(r"n?\d+")  # a number, or a WordNet id
 _HEADING = re.compile(r"((class|label|category)[ _]?)?names?|class(es)?|labels?|categor(y|ies)", re.IGNORECASE)
 
 
-def read_class_names(path: Path, ids: tuple[str, ...]) -> tuple[str, ...]:
-    """Return a name for each id. Lines are matched by folder name, else by number (from 0 or 1), else by position."""
+def read_class_names(path: Path, ids: tuple[str, ...], *, spare: bool = False) -> tuple[str, ...]:
+    """Return a name for each id. Lines are matched by folder name, else by number (from 0 or 1), else by position.
+
+    With `spare`, a file that names the folders may name others too.
+    """
+    rows = read_rows(path, ids)
+    if all(re.fullmatch(r"-?\d[\d.,]*%?", row[-1]) for row in rows) and not set(ids) <= {row[-1] for row in rows}:
+        raise RapfError(
+            f"The class file {path} has numbers where the names belong: {some(row[-1] for row in rows)}. "
+            f"If the folders' names are the classes', leave out --class-file. {_BY_FOLDER}"
+        )
+    names = _by_position([row[0] for row in rows], ids, path) if len(rows[0]) == 1 else _by_key(rows, ids, path, spare)
+    log.info("Names from %s: %s.", path, some((f"{key} is '{name}'" for key, name in zip(ids, names, strict=True)), 3))
+    return names
+
+
+def read_rows(path: Path, ids: tuple[str, ...] = ()) -> list[list[str]]:
+    """Return a row for each class, with no heading: any number, then any of the folders `ids`, then the name."""
     limits.TEXT_FILE.check_file(path)
-    text = read_text(path, "class file")
+    text, known = read_text(path, "class file"), set(ids)
     try:
         structured = path.suffix.lower() in (".json", ".yaml", ".yml")
-        rows = _entries(text, path) if structured else _columns(_lines(text), ids, path)
+        rows = _key_first(_entries(text, path), known) if structured else _columns(_lines(text), known, path)
     except (ValueError, RecursionError, csv.Error, yaml.YAMLError) as error:
         raise RapfError(f"Could not read the class file {path}: {reason(error)}. {_REMEDY}") from error
     if not rows:
         raise RapfError(f"The class file {path} is empty. {_REMEDY}")
-    if uneven := [" ".join(row) for row in rows if len(row) != len(rows[0]) or not 0 < len(row) <= 3]:
+    if uneven := [" ".join(row) for row in rows if len(row) != len(rows[0]) or len(row) > 3 or not all(row)]:
         raise RapfError(f"The class file {path} has lines that do not fit its columns: {some(uneven)}. {_REMEDY}")
-    names = _by_position([name for (name,) in rows], ids, path) if len(rows[0]) == 1 else _by_key(rows, ids, path)
-    names = tuple(" ".join(name.split()) for name in names)
-    log.info("Names from %s: %s.", path, some((f"{key} is '{name}'" for key, name in zip(ids, names, strict=True)), 3))
-    return names
+    headed = len(rows) > 1 == len(rows[0]) and _HEADING.fullmatch(rows[0][0]) and rows[0][0] not in ids[:1]
+    return [[*row[:-1], " ".join(row[-1].split())] for row in rows[bool(headed) :]]
 
 
 def _entries(text: str, path: Path) -> list[list[str]]:
@@ -62,63 +77,76 @@ def _lines(text: str) -> list[str]:
     return [line for line in lines if line.strip(',;"\t ') and not re.match("#|sep=.$", line)]
 
 
-def _columns(lines: list[str], ids: tuple[str, ...], path: Path) -> list[list[str]]:
+def _keyed(rows: list[list[str]], known: set[str], column: int = 0) -> list[bool]:
+    """Mark the rows that have a folder or a number in this column, and something beside it."""
+    return [len(row) > 1 and (row[column].isdecimal() or row[column] in known) for row in rows]
+
+
+def _key_first(rows: list[list[str]], known: set[str]) -> list[list[str]]:
+    """Turn a table of `name, key` round."""
+    turn = all(len(row) <= 2 for row in rows) and sum(_keyed(rows, known, -1)) > sum(_keyed(rows, known))
+    return [row[::-1] for row in rows] if turn else rows
+
+
+def _split(lines: list[str], delimiter: str, known: set[str]) -> list[list[str]]:
+    # A quoted line break becomes a space.
+    table = csv.reader((f"{line} " for line in lines), delimiter=delimiter, skipinitialspace=True)
+    rows = [[cell.strip() for cell in row if cell.strip()] for row in table]
+    return rows if delimiter == " " else _key_first(rows, known)
+
+
+def _columns(lines: list[str], known: set[str], path: Path) -> list[list[str]]:
     """Split lines into columns. A comma or a space may be part of a name, so they divide only beside a key."""
-    known = set(ids)
-
-    def is_key(cell: str) -> bool:
-        return cell.isdecimal() or cell in known
-
-    for delimiter in "\t", ",", ";", "|", ":", " ":
-        # A quoted line break becomes a space.
-        table = csv.reader((f"{line} " for line in lines), delimiter=delimiter, skipinitialspace=True)
-        rows = [[cell.strip() for cell in row if cell.strip()] for row in table]
-        keyed = [len(row) > 1 and is_key(row[0]) for row in rows]
-        if delimiter == "\t" and any(len(row) > 1 for row in rows):
-            return rows[keyed.index(True) if any(keyed) else 0 :]  # from below any title or heading
-        first = keyed.index(True) if any(keyed) else len(rows)
-        below_title = first <= 1 or len(rows) - first == len(ids) > 1
-        if not (rows[first:] and all(keyed[first:]) and below_title) or set(lines) <= known:
-            if delimiter != " " and (turned := _name_first(rows, len(ids))):
-                return turned
-            continue
-        heading, rows = rows[first - 1] if first else [], rows[first:]
-        start = 2 if all(len(row) > 2 and row[0].isdecimal() and row[1] in known for row in rows) else 1
-        if delimiter == " " and not all(re.fullmatch(r"n?\d+", row[start - 1]) for row in rows):
-            raise RapfError(
-                f"The class file {path} is ambiguous: in '{' '.join(rows[0])}', the word '{rows[0][start - 1]}' may "
-                f"be the class's folder or a part of its name. {_BY_FOLDER}"
-            )
-        if delimiter != " " and all(len(row) > start + 1 for row in rows):
-            return _named_column(heading, rows, start, path)
-        joint = " " if delimiter == " " else f"{delimiter} "
-        return [[*row[:start], joint.join(row[start:])] for row in rows]
+    if set(lines) <= known:
+        return [[line] for line in lines]
+    delimiters = "\t" if any("\t" in line for line in lines) else ",;|: "
+    tables = {delimiter: _split(lines, delimiter, known) for delimiter in delimiters}
+    delimiter, rows = max(tables.items(), key=lambda table: sum(_keyed(table[1], known)))
+    keyed = _keyed(rows, known)
+    folders = {key for key in known if delimiter != " " or _CODE.fullmatch(key)}  # that no name would begin with
+    if 2 * sum(keyed) >= len(rows) or any(len(row) > 1 and row[0] in folders for row in rows):
+        first = keyed.index(True)  # below any title or heading
+        return _keys_and_names(rows[:first], rows[first:], delimiter, known, folders, path)
+    if delimiter == "\t" or any(all(len(row) > 1 for row in tables[mark]) for mark in ",;|:"):
+        example = next((line for line in lines if "\t" in line), lines[-1])
+        raise RapfError(
+            f"The class file {path} has columns, as in '{example}', but the first holds neither numbers nor the "
+            f"folders' exact names. If a line is one name, put it in quotes. {_BY_FOLDER}"
+        )
     return [[re.sub(r'^"(.*)"$', r"\1", line.rstrip(",;")).strip()] for line in lines]
 
 
-def _named_column(heading: list[str], rows: list[list[str]], start: int, path: Path) -> list[list[str]]:
-    """Return the keys and the names of a table that has further columns."""
-    columns = [n for n, title in enumerate(heading) if n >= start and _HEADING.fullmatch(title)]
-    if len(columns) != 1 or any(len(row) != len(heading) for row in rows):
+def _keys_and_names(
+    above: list[list[str]], rows: list[list[str]], delimiter: str, known: set[str], folders: set[str], path: Path
+) -> list[list[str]]:
+    """Keep a table's keys, which are one column or `number, folder`, and its names."""
+    seconds = {row[1] if len(row) > 2 and row[0].isdecimal() else "" for row in rows}
+    start = 2 if "" not in seconds and (seconds <= known or seconds & folders) else 1
+    if delimiter == " ":
+        if words := [row for row in rows if row[start - 1] in known - folders]:
+            raise RapfError(
+                f"The class file {path} is ambiguous: in '{' '.join(words[0])}', the word '{words[0][start - 1]}' may "
+                f"be the class's folder or a part of its name. {_BY_FOLDER}"
+            )
+        return [[*row[:start], " ".join(row[start:])] for row in rows]
+    for heading in above if len({len(row) for row in rows}) == 1 else ():
+        titled = [n for n, title in enumerate(heading) if n and _HEADING.fullmatch(title)]
+        columns = [n for n in titled if "name" in heading[n].lower()] or [n for n in titled if n >= start]
+        if len(columns) == 1 and len(heading) == len(rows[0]):
+            return [[*row[: min(start, columns[0])], row[columns[0]]] for row in rows]
+    wide = [row for row in rows if len(row) > start + 1]
+    if len(wide) == len(rows) or (wide and delimiter == "\t"):
         raise RapfError(
-            f"The class file {path} is ambiguous: any of {some(rows[0][start:])} may be the name. "
+            f"The class file {path} is ambiguous: any of {some(wide[0][start:])} may be the name. "
             f"Head its column `name`, or put the whole name in quotes. {_BY_FOLDER}"
         )
-    return [[*row[:start], row[columns[0]]] for row in rows]
+    return [[*row[:start], f"{delimiter} ".join(row[start:])] for row in rows]
 
 
-def _name_first(rows: list[list[str]], classes: int) -> list[list[str]]:
-    """Return a table of `name, number` with the number first, and nothing if it is another table."""
-    body = rows[1:] if len(rows) == classes + 1 else rows
-    return [row[::-1] for row in body] if all(len(row) == 2 and row[1].isdecimal() for row in body) else []
-
-
-def _by_key(rows: list[list[str]], ids: tuple[str, ...], path: Path) -> tuple[str, ...]:
-    known = set(ids)
-    if not any(row[-2].isdecimal() or row[-2] in known for row in rows):
-        rows = _name_first(rows, len(ids)) or rows
-    keys = [row[-2] for row in rows]
-    if set(keys) != known and all(key.isdecimal() and len(key) < 10 for key in keys):
+def _by_key(rows: list[list[str]], ids: tuple[str, ...], path: Path, spare: bool) -> tuple[str, ...]:
+    known, keys = set(ids), [row[-2] for row in rows]
+    spare = spare and not known.isdisjoint(keys)  # the keys are folders, even if they are numbers
+    if not spare and set(keys) != known and all(key.isdecimal() and len(key) < 10 for key in keys):
         first = min(1, *map(int, keys))
         if len(keys) == len(set(keys)) == len(ids):
             _check_order([row[-1] for row in sorted(rows, key=lambda row: int(row[-2]))], ids, path)
@@ -129,19 +157,17 @@ def _by_key(rows: list[list[str]], ids: tuple[str, ...], path: Path) -> tuple[st
     faults = {
         "repeats": [key for key, count in times.items() if count > 1],
         "lacks": [class_id for class_id in ids if class_id not in times],
-        "has the unknown": sorted(times.keys() - known),
+        "has the unknown": [] if spare else sorted(times.keys() - known),
     }
     if found := [f"{fault} class {some(which)}" for fault, which in faults.items() if which]:
         raise RapfError(f"The class file {path} {' and '.join(found)}. {_REMEDY}")
     by_id = dict(zip(keys, rows, strict=True))
-    if len(rows[0]) == 3:
+    if len(rows[0]) == 3 and not spare:
         _check_numbers([by_id[class_id] for class_id in ids], path)
     return tuple(by_id[class_id][-1] for class_id in ids)
 
 
 def _by_position(names: list[str], ids: tuple[str, ...], path: Path) -> tuple[str, ...]:
-    if _HEADING.fullmatch(names[0]) and names[0] != ids[0] and len(names) > 1:
-        names = names[1:]
     if len(names) != len(ids):
         raise RapfError(f"The class file {path} names {len(names)} classes, but the dataset has {len(ids)}. {_REMEDY}")
     _check_order(names, ids, path)
@@ -152,7 +178,7 @@ def _check_order(names: list[str], ids: tuple[str, ...], path: Path) -> None:
     """Names without their folders are paired by order, so refuse wherever the writer may have meant another."""
     folders = {_letters(class_id) for class_id in ids} - {""}
     strays = [(name, key) for name, key in zip(names, ids, strict=True) if _letters(name) != _letters(key)]
-    if swapped := [f"{key} would be '{name}'" for name, key in strays if _letters(name) in folders]:
+    if swapped := [f"{key} would be '{name}'" for name, key in strays if _names_another(name, key, folders)]:
         raise RapfError(
             f"The class file {path} lists the dataset's own classes in another order, which would give classes "
             f"each other's names: {some(swapped, 3)}. {_BY_FOLDER} `rapf run --order-file` sets the order of learning."
@@ -163,6 +189,13 @@ def _check_order(names: list[str], ids: tuple[str, ...], path: Path) -> None:
             f"The class file {path} is ambiguous: it does not name the folders, and they sort in two ways "
             f"({disputed[0][0]} comes before {disputed[0][1]} as text, but after it in a file manager). {_BY_FOLDER}"
         )
+
+
+def _names_another(name: str, own: str, folders: set[str]) -> bool:
+    """Say whether a name is another folder's, or begins or ends with one and makes no mention of its own."""
+    words = re.split(r"[\s,;|:]+", name)
+    ends = {_letters(word) for word in (words[0], words[-1]) if not word.isdecimal()}
+    return _letters(name) in folders or (_letters(own) not in _letters(name) and not ends.isdisjoint(folders))
 
 
 def _letters(name: str) -> str:

@@ -99,6 +99,24 @@ def image_files(folder: Path) -> Iterator[tuple[str, str]]:
     return ((name, path) for name, path in _files(folder, ()) if is_image(name))
 
 
+def _images_among(files: Iterable[tuple[str, str]], folder: Path) -> list[tuple[str, str]]:
+    """Keep the (name, path) of images, and warn of any other file that might be one."""
+    images, others = [], []
+    for file in files:
+        if is_image(file[0]):
+            images.append(file)
+        elif not file[0].lower().endswith(_CLUTTER_ENDINGS):
+            others.append(file[0])
+    if others:
+        log.warning("These files in %s do not have an image's ending and are left out: %s.", folder, some(others))
+    return images
+
+
+def folder_items(folder: Path) -> list[Item]:
+    """Return the images in `folder` at any depth, all with the label 0."""
+    return [Item(name, 0, path) for name, path in _images_among(_files(folder, ()), folder)]
+
+
 def _has_images(folder: Path) -> bool:
     return next(image_files(folder), None) is not None
 
@@ -107,16 +125,9 @@ def class_items(folder: Path, ids: Iterable[str]) -> list[Item]:
     """Return the images of `folder/<id>` for each id that has a folder, labelled by the id's position."""
     present = subfolders(folder)
     classes = {path.resolve() for path in present.values()}
-    items, others = [], []
-    for label, class_id in enumerate(ids):
-        for name, path in _files(present[class_id], classes) if class_id in present else ():
-            if is_image(name):
-                items.append(Item(f"{class_id}/{name}", label, path))
-            elif not name.lower().endswith(_CLUTTER_ENDINGS):
-                others.append(f"{class_id}/{name}")
-    if others:
-        log.warning("These files in %s do not have an image's ending and are left out: %s.", folder, some(others))
-    return items
+    labels = {class_id: label for label, class_id in enumerate(ids) if class_id in present}
+    files = ((f"{class_id}/{name}", path) for class_id in labels for name, path in _files(present[class_id], classes))
+    return [Item(key, labels[key.partition("/")[0]], path) for key, path in _images_among(files, folder)]
 
 
 def class_ids(folder: Path) -> tuple[str, ...]:
@@ -172,16 +183,29 @@ def _loose(folder: Path) -> list[str]:
     return [entry.name for entry in _visible(folder) if is_image(entry.name) and not _is_folder(entry)]
 
 
-def _check_not_splits(folder: Path, ids: tuple[str, ...]) -> None:
+def _check_names(folder: Path, ids: tuple[str, ...]) -> None:
     """Splits that are taken for classes give a plausible accuracy of nothing."""
     lower = {name.lower() for name in ids}
     if lower <= {*TRAIN_WORDS, *TEST_WORDS}:
         raise RapfError(
             f"{some(ids)} in {folder} are splits and not classes. Put the images in {folder / 'train'}/<class>/ "
-            "and likewise for test, or give the one folder that holds the class folders."
+            "and likewise for test, or give the one folder that holds the class folders. "
+            "If one is a class, rename it, as in `trains`."
         )
-    inner = [frozenset(subfolders(path)) for name, path in subfolders(folder).items() if name in ids[:20]]
-    if len(set(inner)) == 1 and len(inner[0]) > 1:
+
+
+def _check_not_splits(folder: Path, ids: tuple[str, ...]) -> None:
+    """Look for splits in the classes' place, and within the classes."""
+    _check_names(folder, ids)
+    within = {name: frozenset(subfolders(path)) for name, path in subfolders(folder).items() if name in ids[:20]}
+    for name, its in within.items():
+        if all(any(part.lower() in words for part in its) for words in (TRAIN_WORDS, TEST_WORDS)):
+            raise RapfError(
+                f"{folder / name} holds splits: {some(sorted(its))}. If it is a class, lay the images out as "
+                "train/<class>/ and test/<class>/. If it is the dataset, give that folder itself."
+            )
+    inner = list(within.values())
+    if len(inner) > 1 == len(set(inner)) and len(inner[0]) > 1:
         log.warning(
             "The classes are taken to be %s, although each holds the same folders: %s. "
             "If those are the classes or the splits, lay the images out as train/<class>/ and test/<class>/.",
@@ -190,27 +214,55 @@ def _check_not_splits(folder: Path, ids: tuple[str, ...]) -> None:
         )
 
 
-def read_folder(folder: Path) -> ImageSet:
-    """List a folder of class folders. If it has no test folder, every image is returned as a training image."""
+def _check_one_class(folder: Path, class_id: str) -> None:
+    """A folder with no other beside it may as well be a wrapper, as unzipping leaves, or a part of a class."""
+    path = subfolders(folder)[class_id]
+    if inner := _filled(path):
+        raise RapfError(
+            f"{path} is ambiguous: it may be one class, or hold the classes {some(sorted(inner))}. "
+            "If it holds them, give that folder itself. If it is one class, move its images out of those folders."
+        )
+    if _loose(folder):
+        raise RapfError(
+            f"{folder} is ambiguous: it holds images, and also the folder {class_id}. "
+            "Put each class's images in one folder of its own, with no folder inside."
+        )
+
+
+def read_folder(folder: Path, *, lesson: bool = False) -> ImageSet:
+    """List a folder of class folders. If it has no test folder, every image is returned as a training image.
+
+    A `lesson` adds to classes that are known already. So it may have one class, which may be a folder of images
+    alone, and may test classes that it does not train.
+    """
     folder = folder.resolve()
+    dataset = canonical(folder.name)
     train_folder, test_folder = split_folders(folder) or (folder, None)
     ids = class_ids(train_folder)
-    if len(ids) < 2:
+    if lesson and not ids and (items := folder_items(folder)):
+        _check_names(folder.parent, (dataset,))
+        log.info("%s holds images and no class folders, so it is taken as one class, %s.", folder, dataset)
+        return ImageSet(dataset, (dataset,), (dataset,), items, [], "none")
+    if len(ids) < (1 if lesson else 2):
         raise RapfError(
-            f"{train_folder} needs two or more folders of images, and has {f'only {ids[0]}' if ids else 'none'}. "
+            f"{train_folder} needs {'one' if lesson else 'two'} or more folders of images, "
+            f"and has {f'only {ids[0]}' if ids else 'none'}. "
             "Name the folder that holds one folder a class, or the one that holds train/ and test/."
         )
     _check_not_splits(train_folder, ids)
+    if len(ids) == 1:
+        _check_one_class(train_folder, ids[0])
     for side in filter(None, (train_folder, test_folder)):
         if loose := _loose(side):
             log.warning("These images in %s are in no class folder and are left out: %s.", side, some(loose))
-    test = []
+    train, test = class_items(train_folder, ids), []
     if test_folder is not None:
-        if unknown := sorted(set(class_ids(test_folder)) - set(ids)):
+        if (unknown := sorted(set(class_ids(test_folder)) - set(ids))) and not lesson:
             raise RapfError(
                 f"These classes have images in {test_folder} but none in {train_folder}: {some(unknown)}. "
                 "Give each class the same folder name in both, or remove it."
             )
+        ids = (*ids, *unknown)
         test = class_items(test_folder, ids)
     split = f"the folders {train_folder.name} and {test_folder.name}" if test_folder and test else "none"
-    return ImageSet(canonical(folder.name), ids, ids, class_items(train_folder, ids), test, split)
+    return ImageSet(dataset, ids, ids, train, test, split)

@@ -36,5 +36,5 @@ def threshold_warning(text: Tensor, alpha: float, pairs: int, possible: int) -> 
     )
     return (
         f"The threshold alpha={alpha:g} does not fit these text features: {found}. "
-        f"An alpha from {low:.2f} to {high:.2f} takes 3% to 15% of the pairs, and --alpha auto picks one."
+        f"An alpha from {low:.2f} to {high:.2f} takes 3% to 15% of the pairs, and alpha=auto picks one."
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from rapf.errors import RapfError, some
-from rapf.extract.imports.stored import ENDINGS, Entry, entries
+from rapf.extract.imports.stored import CLASS_FILE_ENDINGS, ENDINGS, Entry, class_file_entry, entries
 from rapf.terminal import log
 
 ROLES = "train_x", "train_y", "test_x", "test_y", "x", "y", "text", "names"
@@ -86,14 +86,20 @@ def _list(source: Path, keys: Mapping[str, str]) -> list[Entry]:
         return entries(source)
     folder = source.parent if shots else source
     files = sorted(file for pattern in ("[!.]*", "[!.]*/[!.]*") for file in folder.glob(pattern))
-    found = []
+    found, unread = [], []
     for file in files:
         name = file.relative_to(folder).with_suffix("").as_posix()
         if file.parent != folder and not re.fullmatch("|".join(_SPLITS.values()), file.parent.name.lower()):
             continue
         if shots and (its := _TIP_ADAPTER.fullmatch(name)) and its[2] != shots[2]:
             continue
-        if file.is_file() and file.suffix.lower() in ENDINGS:
+        if not file.is_file():
+            continue
+        if file.suffix.lower() in CLASS_FILE_ENDINGS and _is_names(name, keys):
+            found.append(class_file_entry(file, name))
+        elif file.suffix.lower() not in ENDINGS:
+            unread.append(file.relative_to(folder))
+        else:
             try:
                 inner = entries(file, name)
                 found += [replace(inner[0], name=name)] if len(inner) == 1 and _role(name) else inner
@@ -101,11 +107,18 @@ def _list(source: Path, keys: Mapping[str, str]) -> list[Entry]:
                 if _role(name) or _role(f"{name}/x") != "x" or name in keys.values():
                     raise
                 log.warning("%s holds no arrays that can be read, and is passed over.", file)  # a checkpoint, say
+    if unread:
+        log.info("These files are not of a kind that holds arrays, and are passed over: %s.", some(unread))
     if len(counts := sorted({entry.name for entry in found if is_tip_adapter(entry) and "keys" in entry.name})) > 1:
         raise RapfError(
             f"{folder} holds several numbers of shots: {some(counts)}. Give one file, such as {folder / counts[0]}.pt."
         )
     return found
+
+
+def _is_names(name: str, keys: Mapping[str, str]) -> bool:
+    """--key may choose this file for the names, or for another role, or choose another file."""
+    return keys["names"] == name if "names" in keys else _role(name) == "names" and name not in keys.values()
 
 
 def _role(name: str) -> str | None:

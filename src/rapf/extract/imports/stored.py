@@ -17,10 +17,12 @@ from numpy.typing import NDArray
 
 from rapf.cache import limits
 from rapf.errors import RapfError, reason
+from rapf.extract.class_file import read_rows
 from rapf.extract.pickles import NUMPY_STAND_INS, as_text, unpickle, unwrap
 from rapf.files import read_text
 
 ENDINGS = ".npz", ".npy", ".pt", ".pth", ".bin", ".safetensors", ".txt", ".json"
+CLASS_FILE_ENDINGS = ".txt", ".csv", ".tsv"
 
 _REMEDY = "Copy it again, or save plain arrays of numbers or strings with numpy.savez, torch.save or safetensors."
 _DEEPEST = 3  # dicts within dicts
@@ -67,6 +69,15 @@ def entries(file: Path, prefix: str = "") -> list[Entry]:
             if len(found) > _MOST_ARRAYS:
                 raise RapfError(f"{file} holds over {_MOST_ARRAYS:,} arrays. Stack the rows of each split into one.")
     return found
+
+
+def class_file_entry(file: Path, name: str) -> Entry:
+    """Return a class file as a list of names, or as (label, name) rows."""
+    rows = read_rows(file)
+    if not all(len(row) == 1 or (len(row) == 2 and row[0].isdecimal()) for row in rows):
+        raise RapfError(f"Not every line of {file} begins with a label. Write each as `number<tab>name`, or the name.")
+    shape = (len(rows), 2) if len(rows[0]) == 2 else (len(rows),)
+    return Entry(name, file, Stored(shape, 0, partial(_stack, [cell for row in rows for cell in row], file, shape)))
 
 
 @contextmanager
@@ -166,7 +177,7 @@ def _safetensors(file: Path) -> Named:
 
     def load(name: str) -> NDArray[Any]:
         with safe_open(file, "pt") as tensors:  # NumPy has no bfloat16
-            return _as_array(tensors.get_tensor(name))
+            return as_array(tensors.get_tensor(name))
 
     with safe_open(file, "np") as tensors:
         for name in tensors.keys():  # noqa: SIM118 (it is not a dict)
@@ -199,7 +210,7 @@ def _within(name: str, value: Any, file: Path, depth: int = 0) -> Named:
     elif isinstance(value, np.ndarray) and value.dtype == object and value.shape:
         yield name, Stored((), 0, partial(_stack, value.reshape(-1).tolist(), file, value.shape))
     elif shape := _shape(value):
-        yield name, Stored(shape, math.prod(shape) * value.dtype.itemsize, partial(_as_array, value))
+        yield name, Stored(shape, math.prod(shape) * value.dtype.itemsize, partial(as_array, value))
 
 
 def _listed(items: Any, file: Path) -> Stored:
@@ -245,12 +256,13 @@ def _stack(items: Any, file: Path, shape: tuple[int, ...] | None) -> NDArray[Any
     cells = (cell for item in items for cell in (item if isinstance(item, list | tuple) else [item]))
     if not all(isinstance(cell, int | float) for cell in cells) and not all(hasattr(item, "shape") for item in items):
         raise ValueError("it holds objects that are not numbers, strings or arrays")
-    arrays = [_as_array(item) for item in items]
+    arrays = [as_array(item) for item in items]
     return np.concatenate(arrays) if shape is None else np.stack(arrays).reshape(*shape, *arrays[0].shape)
 
 
-def _as_array(value: Any) -> NDArray[Any]:
-    if hasattr(value, "detach"):  # a tensor
+def as_array(value: Any) -> NDArray[Any]:
+    """Return an array of anything like one, such as a tensor with a gradient, in bfloat16 or on a GPU."""
+    if hasattr(value, "detach"):
         wide = value.is_floating_point() and str(value.dtype) not in ("torch.float16", "torch.float64")
-        value = (value.detach().float() if wide else value.detach()).numpy()
+        value = (value.detach().float() if wide else value.detach()).cpu().numpy()
     return np.asarray(value)
