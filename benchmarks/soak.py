@@ -44,8 +44,10 @@ def in_fork(
 
     def child() -> None:
         os.setpgrp()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
         for stream in 1, 2:
             os.dup2(sender.fileno(), stream)
+        sys.stdout = os.fdopen(1, "w", closefd=False)  # the old one may think that it is a file
         if most_bytes is not None:
             resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
         work()
