@@ -56,6 +56,8 @@ def main() -> None:
     except RapfError as error:
         log.error("%s", error)
         sys.exit(1)
+    except KeyboardInterrupt:  # typer ends a command in the same way, once it has started one
+        sys.exit(130)
     except OSError as error:
         log.error("%s. Check that path, its permissions and the free space, then run the command again.", reason(error))
         sys.exit(1)
