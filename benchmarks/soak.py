@@ -169,7 +169,7 @@ def soak(name: str, case: Case, template: Path, args: argparse.Namespace, chance
     start = time.monotonic()
     succeed(case.words)
     seconds, new = time.monotonic() - start, read(case.contents)
-    largest = max(path.stat().st_size for path in Path().rglob("*"))
+    largest = max(path.stat().st_size for path in Path().rglob("[!.]*") if path.is_file())
     require("refused" not in (old, new) and old != new, "the command changes nothing that could be lost")
 
     def check_and_resume() -> str:
