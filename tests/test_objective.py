@@ -19,7 +19,7 @@ PAIRS = torch.tensor([[0, 4], [0, 5], [2, 4]]).repeat(5, 1)
 def one_run(weight, text, x, labels, pairs, hinge):
     shares = torch.full((len(labels), 1), 1 / len(labels))
     pairs = None if pairs is None else pairs[None]
-    parts, gradient = loss_and_gradient(weight[None], text[None], x[None], labels[:, None], shares, pairs, hinge)
+    parts, gradient = loss_and_gradient(weight[None], text, x[None], labels[:, None], shares, pairs, hinge)
     return torch.cat(parts, dim=1).sum(), gradient[0]
 
 

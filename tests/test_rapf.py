@@ -154,6 +154,19 @@ def test_the_number_of_threads_changes_no_weight():
     assert torch.equal(*weights)
 
 
+def test_runs_whose_svds_are_spread_over_threads_end_as_on_one_thread():
+    train, threads, weights = splits(width=256)[0], torch.get_num_threads(), []
+    for count in 1, 2:
+        torch.set_num_threads(count)
+        learners = [rapf_method.Rapf(lr=lr, epochs=1, replay=100, precision="float32") for lr in (1e-3, 2e-3, 3e-3)]
+        for classes in [0, 1, 2], [3, 4, 5]:
+            rapf_method.Rapf.learn_together(learners, train.select(classes))
+        weights.append(torch.stack([learner.weight for learner in learners]))
+        assert torch.get_num_threads() == count
+    torch.set_num_threads(threads)
+    assert torch.equal(*weights)
+
+
 def test_bfloat16_training_learns_as_float32_does(monkeypatch):
     monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)  # emulated, where the CPU lacks it
     train, test = splits(rows=200, noise=1)

@@ -1,11 +1,16 @@
 """Which device to compute on, and in what precision."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
 from rapf.errors import RapfError
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 
 def pick_device(name: str, *, prefer_mps: bool = False) -> torch.device:
@@ -46,3 +51,12 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def map_on_threads(work: Callable[[Item], Value], items: Sequence[Item], device: torch.device) -> list[Value]:
+    """Give each of the CPU's threads whole items, which keeps them busier than a share of every small operation."""
+    threads = min(torch.get_num_threads(), len(items))
+    if threads < 2 or device.type != "cpu":
+        return [work(item) for item in items]
+    with one_thread(), ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        return list(pool.map(work, items))

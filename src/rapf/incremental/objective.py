@@ -2,7 +2,7 @@
 
 Both terms depend on W only through the cosines cos(W x, t_c). So each term gives its slope with respect to
 the cosines, and one chain rule takes that back to W. tests/reference.py checks this against autograd.
-The first axis of every array but the labels counts runs, which are trained side by side.
+The first axis of every array but the labels and the text counts runs, which are trained side by side.
 """
 
 from collections.abc import Callable
@@ -43,14 +43,14 @@ def loss_and_gradient(
 ) -> tuple[list[Tensor], Tensor]:
     """Return the [runs, rows, 1] parts whose sum is one step's loss, and its gradient with respect to the weight.
 
-    weight: [runs, text width, image width]. text: [runs, classes, text width], unit rows. x: [runs, rows, image width].
+    weight: [runs, text width, image width]. text: [classes, text width], unit rows. x: [runs, rows, image width].
     These three share the dtype of the matrix products; the loss itself is worked out in float32.
     The first rows of x have [rows, 1] `labels` and `shares`, and enter the cross-entropy.
     The rest have [runs, rows, 2] (old, new) `pairs`, and enter the hinge.
     """
     z = torch.bmm(x, weight.mT)
     length = torch.linalg.vector_norm(z.float(), dim=2, keepdim=True).clamp_(min=1e-12)
-    cosines = torch.bmm(z, text.mT).float().div_(length)
+    cosines = (z @ text.T).float().div_(length)
 
     labelled = labels.shape[0]
     parts, slope = cross_entropy(cosines[:, :labelled], labels, shares)
@@ -64,5 +64,5 @@ def loss_and_gradient(
     # d cos(z, t) / dz = (t - cos(z, t) z / |z|) / |z|
     slope.div_(length)
     radial = cosines.mul_(slope).sum(dim=2, keepdim=True).div_(length)
-    z_gradient = z.mul_(radial.to(z.dtype)).baddbmm_(slope.to(z.dtype), text, beta=-1)
-    return losses, torch.bmm(z_gradient.mT, x)
+    z_gradient = z.mul_(radial.to(z.dtype)).flatten(0, 1).addmm_(slope.to(z.dtype).flatten(0, 1), text, beta=-1)
+    return losses, torch.bmm(z_gradient.view_as(z).mT, x)

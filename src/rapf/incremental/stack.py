@@ -17,7 +17,7 @@ class Stack:
 
     def __init__(self, weights: Tensor, text: Tensor, hinge: Hinge, drawn: HingeBatches | None) -> None:
         self.weights = weights  # [runs, text width, image width], trained in place
-        self._text, self._hinge, self._drawn = text.expand(len(weights), -1, -1), hinge, drawn
+        self._text, self._hinge, self._drawn = text, hinge, drawn
         self._moments, self._steps = (torch.zeros_like(weights), torch.zeros_like(weights)), weights.new_zeros(1)
         self._graphed = weights.is_cuda and os.environ.get("RAPF_CUDA_GRAPHS") == "1"
         self._graph: CapturedStep | None = None

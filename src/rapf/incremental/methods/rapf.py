@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Embeddings
-from rapf.devices import check_precision, has_bfloat16
+from rapf.devices import check_precision, has_bfloat16, map_on_threads
 from rapf.errors import RapfError
 from rapf.incremental.batches import replay_turns
 from rapf.incremental.fusion import left_singular_vectors, plain_fusion, svd_fusion
@@ -91,7 +91,9 @@ class Rapf(Learner):
         }
 
         class_rows, figures = first._class_rows(task, x), []
-        basis, extended = cache(left_singular_vectors), cache(lambda old: old.extended(class_rows))
+        extended = cache(lambda old: old.extended(class_rows))
+        olds = list(dict.fromkeys(run.weight for run in learners if old_classes and run.fusion == "svd"))
+        bases = dict(zip(olds, map_on_threads(left_singular_vectors, olds, first.device), strict=True))
         for run in learners:
             (weight, loss), (pairs, alpha), feed = trained[feeds[run]][lessons[run]], found[run], feeds[run]
             if not math.isfinite(loss) or not weight.norm().isfinite():
@@ -99,7 +101,7 @@ class Rapf(Learner):
                     "Training diverged: the adapter is no longer finite. Lower lr, or scale the features down."
                 )
             if old_classes and run.fusion == "svd":
-                weight = svd_fusion(run.weight, weight, run.fusion_bias, basis(run.weight))
+                weight = svd_fusion(run.weight, weight, run.fusion_bias, bases[run.weight])
             elif old_classes and run.fusion == "plain":
                 weight = plain_fusion(run.weight, weight, run.fusion_bias)
             run.weight, run.text, run.old = weight, text, extended(run.old)
