@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import statistics
 import sys
 import tempfile
 import time
@@ -25,23 +26,29 @@ def timed(work):
     return work(), time.perf_counter() - start
 
 
-def together(name: str, path: Path, runs: Path) -> bool:
+def together(name: str, path: Path, runs: Path, rounds: int) -> bool:
     """Both sides train on all rows, in this process, after a first run has warmed it up."""
     cache, scenario = rapf.load_cache(path), ROWS[name].scenario
     rapf.run(cache, save=False, epochs=1, **scenario)
     sizes = {"bases": [scenario["base"]], "increments": [scenario["increment"]]}
     grid = Grid(common=Request(), params={"alpha": ALPHAS, "fusion_bias": BIASES}, **sizes)
-    sweep, at_once = timed(lambda: run_sweep(Lab(runs, Executor()), [cache], grid, "last"))
-    settings = itertools.product(ALPHAS, BIASES)
-    alone, one_by_one = timed(
-        lambda: [rapf.run(cache, save=False, alpha=a, fusion_bias=b, **scenario) for a, b in settings]
-    )
+    settings, seconds = list(itertools.product(ALPHAS, BIASES)), []
+    for _ in range(rounds):
+        sweep, at_once = timed(
+            lambda: run_sweep(Lab(Path(tempfile.mkdtemp(dir=runs)), Executor()), [cache], grid, "last")
+        )
+        alone, one_by_one = timed(
+            lambda: [rapf.run(cache, save=False, alpha=a, fusion_bias=b, **scenario) for a, b in settings]
+        )
+        seconds.append((at_once, one_by_one))
+    ratios = [at_once / one_by_one for at_once, one_by_one in seconds]
+    at_once, one_by_one, ratio = map(statistics.median, (*zip(*seconds, strict=True), ratios))
     apart = max(abs(row.summary.last.mean - its.last.mean) for row, its in zip(sweep.rows, alone, strict=True))
     print(
         f"{name}: {len(alone)} settings take {at_once:.1f} s as a sweep and {one_by_one:.1f} s one by one, "
-        f"a ratio of {at_once / one_by_one:.2f}. Last differs by at most {apart:.2f}."
+        f"a ratio of {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}). Last differs by at most {apart:.2f}."
     )
-    return at_once / one_by_one <= MOST_TOGETHER and apart < 1
+    return ratio <= MOST_TOGETHER and apart < 1
 
 
 def again(path: Path, runs: Path) -> bool:
@@ -55,11 +62,13 @@ def again(path: Path, runs: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["again", *ROWS], help="`again`, or the name of a set")
+    parser.add_argument("--rounds", type=int, default=3)
     args, passed = parse(parser), True
     for part in args.parts:
         with tempfile.TemporaryDirectory() as scratch:
             cache = shared_cache(args, "cars" if part == "again" else part, scratch)
-            passed &= again(cache, Path(scratch)) if part == "again" else together(part, cache, Path(scratch))
+            runs = Path(scratch)
+            passed &= again(cache, runs) if part == "again" else together(part, cache, runs, args.rounds)
     sys.exit(not passed)
 
 
