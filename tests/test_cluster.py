@@ -6,9 +6,12 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import blobs, image_tree, save_image
 
 import rapf
@@ -213,6 +216,28 @@ def test_another_version_of_dask_is_refused(dask, monkeypatch):
         joined.connect()
 
 
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (RapfError("Bad piece."), "^Bad piece"),
+        (FileNotFoundError("no such model"), "A worker of .* failed: no such model"),
+        (TimeoutError("slow disk"), "A worker of .* failed: slow disk"),
+    ],
+)
+def test_a_failed_piece_of_work_gives_its_error_and_loses_no_finished_one(dask, error, message):
+    def pieces(client):
+        """Each ends before the next is sent, so the last two are finished when the error is seen."""
+        for code in ["pass", "raise error", "pass", "pass"]:
+            yield partial(exec, code, {"error": error})
+            while any(state.status == "pending" for state in list(client.futures.values())):
+                time.sleep(0.05)
+
+    numbers = []
+    with open_cluster(None, dask.address, "auto") as joined, pytest.raises(RapfError, match=message):
+        numbers.extend(number for number, _ in joined.map(pieces(joined._client)))
+    assert sorted(numbers) == [0, 2, 3]
+
+
 @pytest.mark.parametrize("kind", ["closed", "silent", "without a port", "without certificates"])
 def test_an_unreachable_scheduler_gets_one_message(cli, cache, monkeypatch, kind):
     monkeypatch.setattr(cluster, "_SECONDS_TO_CONNECT", 0.3)
@@ -254,6 +279,14 @@ def test_local_workers_share_the_cores_and_gpus_and_listen_on_loopback(monkeypat
     assert hosts == {"127.0.0.1"}
     assert "OMP_NUM_THREADS" not in os.environ
     assert not any(map(psutil.pid_exists, pids[1:]))
+
+
+def test_local_workers_use_the_threads_that_the_user_set(monkeypatch):
+    monkeypatch.setattr(cluster, "cores", lambda: 7)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+    with open_cluster(1, None, "auto") as local:
+        assert local.call(torch.get_num_threads) == 1
 
 
 @pytest.mark.parametrize("where", ["--workers", "--scheduler"])

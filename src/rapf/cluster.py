@@ -95,13 +95,27 @@ class Cluster:
                 if not running:
                     return
                 try:
-                    result = (future := finished.get(timeout=1)).result(timeout=_SECONDS_TO_CONNECT)
+                    future = finished.get(timeout=1)
                 except Empty:
                     continue
+                if future.status == "error":
+                    yield from _finished_results(running)
+                    self._raise_failure(future)
+                try:
+                    result = future.result(timeout=_SECONDS_TO_CONNECT)
                 except TimeoutError:  # its worker died with the result, which is being computed again
                     finished.put(future)
                     continue
                 yield running.pop(future), result
+
+    def _raise_failure(self, future: "Future[Any]") -> None:
+        """Raise a call's own error, in a form that cannot be taken for a fault of the connection."""
+        try:
+            future.result()
+        except OSError as error:
+            raise RapfError(
+                f"A worker of {self._name} failed: {reason(error)}. Check its disks and its network. {_KEPT}"
+            ) from error
 
     @cached_property
     def _client(self) -> "Client":
@@ -162,6 +176,13 @@ class Cluster:
             raise RapfError(f"The connection to {self._name} was lost: {reason(error)}. {_KEPT}") from error
 
 
+def _finished_results(running: dict["Future[T]", int]) -> Iterator[tuple[int, T]]:
+    for future, number in running.items():
+        if future.status == "finished":
+            with suppress(TimeoutError):  # its worker died with the result
+                yield number, future.result(timeout=_SECONDS_TO_CONNECT)
+
+
 def _runner() -> Callable[..., Any]:
     """Return the function that every task is. It travels by value, so it runs where rapf is absent, and says so.
 
@@ -203,7 +224,8 @@ def _local_cluster(workers: int) -> Iterator[Any]:
     import torch
     from distributed import LocalCluster
 
-    threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], max(1, cores() // workers))
+    share = os.environ.get("OMP_NUM_THREADS") or max(1, cores() // workers)
+    threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], share)
     gpus = [str(gpu) for gpu in range(torch.cuda.device_count())]
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(gpus)).split(",")[: len(gpus)]
     with (

@@ -32,7 +32,7 @@ class Executor:
 
 
 def groups(jobs: Sequence[Job], parts: int = 1) -> list[list[Job]]:
-    """Gather the jobs that gain from training together, into at least `parts` groups if there are that many jobs."""
+    """Gather the jobs that gain from training together, in groups of at most an equal share among `parts` workers."""
     alike = defaultdict(list)
     for number, job in enumerate(jobs):
         alone = None if job.setting.trains_together else number
