@@ -59,9 +59,7 @@ def main() -> None:
                 print(f"{part}, RAPF_CUDA_GRAPHS={graphs}: {outcome}. The aim is {aim} s.", flush=True)
             passed &= all(found.values()) and min(found.values())[0] <= aim and abs(found["0"][1] - found["1"][1]) < 1
     images = [] if args.device == "cpu" else ["--images=16384"]
-    passed &= not python(
-        HERE / "extraction.py", f"--device={args.device}", "--only=speed", *images, limit=150
-    ).returncode
+    passed &= not python(HERE / "extraction.py", f"--device={args.device}", *images, limit=150).returncode
     sys.exit(not passed)
 
 
