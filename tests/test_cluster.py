@@ -241,6 +241,8 @@ def test_a_failed_piece_of_work_gives_its_error_and_loses_no_finished_one(dask, 
 @pytest.mark.parametrize("kind", ["closed", "silent", "without a port", "without certificates"])
 def test_an_unreachable_scheduler_gets_one_message(cli, cache, monkeypatch, kind):
     monkeypatch.setattr(cluster, "_SECONDS_TO_CONNECT", 0.3)
+    clients, start = [], distributed.Client.start
+    monkeypatch.setattr(distributed.Client, "start", lambda self, **how: (clients.append(self), start(self, **how)))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         if kind == "closed":
@@ -249,6 +251,7 @@ def test_an_unreachable_scheduler_gets_one_message(cli, cache, monkeypatch, kind
         done = cli(*SWEEP, "--scheduler", address)
     assert done.code == 1
     assert done.err.splitlines()[-1].startswith(f"Error: Could not reach the scheduler at {address}")
+    assert [client.status for client in clients] == ["closed"]
 
 
 def test_no_workers_and_then_a_dead_scheduler_lose_no_finished_run(cli, cache, tmp_path, monkeypatch):

@@ -126,7 +126,11 @@ class Cluster:
 
         class PunctualClient(Client):
             def start(self, **options: Any) -> None:  # Dask's own timeout ends before the greeting, which may not come
-                super().start(**options, callback_timeout=1.2 * _SECONDS_TO_CONNECT)
+                try:
+                    super().start(**options, callback_timeout=1.2 * _SECONDS_TO_CONNECT)
+                except Exception:
+                    _close(self)  # left to the garbage collector, it can block the start of a later client
+                    raise
 
         address = self.address or self._closing.enter_context(_local_cluster(self._workers or 1))
         try:
