@@ -22,7 +22,7 @@ from settings import ROWS, SHARED, require
 import rapf
 from rapf.cache.catalog import SAMPLE
 from rapf.cache.embeddings import Backbone, Embeddings
-from rapf.incremental.methods.auto import Auto
+from rapf.incremental.auto.method import Auto
 from rapf.incremental.scenario import Scenario, seeded_order, task_sizes
 
 # The file, the base and increment, and the best Last of an incremental method whose settings were tuned on test rows.

@@ -18,8 +18,8 @@ from rapf.classifier.options import DEFAULT_METHOD, Options
 from rapf.classifier.outcomes import ClassLesson, Estimate, Lesson
 from rapf.classifier.review import Marks, mark, rivals
 from rapf.errors import RapfError, some
-from rapf.experiment.rows import held_out_rows
 from rapf.incremental.methods import METHODS
+from rapf.incremental.rows import held_out_rows
 from rapf.terminal import log
 
 _HELD_OUT = 0.2

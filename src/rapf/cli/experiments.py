@@ -9,11 +9,11 @@ from typer import Argument, Option
 from rapf import api
 from rapf.cache.catalog import cache_folder
 from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show
-from rapf.experiment.ablation import Ablation, step_requests
 from rapf.experiment.lab import run_request
-from rapf.experiment.paper import TITLES, table_key
+from rapf.experiment.paper.ablation import Ablation, step_requests
+from rapf.experiment.paper.reproduce import reproduce as reproduce_tables
+from rapf.experiment.paper.tables import TITLES, table_key
 from rapf.experiment.remote import open_lab
-from rapf.experiment.reproduce import reproduce as reproduce_tables
 from rapf.experiment.request import Request
 from rapf.experiment.store import runs_folder
 from rapf.files import user_path

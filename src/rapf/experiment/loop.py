@@ -8,8 +8,8 @@ import torch
 
 from rapf.cache.embeddings import Embeddings, Integers
 from rapf.experiment.request import Course
-from rapf.experiment.rows import held_out_rows, noisy_labels
 from rapf.incremental.learner import Learner
+from rapf.incremental.rows import held_out_rows, noisy_labels
 from rapf.incremental.scenario import Scenario
 
 

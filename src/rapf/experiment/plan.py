@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rapf.cache.embeddings import Cache, Integers
 from rapf.errors import RapfError, some
-from rapf.experiment.presets import PRESETS, USUAL_INCREMENT, Preset, find_preset, usual_preset
 from rapf.experiment.request import Course, Job, Request, Setting
+from rapf.incremental.rapf.presets import PRESETS, USUAL_INCREMENT, Preset, find_preset, usual_preset
 from rapf.incremental.scenario import Scenario, read_order, seeded_order, task_sizes
 from rapf.terminal import log
 

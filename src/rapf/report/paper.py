@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from rapf.experiment.paper import TITLES, Line, Part, extract_command
+from rapf.experiment.paper.tables import TITLES, Line, Part, extract_command
 from rapf.report.caches import describe_weights, facts_table
 from rapf.report.results import columns, method_notes, spread_text
 from rapf.terminal import plain

@@ -2,7 +2,7 @@
 
 from rich.console import Group, RenderableType
 
-from rapf.experiment.ablation import STEPS, Ablation
+from rapf.experiment.paper.ablation import STEPS, Ablation
 from rapf.experiment.ranking import Row, Sweep
 from rapf.report.caches import facts_table
 from rapf.report.results import columns, course_facts, method_notes, spread_text

@@ -1,0 +1,1 @@
+"""This project's own method, which is not the paper's."""

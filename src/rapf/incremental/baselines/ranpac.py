@@ -1,0 +1,121 @@
+"""RanPAC (McDonnell et al., NeurIPS 2023): ridge regression on a fixed random projection."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from rapf.cache.embeddings import Embeddings
+from rapf.errors import RapfError
+from rapf.incremental.baselines.ridge import Fit, add_product, dual_fit, primal_fit
+from rapf.incremental.baselines.tuning import log_losses, some_rows, walk
+from rapf.incremental.learner import Learner
+from rapf.incremental.moments import grown
+
+Columns = Annotated[int, Field(gt=0, le=50_000)]
+
+_EXPONENTS = range(-8, 9)  # of lambda
+_SCALES = 2 ** torch.arange(0, 8.25, 0.25)  # tried for turning predictions into logits
+_DUAL_SHARE = 0.6  # with more rows than this share of the columns, H'H is smaller than F and FF'
+_ROWS_AT_ONCE = 4096
+
+
+@lru_cache(maxsize=1)
+def projection(seed: int, width: int, columns: int, device: torch.device) -> Tensor:
+    """Return R: [width, columns], standard normal."""
+    random = np.random.default_rng([seed, *b"projection"])
+    return torch.as_tensor(random.standard_normal((width, columns), dtype=np.float32), device=device)
+
+
+@dataclass(kw_only=True, eq=False)
+class Ranpac(Learner):
+    """Regresses one-hot labels on h = relu(x R). docs/methods.md explains each field."""
+
+    merges = True
+
+    columns: Columns = 10_000
+    ridge: Annotated[float, Field(ge=1e-8, le=1e8)] | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.totals = torch.zeros(2, device=self.device)  # the rows so far, and the sum of their squared lengths
+        self.factor = torch.empty(0, device=self.device)  # F: [rows, columns] while rows are few, then empty
+        self.gram = torch.empty(0, device=self.device)  # the lower triangle of FF', then of H'H
+        self.targets = torch.empty(0, device=self.device)  # T: [rows, classes], then H'Y: [columns, classes]
+        self.weights = torch.empty(0, device=self.device)  # [columns, classes]
+        self.exponent = torch.tensor(round(np.log10(self.columns)) - 1, device=self.device)  # where the search starts
+        self.scale = torch.tensor(10.0, device=self.device)  # turns predictions into logits
+
+    def trained_weights(self) -> int:
+        return self.weights.numel()
+
+    def caveat(self) -> str:
+        return "The backbone is not tuned on the first task, and lambda is chosen by leaving out one row at a time."
+
+    def _scores(self, x: Tensor) -> Tensor:
+        return self.scale * torch.cat([self._project(rows) @ self.weights for rows in x.split(_ROWS_AT_ONCE)])
+
+    def _project(self, x: Tensor) -> Tensor:
+        return (x @ projection(self.seed, x.shape[1], self.columns, self.device)).relu_()
+
+    def _learn(self, task: Embeddings) -> dict[str, float]:
+        x, labels = self._tensor(task.features), self._labels(task)
+        y = one_hot(labels, len({*self.ids, *task.ids})).float()
+        held = some_rows(labels.bincount()[labels] > 1, self._random("held out"))
+        totals = self.totals + torch.stack([x.new_tensor(len(x)), x.square().sum()])
+        add = self._add_few if totals[0] <= _DUAL_SHARE * self.columns else self._add_many
+        factor, gram, targets, solve = add(x, y, held)
+
+        unit = float(totals[1] / totals[0]) or 1.0  # lambda is that for features of unit length
+        fit_at = cache(lambda ridge: solve(ridge * unit))
+
+        def losses(exponent: int) -> Tensor:
+            fit = fit_at(10.0**exponent)
+            return fit.errors.square().sum(dim=1) if fit else x.new_tensor([torch.inf])
+
+        exponent = walk(_EXPONENTS, int(self.exponent), losses) if self.ridge == "auto" else int(self.exponent)
+        ridge = 10.0**exponent if self.ridge == "auto" else self.ridge
+        if (fit := fit_at(ridge)) is None:
+            raise RapfError(f"A ridge of {ridge:g} is too small for these rows: there is no solution. Raise ridge.")
+        self.totals, self.factor, self.gram, self.targets = totals, factor, gram, targets
+        self.weights, self.exponent = fit.weights.contiguous(), self.exponent.new_tensor(exponent)
+        if len(held) and y.shape[1] > 1:
+            prior = (_SCALES.to(self.device) / self.scale).log().square()  # the scale stays unless rows move it
+            best = (log_losses(_SCALES, y[held] - fit.errors, labels[held]) + prior).argmin()
+            self.scale = _SCALES[int(best)].clone().to(self.device)
+        return {"ridge": ridge}
+
+    def _add_few(self, x: Tensor, y: Tensor, held: Tensor) -> "_Added":
+        mixes, new = (part.to(self.device) for part in torch.linalg.qr(self._project(x).cpu()))
+        factor = torch.cat([self.factor, new])
+        kernel, targets = grown(self.gram, len(factor), len(factor)), grown(self.targets, len(factor), y.shape[1])
+        kernel[-len(x) :], targets[-len(x) :] = new @ factor.T, mixes.T @ y
+        return factor, kernel, targets, partial(dual_fit, factor, kernel, targets, mixes=mixes[held])
+
+    def _add_many(self, x: Tensor, y: Tensor, held: Tensor) -> "_Added":
+        if len(self.factor):
+            gram, moments = x.new_zeros(self.columns, self.columns), self.factor.T @ self.targets
+            add_product(gram, self.factor)
+        else:
+            gram, moments = grown(self.gram, self.columns, self.columns), self.targets
+        moments = grown(moments, self.columns, y.shape[1])
+        for rows, targets in zip(x.split(_ROWS_AT_ONCE), y.split(_ROWS_AT_ONCE), strict=True):
+            add_product(gram, h := self._project(rows))
+            moments.addmm_(h.T, targets)
+        return x.new_empty(0), gram, moments, partial(primal_fit, gram, moments, h=self._project(x[held]), y=y[held])
+
+
+_Added = tuple[Tensor, Tensor, Tensor, Callable[[float], Fit | None]]  # factor, gram, targets, and a solver for them
+
+
+@dataclass(kw_only=True, eq=False)
+class RanpacStar(Ranpac):
+    """The paper's RanPAC*: as many trained weights as RAPF's 512 x 512 adapter once there are 100 classes."""
+
+    columns: Columns = 512 * 512 // 100

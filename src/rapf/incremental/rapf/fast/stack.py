@@ -1,0 +1,86 @@
+"""The training steps of one or more adapters, side by side."""
+
+import os
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rapf.incremental.rapf.batches import Epoch, HingeBatches
+from rapf.incremental.rapf.fast.objective import Hinge, loss_and_gradient
+
+_STEPS_BEFORE_CAPTURE = 3  # CUDA's libraries set themselves up in the first steps, which a graph cannot record
+
+
+class Stack:
+    """Adapters that see the same real and replayed rows, with a fresh Adam. No step waits for the device."""
+
+    def __init__(self, weights: Tensor, text: Tensor, hinge: Hinge, drawn: HingeBatches | None) -> None:
+        self.weights = weights  # [runs, text width, image width], trained in place
+        self._text, self._hinge, self._drawn = text, hinge, drawn
+        self._moments, self._steps = (torch.zeros_like(weights), torch.zeros_like(weights)), weights.new_zeros(1)
+        self._graphed = weights.is_cuda and os.environ.get("RAPF_CUDA_GRAPHS") == "1"
+        self._graph: CapturedStep | None = None
+
+    def train(self, epoch: Epoch, lr: float) -> Tensor:
+        """Take an epoch's steps, and return each run's mean loss."""
+        step = partial(self._step, lr)
+        if self._graphed and (self._graph is None or self._graph.step.args != step.args):
+            self._graph = CapturedStep(step, self.weights.device)
+        losses = []
+        for batch in zip(*epoch, strict=True):
+            losses += (self._graph or step)(*batch, *(next(self._drawn) if self._drawn else ()))
+        return torch.cat(losses, dim=1).sum(dim=(1, 2)) / len(epoch.x)
+
+    def _step(
+        self,
+        lr: float,
+        x: Tensor,
+        labels: Tensor,
+        shares: Tensor,
+        drawn: Tensor | None = None,
+        pairs: Tensor | None = None,
+    ) -> list[Tensor]:
+        x = x.expand(self.weights.shape[0], -1, -1)
+        if drawn is not None:
+            x = torch.cat([x, drawn], dim=1)
+        losses, gradient = loss_and_gradient(
+            self.weights.to(x.dtype), self._text, x, labels, shares, pairs, self._hinge
+        )
+        # The kernel of torch.optim.Adam, with its defaults. That class would add a second of imports to every run.
+        torch._fused_adam_(
+            [self.weights], [gradient.float()], [self._moments[0]], [self._moments[1]], [], [self._steps.add_(1)],
+            lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+        )  # fmt: skip
+        return losses
+
+
+class CapturedStep:
+    """A step as a CUDA graph, which launches all its kernels at once."""
+
+    def __init__(self, step: "partial[list[Tensor]]", device: torch.device) -> None:
+        self.step, self._calls = step, 0
+        self._graph, self._side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+        self._inputs: list[Tensor] = []
+        self._losses: list[Tensor] = []
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        with torch.cuda.device(self._side.device):  # streams and graphs act on the current device
+            return self._run(inputs)
+
+    def _run(self, inputs: tuple[Tensor, ...]) -> list[Tensor]:
+        self._calls += 1
+        if self._calls <= _STEPS_BEFORE_CAPTURE:
+            self._side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._side):
+                losses = self.step(*inputs)
+            torch.cuda.current_stream().wait_stream(self._side)
+            return losses
+        if not self._inputs:
+            self._inputs = [tensor.clone() for tensor in inputs]
+            with torch.cuda.graph(self._graph, stream=self._side):
+                self._losses = self.step(*self._inputs)
+        for fixed, tensor in zip(self._inputs, inputs, strict=True):
+            fixed.copy_(tensor)
+        self._graph.replay()
+        return [loss.clone() for loss in self._losses]

@@ -1,0 +1,198 @@
+"""The cache file, and importing into it."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from helpers import blobs
+
+import rapf
+from rapf import RapfError
+from rapf.cache import limits
+from rapf.cache.catalog import SAMPLE
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_import_keeps_every_value(make_cache, dtype):
+    arrays = blobs()
+    names = ["crane", "crane", "a/b", "café 猫", "[bold]", ""]
+    x = np.asfortranarray(arrays["train_x"].astype(dtype))
+    cache = rapf.load_cache(make_cache(train_x=x, names=np.array(names)))
+    assert np.array_equal(cache.train.features, x)
+    assert np.array_equal(cache.test.features, arrays["test_x"])
+    assert np.array_equal(cache.train.labels, arrays["train_y"])
+    assert np.array_equal(cache.test.labels, arrays["test_y"])
+    assert np.array_equal(cache.train.text, arrays["text"])
+    assert cache.test.names == tuple(names)
+
+
+def test_the_hash_follows_the_contents_alone(make_cache):
+    first, copy, other = (
+        rapf.load_cache(path) for path in (make_cache("a"), make_cache("b"), make_cache("a", blobs(seed=1)))
+    )
+    assert first.sha256 == copy.sha256 != other.sha256
+    assert first.path != other.path
+
+
+def test_alignment_is_measured_and_can_be_overridden(make_cache):
+    assert rapf.load_cache(make_cache()).train.backbone.aligned
+    assert not rapf.load_cache(rapf.import_features("blobs.npz", aligned=False)).train.backbone.aligned
+    assert not rapf.load_cache(make_cache(text=np.roll(blobs()["text"], 1, axis=0))).train.backbone.aligned
+    assert not rapf.load_cache(make_cache(text=blobs(width=8)["text"])).train.backbone.aligned
+
+
+def test_without_text_ncm_still_runs(make_cache):
+    cache = make_cache(text=None, names=None)
+    assert rapf.run(cache, method="ncm").last.mean == 100
+    with pytest.raises(RapfError, match="needs text features"):
+        rapf.run(cache)
+
+
+def with_value(name, row, value):
+    array = blobs()[name].astype(float)
+    array[row] = value
+    return {name: array}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (with_value("train_x", 7, np.nan), "training features hold NaN or infinite values, in row 7 "),
+        (with_value("test_x", 3, 1e300), "test features hold NaN or infinite values, in row 3 "),
+        (with_value("text", 1, np.inf), "text features hold NaN"),
+        (with_value("text", 1, 0), "class 1 are all zeros"),
+        (with_value("test_x", slice(None), 0), "test_x is all zeros in row 0, 1, 2, 3, 4 and 55 more"),
+        (with_value("train_x", 9, 0), "train_x is all zeros in row 9 "),
+        (with_value("train_y", 0, 0.5), "whole numbers"),
+        (with_value("test_y", 0, -1), "test_y holds the label -1"),
+        ({"train_y": blobs()["train_y"] + 1}, "no training rows: 0. Check that both splits"),
+        ({"train_y": blobs()["train_y"] % 5}, "no training rows: class 5"),
+        ({"train_y": np.zeros(3)}, "one label a row"),
+        ({"test_x": np.ones((60, 3))}, "16 wide and test features 3"),
+        ({"test_x": np.ones(60)}, "Give a matrix"),
+        ({"text": np.ones((5, 16))}, "there are 6 classes"),
+        ({"test_y": None}, "lacks test_y"),
+    ],
+)
+def test_bad_arrays_are_refused_and_nothing_is_written(make_cache, changes, message):
+    with pytest.raises(RapfError, match=message):
+        make_cache(**changes)
+    assert not Path("cache").exists()
+
+
+def test_out_replaces_a_cache_and_nothing_else(make_cache):
+    path = make_cache("old", blobs(classes=4))
+    make_cache()
+    assert len(rapf.load_cache(rapf.import_features("blobs.npz", out=path)).train.ids) == 6
+    with h5py.File("theirs.h5", "w") as file:
+        file["x"] = 1
+    with h5py.File(path, "r+") as file:
+        file.attrs["format_version"] = 2
+    for out in Path("theirs.h5"), Path("blobs.npz"), path:
+        before = out.read_bytes()
+        with pytest.raises(RapfError, match="left as it is"):
+            rapf.import_features("blobs.npz", out=out)
+        assert out.read_bytes() == before
+
+
+def test_a_flipped_bit_in_any_dataset_is_caught(make_cache):
+    path = make_cache()
+    whole = path.read_bytes()
+    with h5py.File(path) as file:
+        names = "header", "text", "train/features", "train/labels", "test/features", "test/labels"
+        offsets = [file[name].id.get_offset() + 40 for name in names]
+    for offset in offsets:
+        path.write_bytes(whole[:offset] + bytes([whole[offset] ^ 1]) + whole[offset + 1 :])
+        with pytest.raises(RapfError, match=r"damaged.*checksum"):
+            rapf.load_cache(path)
+
+
+def test_a_cut_file_is_caught(make_cache):
+    path = make_cache()
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(RapfError, match="damaged"):
+        rapf.load_cache(path)
+
+
+@pytest.mark.parametrize("trick", ["link", "external", "huge"])
+def test_a_cache_cannot_point_outside_itself_or_claim_any_size(make_cache, trick):
+    path = make_cache()
+    shutil.copy(path, "other.h5")
+    blobs()["text"].tofile("other.bin")
+    with h5py.File(path, "r+") as file:
+        del file["text"]
+        if trick == "link":
+            file["text"] = h5py.ExternalLink("other.h5", "text")
+        elif trick == "external":
+            file.create_dataset("text", (6, 16), "f4", external="other.bin")
+        else:
+            file.create_dataset("text", (10**6, 10**6), "f4")
+    with pytest.raises(RapfError, match=r"is a link|not a plain array"):
+        rapf.load_cache(path)
+
+
+def test_a_full_disk_leaves_the_old_cache_whole(make_cache):
+    resource = pytest.importorskip("resource")
+    path = make_cache()
+    before = path.read_bytes()
+    np.savez("large.npz", **blobs(rows=2000))
+    done = subprocess.run(
+        [sys.executable, "-m", "rapf", "import", "large.npz", "--out", path],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert "Could not write" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_the_sample_is_small_and_made_by_extract():
+    sample = rapf.load_cache()
+    assert SAMPLE.stat().st_size < 3_000_000
+    assert (sample.path, sample.train.features.shape) == (SAMPLE, (2500, 384))
+    assert sample.train.backbone.model == "facebook/dinov2-small"
+
+
+def test_version_1_files_open_whole():
+    """These two files stand for what users have stored. Never make them again."""
+    cache, result = rapf.load_cache(FIXTURES / "cache-v1.h5"), rapf.load_result(FIXTURES / "result-v1.json")
+    assert cache.train.features.tolist() == [[1, 0], [2, 0.5], [0, 1], [0.5, 2]]
+    assert cache.test.features.tolist() == [[3, 1], [1, 3], [2, 1]]
+    assert (cache.train.labels.tolist(), cache.test.labels.tolist()) == ([0, 0, 1, 1], [0, 1, 1])
+    assert (cache.train.names, cache.train.text.tolist()) == (("café", "tea"), [[1, 0], [0, 1]])
+    assert (cache.provenance.dataset, cache.train.backbone.aligned) == ("drinks", True)
+    assert result.cache.sha256 == cache.sha256
+    assert (result.method, result.order, result.predictions) == ("ncm", (0, 1), [0, 1, 0])
+    assert result.accuracy == pytest.approx([100, 200 / 3])
+
+
+@pytest.mark.parametrize(
+    ("limit", "found"), [("CLASSES", "6 classes"), ("WIDTH", "16 numbers"), ("DATA_FILE", "bytes")]
+)
+def test_a_cache_past_a_limit_is_refused(make_cache, monkeypatch, limit, found):
+    path = make_cache()
+    monkeypatch.setattr(limits, limit, replace(getattr(limits, limit), most=5))
+    with pytest.raises(RapfError, match=f"{found}.*the limit is 5"):
+        rapf.load_cache(path)
+
+
+def test_a_killed_writers_leftover_goes_after_a_day_and_nothing_else_does(make_cache, tmp_path):
+    (tmp_path / "cache").mkdir()
+    old, fresh, users = (tmp_path / "cache" / name for name in (f".{'a' * 16}.tmp", f".{'b' * 16}.tmp", ".notes.tmp"))
+    for path in old, fresh, users:
+        path.touch()
+    for path in old, users:
+        os.utime(path, (1, 1))
+    make_cache()
+    assert [path.exists() for path in (old, fresh, users)] == [False, True, True]

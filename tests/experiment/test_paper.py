@@ -1,0 +1,123 @@
+"""The ablation, and the paper's tables."""
+
+import csv
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import blobs, shared
+
+import rapf
+from rapf.cache.embeddings import Backbone, Provenance
+from rapf.cache.hdf5 import Rows, write_cache
+from rapf.experiment.paper.tables import TITLES, differences, entries
+from rapf.incremental.methods import create_learner
+from rapf.incremental.rapf import presets
+
+PAPERS_BACKBONE = Backbone("ViT-B-16:openai", "0" * 64, aligned=True)
+PAPERS_ORIGIN = Provenance("cifar100", "cifar100", "official", templates=("a good photo of a {}.",))
+
+
+def test_ablate_gives_table_5s_rows_with_paired_differences(make_cache, cli):
+    cache = make_cache(arrays=blobs(noise=2, width=32, classes=12))
+    options = "--alpha", 1.1, "--set", "epochs=3", "--set", "lr=0.1"
+    rows = json.loads(cli("ablate", *options, "--json").out)["rows"]
+    assert [row["name"] for row in rows] == [entry.name for entry in entries("5")]
+    steps = [("none", "none"), ("random", "none"), ("text", "none"), ("text", "plain"), ("text", "svd")]
+    alone = [rapf.run(cache, orders=3, alpha=1.1, epochs=3, lr=0.1, pairs=p, fusion=f, save=False) for p, f in steps]
+    lasts = np.array([[run.last for run in summary.runs] for summary in alone])
+    assert [[run["last"] for run in row["runs"]] for row in rows] == lasts.tolist()
+    for key, gains in ("from_baseline", lasts[4] - lasts[0]), ("from_previous", lasts[4] - lasts[3]):
+        assert gains.any()
+        assert rows[4]["last_difference"][key] == pytest.approx({"mean": gains.mean(), "std": gains.std(ddof=1)})
+    assert f"{gains.mean():+.2f} ± {gains.std(ddof=1):.2f}" in cli("ablate", *options).out
+    assert "sets fusion itself" in cli("ablate", "--set", "fusion=none").err
+
+
+def test_the_quoted_figures_are_the_published_ones():
+    with shared("paper-results.csv").open() as file:
+        published = [row for row in csv.DictReader(file) if row["table"] in TITLES]
+    quoted = [entry for table in TITLES if table != "fig6" for entry in entries(table)]
+    assert [(e.dataset, e.base, e.increment, e.name, e.avg or 0, e.last) for e in quoted] == [
+        (r["dataset"], int(r["base"]), int(r["increment"]), r["method"], float(r["avg"] or 0), float(r["last"]))
+        for r in published
+    ]
+    assert [entry.label_noise for entry in entries("15")] == [0, 0.05, 0.1, 0.2] * 2
+
+
+def test_every_entry_runs_a_real_method_or_is_one_that_trains_the_backbone():
+    every = [entry for table in TITLES for entry in entries(table)]
+    assert {entry.name for entry in every if not entry.recipe} == {
+        "L2P++",
+        "DualPrompt",
+        "CODA",
+        "SLCA",
+        "ADAM-Adapter",
+    }
+    for method, params in (entry.recipe for entry in every if entry.recipe):
+        assert params.keys() <= create_learner(method, params, 0, torch.device("cpu")).parameters().keys()
+
+
+@pytest.mark.parametrize(
+    ("backbone", "origin", "words"),
+    [
+        ({"model": "ViT-B-32:openai"}, {}, "ViT-B-32"),
+        ({"model": "imported"}, {}, "not known to be those of OpenAI's"),
+        ({"aligned": False, "text_model": "MiniLM"}, {}, "text from MiniLM"),
+        ({}, {"benchmark": None}, "not read as cifar100"),
+        ({}, {"split": "the file mine.txt"}, "mine.txt"),
+        ({}, {"templates": ("{}",)}, "prompt"),
+        ({}, {"caveats": {"counts": "Images are missing."}}, "Images are missing."),
+    ],
+)
+def test_each_difference_from_the_papers_data_is_named(backbone, origin, words):
+    (found,) = differences("cifar100", replace(PAPERS_BACKBONE, **backbone), replace(PAPERS_ORIGIN, **origin))
+    assert words in found
+
+
+@pytest.fixture
+def as_the_papers(monkeypatch):
+    """Write a made-up cache whose header says that it is the paper's CIFAR-100, or differs from it as given."""
+    monkeypatch.setitem(presets.PRESETS["cifar100-b0-inc10"].parameters, "epochs", 1)
+
+    def write(name, **changes):
+        a, ids = blobs(classes=100, rows=3), tuple(map(str, range(100)))
+        splits = {split: Rows(a[f"{split}_y"], [a[f"{split}_x"]]) for split in ("train", "test")}
+        write_cache(
+            Path("cache", name), splits, ids, ids, a["text"], replace(PAPERS_BACKBONE, **changes), PAPERS_ORIGIN
+        )
+
+    return write
+
+
+def test_reproduce_compares_on_the_papers_cache_and_prefers_it_to_a_later_one(as_the_papers, cli):
+    as_the_papers("papers.h5")
+    as_the_papers("later.h5", model="ViT-B-32:openai")
+    (table,) = json.loads(cli("reproduce", "8", "--json").out)["tables"]
+    assert (table["cache"], table["comparable"]) == ("cache/papers.h5", True)
+    assert [row["ours"]["params"]["sampler"] for row in table["rows"]] == ["pass", "napa", "gaussian"]
+    last = rapf.run("cache/papers.h5", save=False).last.mean
+    assert table["rows"][2]["last_difference"] == pytest.approx(last - 79.04)
+    lines = [line.split() for line in cli("reproduce", "Table 8").out.splitlines()]
+    assert [f"{last:.2f}", "86.19", "79.04", f"{last - 79.04:+.2f}"] in [line[-4:] for line in lines]
+
+
+def test_reproduce_on_another_cache_says_what_differs_and_does_not_compare(make_cache, cli):
+    cache = make_cache()
+    (table,) = json.loads(cli("reproduce", "5", "--cache", cache, "--json").out)["tables"]
+    assert not table["comparable"]
+    assert [(row["ours"]["increment"], row["last_difference"]) for row in table["rows"]] == [(2, None)] * 5
+    shown = cli("reproduce", "5", "--cache", cache).out
+    assert all(words in shown for words in ("6 classes, not 100", "cannot be compared", "Quoted from the paper"))
+    assert "ours less" not in shown
+
+
+def test_reproduce_lists_the_missing_caches(cli):
+    done = cli("reproduce")
+    assert done.code == 0
+    for dataset in "cifar100", "imagenet100", "imagenet-r --split-file", "cub200", "imagenet1k":
+        assert done.out.count(f"rapf extract --dataset {dataset}") == 1
+    assert "Choose from: 1, 2" in cli("reproduce", "99").err

@@ -1,0 +1,175 @@
+"""What is particular to the method rapf."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import splits
+from learners import accuracy, trained
+
+from rapf import RapfError, devices
+from rapf.incremental.methods import create_learner
+from rapf.incremental.rapf import definition as rapf_method
+from rapf.incremental.rapf.fast import training
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+CHANGES = {
+    "alpha": 0.7, "pairs": "random", "fusion": "plain", "fusion_bias": 0.9, "replay": 50, "replay_classes": 1,
+    "shrinkage": "on", "hinge": "euclidean", "hinge_draws": 2, "hinge_rows": 0, "margin": 0.5, "batch_size": 16,
+    "sampler": "pass", "epochs": 3, "lr": 0.01, "seed": 1,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("name", "value"), [*CHANGES.items(), ("fusion", "none"), ("pairs", "none"), ("replay", 0)])
+def test_every_parameter_of_rapf_changes_the_adapter(name, value):
+    train, _ = splits()
+    usual = {"alpha": 0.9, "replay": 100, "precision": "float32"}
+    changed = trained("rapf", train, **usual | {name: value})
+    assert (changed.weight - trained("rapf", train, **usual).weight).abs().max() > 1e-6
+
+
+def test_random_pairs_are_as_many_as_text_pairs():
+    train, _ = splits()
+    by_text, at_random = (
+        [t["pairs"] for t in trained("rapf", train, alpha=0.9, pairs=kind).history] for kind in ("text", "random")
+    )
+    assert by_text == at_random
+    assert 0 < sum(by_text) < 12
+
+
+def test_replay_is_what_keeps_old_classes():
+    train, test = splits(rows=400, noise=1)
+    options = {"fusion": "none", "pairs": "none", "lr": 0.01}
+    assert (
+        accuracy(trained("rapf", train, **options), test)
+        > accuracy(trained("rapf", train, replay=0, **options), test) + 0.1
+    )
+
+
+def test_the_adapter_starts_as_a_linear_layer_does():
+    weight = trained("rapf", splits(width=64)[0], lr=1e-12, epochs=1).weight
+    assert weight.abs().max() == pytest.approx(1 / 8, rel=0.01)
+    assert weight.std() == pytest.approx(1 / 8 / 3**0.5, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        ({"pairs": "none"}, {}),
+        ({"pairs": "none", "replay_classes": 1, "batch_size": 128}, {"starved replay": "only 1 of 4 old classes"}),
+        ({"alpha": "auto"}, {}),
+        ({"sampler": "pass", "alpha": 2}, {}),
+        ({"alpha": 2}, {"misfit threshold": "100% of (old, new) pairs"}),
+        ({"alpha": 0.01}, {"misfit threshold": "the hinge is never used"}),
+    ],
+)
+def test_warnings(params, expected):
+    found = trained("rapf", splits()[0], epochs=1, **params).warnings()
+    assert found.keys() == expected.keys()
+    assert all(words in found[name] for name, words in expected.items())
+
+
+def test_bfloat16_is_used_only_on_hardware_that_has_it(monkeypatch):
+    for module in devices, rapf_method:
+        monkeypatch.setattr(module, "has_bfloat16", lambda device: False)
+    assert rapf_method.Rapf().precision == "float32"
+    with pytest.raises(RapfError, match="does not compute in 'bfloat16'"):
+        rapf_method.Rapf(precision="bfloat16")
+
+
+def test_divergence_is_an_error_and_not_a_number():
+    with pytest.raises(RapfError, match="diverged"):
+        trained("rapf", splits()[0], lr=1e30)
+
+
+def text_distances(train):
+    unit = train.text / np.linalg.norm(train.text, axis=1, keepdims=True)
+    return np.linalg.norm(unit[:, None] - unit, axis=2)
+
+
+def test_the_auto_threshold_follows_the_text_seen_so_far():
+    train, _ = splits()
+    expected = [np.quantile(text_distances(train)[np.triu_indices(seen, 1)], 0.05) for seen in (2, 4, 6)]
+    assert [task["alpha"] for task in trained("rapf", train, alpha="auto").history] == pytest.approx(expected, abs=1e-5)
+
+
+def test_neighbours_and_distances_are_those_between_tasks():
+    train, _ = splits()
+    apart, learner = text_distances(train), trained("rapf", train, alpha=0.9, epochs=1)
+    between = sorted((apart[old, new], old, new) for new in range(6) for old in range(new // 2 * 2))
+    assert learner.neighbours() == [(old, new, pytest.approx(d, abs=1e-4)) for d, old, new in between if d < 0.9]
+    assert learner.text_distances(20) == np.histogram([d for d, _, _ in between], 20, (0, 2))[0].tolist()
+
+
+SETTINGS = [
+    {}, {"alpha": 1.1}, {"alpha": 1.1, "margin": 0.3}, {"alpha": 0}, {"fusion_bias": 0.9}, {"lr": 0.01},
+    {"pairs": "random"}, {"hinge": "euclidean"}, {"alpha": 1.1, "hinge": "euclidean"}, {"hinge_rows": 0},
+    {"alpha": 1.1, "hinge_rows": 0}, {"replay": 7}, {"sampler": "napa"}, {"shrinkage": "on"}, {"epochs": 2}, {},
+]  # fmt: skip
+
+
+def together(train, device="cpu", **usual):
+    learners = [create_learner("rapf", usual | params, 0, torch.device(device)) for params in SETTINGS]
+    for classes in [0, 1], [2, 3], [4, 5]:
+        rapf_method.Rapf.learn_together(learners, train.select(classes))
+    return learners
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_runs_trained_together_end_as_each_would_alone(monkeypatch, device):
+    monkeypatch.setattr(training, "_RUNS_A_THREAD", 100)  # stacks as deep as a GPU's
+    train, usual = splits(noise=1.5)[0], {"alpha": 0.9, "replay": 100, "epochs": 5, "precision": "float32"}
+    for learner, params in zip(together(train, device, **usual), SETTINGS, strict=True):
+        alone = trained("rapf", train, device=device, **usual | params)
+        torch.testing.assert_close(learner.weight, alone.weight, atol=1e-5, rtol=0)
+        assert learner.history == [pytest.approx(task, rel=1e-3) for task in alone.history]
+
+
+def test_settings_share_the_tasks_that_their_differences_cannot_affect(monkeypatch):
+    stacked, stack = [], training.Stack
+    monkeypatch.setattr(training, "Stack", lambda weights, *rest: stacked.append(len(weights)) or stack(weights, *rest))
+    learners = [rapf_method.Rapf(alpha=alpha, fusion_bias=bias, epochs=1) for alpha in (0, 2) for bias in (0.5, 0.8)]
+    for classes, adapters in ([0, 1], 1), ([2, 3], 2), ([4, 5], 4):
+        stacked.clear()
+        rapf_method.Rapf.learn_together(learners, splits()[0].select(classes))
+        assert sum(stacked) == adapters
+    assert len({learner.old for learner in learners}) == 1
+
+
+@needs_gpu
+def test_cuda_graphs_change_no_result(monkeypatch):
+    train, usual = splits(rows=200, noise=1.5)[0], {"alpha": 0.9, "precision": "float32"}
+    plain = together(train, "cuda", **usual)
+    monkeypatch.setenv("RAPF_CUDA_GRAPHS", "1")
+    for graphed, learner in zip(together(train, "cuda", **usual), plain, strict=True):
+        torch.testing.assert_close(graphed.weight, learner.weight, atol=1e-4, rtol=0)
+
+
+def test_the_number_of_threads_changes_no_weight():
+    train, threads, weights = splits(rows=300, width=256)[0], torch.get_num_threads(), []
+    for count in 1, 2:
+        torch.set_num_threads(count)
+        weights.append(trained("rapf", train, epochs=1, replay=100, alpha=1, precision="float32").weight)
+    torch.set_num_threads(threads)
+    assert torch.equal(*weights)
+
+
+def test_runs_whose_svds_are_spread_over_threads_end_as_on_one_thread():
+    train, threads, weights = splits(width=256)[0], torch.get_num_threads(), []
+    for count in 1, 2:
+        torch.set_num_threads(count)
+        learners = [rapf_method.Rapf(lr=lr, epochs=1, replay=100, precision="float32") for lr in (1e-3, 2e-3, 3e-3)]
+        for classes in [0, 1, 2], [3, 4, 5]:
+            rapf_method.Rapf.learn_together(learners, train.select(classes))
+        weights.append(torch.stack([learner.weight for learner in learners]))
+        assert torch.get_num_threads() == count
+    torch.set_num_threads(threads)
+    assert torch.equal(*weights)
+
+
+def test_bfloat16_training_learns_as_float32_does(monkeypatch):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)  # emulated, where the CPU lacks it
+    train, test = splits(rows=200, noise=1)
+    narrow, wide = (trained("rapf", train, alpha=0.9, replay=200, precision=name) for name in ("bfloat16", "float32"))
+    assert not torch.equal(narrow.weight, wide.weight)
+    assert (narrow.predict(test.features) == wide.predict(test.features)).float().mean() > 0.95
