@@ -19,6 +19,7 @@ class Source:
     sha256: str
     dataset: str
     backbone: Backbone
+    in_memory: bool = False  # the features were changed in memory, or given as arrays: no file has them
 
     @classmethod
     def of(cls, cache: Cache) -> "Source":
@@ -81,6 +82,9 @@ class Result:
     neighbours: list[tuple[int, int, float]] = field(default_factory=list, repr=False)  # (old, new, text distance)
     text_distances: list[int] = field(default_factory=list, repr=False)  # all (old, new) pairs, in DISTANCE_BINS
     runs_together: int = 1  # how many runs were trained at once. They divide their time by the rows each trained on
+    # A digest of the method's code: None in results of rapf's first release, and "unidentified-..." if none was found.
+    method_code: str | None = None
+    method_source: str | None = None  # where a user's method came from, as "ideas.py:Distilled". Only for showing
 
     @property
     def accuracy(self) -> list[float]:
@@ -161,7 +165,7 @@ class Summary:
         return {
             **{name: getattr(first, name) for name in setting},
             "cache": asdict(first.cache),
-            **{name: getattr(first, name) for name in ("trained_weights", "keeps_rows", "caveat")},
+            **{name: getattr(first, name) for name in ("method_code", "trained_weights", "keeps_rows", "caveat")},
             "scored_on": "test",
             "validation": {name: asdict(spread) for name, spread in self.validation.items()} or None,
             **{name: asdict(getattr(self, name)) for name in ("avg", "last", "forgetting")},
