@@ -21,7 +21,7 @@ import numpy as np
 
 import rapf
 from rapf.cache import limits
-from rapf.extract.class_file import read_class_names
+from rapf.cache.class_file import read_class_names
 from rapf.extract.folders import read_folder
 from rapf.extract.splits import file_split
 from rapf.incremental.scenario import read_order

@@ -6,7 +6,7 @@ The names exported here are the public interface. Module paths below `rapf` are 
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from rapf.api import extract_features, import_features, load_cache, load_result, run
+from rapf.api import cache_from_arrays, extract_features, import_features, load_cache, load_result, run
 from rapf.classifier.interface import Classifier, learn
 from rapf.errors import RapfError
 
@@ -17,6 +17,7 @@ __version__ = version("rapf")
 __all__ = [
     "Classifier",
     "RapfError",
+    "cache_from_arrays",
     "extract_features",
     "import_features",
     "learn",

@@ -9,13 +9,13 @@ from pydantic import TypeAdapter, ValidationError
 from rapf.cache.catalog import cache_folder, find_cache, list_caches
 from rapf.cache.embeddings import Cache
 from rapf.cache.hdf5 import read_cache
+from rapf.cache.imports import import_arrays, import_values
 from rapf.cluster import open_cluster
 from rapf.errors import RapfError
 from rapf.experiment.lab import run_request
 from rapf.experiment.request import Request
 from rapf.experiment.result import Result, Summary
 from rapf.experiment.store import read_result, runs_folder
-from rapf.extract.imports import import_arrays
 from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE, EncodingRequest
 from rapf.files import PathLike, user_path
 from rapf.terminal import log
@@ -88,6 +88,26 @@ def import_features(
     """Turn a file or a folder of embeddings into a cache, as `rapf import` does, and return the cache's path."""
     folder = cache_folder(cache_dir)
     return _listed(import_arrays(user_path(file), folder, _optional(out), aligned, keys or {}, test_fraction), folder)
+
+
+def cache_from_arrays(
+    train_x: object,
+    train_y: object,
+    test_x: object,
+    test_y: object,
+    *,
+    text: object = None,
+    names: object = None,
+    aligned: bool | None = None,
+    dataset: str = "arrays",
+) -> Cache:
+    """Return a cache in memory of copies of NumPy arrays, tensors or lists, checked as `rapf import` checks a file.
+
+    Unless `aligned` says, whether `text` shares the images' space is measured.
+    """
+    values = {"train_x": train_x, "train_y": train_y, "test_x": test_x, "test_y": test_y}
+    values |= {role: value for role, value in (("text", text), ("names", names)) if value is not None}
+    return import_values(values, aligned, str(dataset))
 
 
 def load_cache(path: PathLike | None = None, *, dataset: str | None = None, cache_dir: PathLike | None = None) -> Cache:

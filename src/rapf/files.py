@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import time
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +20,11 @@ PathLike = str | os.PathLike[str]
 def user_path(path: PathLike) -> Path:
     """Return a path as the user meant it, with `~` expanded."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name like "~x")
+
+
+def canonical(name: str) -> str:
+    """Return a file name as the same text on every system. macOS stores accents as separate characters."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
 def read_text(path: Path, what: str) -> str:

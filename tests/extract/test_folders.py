@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rapf import RapfError
 from rapf.cache import limits
-from rapf.extract.class_file import read_class_names
+from rapf.cache.class_file import read_class_names
 from rapf.extract.datasets import DatasetRequest, list_images
 from rapf.extract.folders import read_folder
 from rapf.extract.splits import file_split, seeded_split

@@ -1,1 +1,1 @@
-"""Embeddings and their HDF5 format. Nothing here needs torch."""
+"""Embeddings, their HDF5 file, and imports from other tools. Only reading a file of tensors loads torch."""

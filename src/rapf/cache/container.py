@@ -43,6 +43,10 @@ class ArrayRecord:
     dtype: str
     sha256: str
 
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> "ArrayRecord":
+        return cls(array.shape, array.dtype.name, hashlib.sha256(array.ravel().data).hexdigest())
+
 
 @contextmanager
 def create(path: Path, kind: Format) -> Iterator[h5py.File]:
@@ -68,7 +72,7 @@ def write_header(file: h5py.File, header: bytes) -> None:
 
 def write_array(file: h5py.File, name: str, array: NDArray[Any]) -> ArrayRecord:
     file.create_dataset(name, data=array)
-    return ArrayRecord(array.shape, array.dtype.name, hashlib.sha256(array.ravel().data).hexdigest())
+    return ArrayRecord.of(array)
 
 
 def write_blocks(file: h5py.File, name: str, rows: int, blocks: Iterable[NDArray[Any]]) -> ArrayRecord:
@@ -139,7 +143,7 @@ def verified_arrays(file: h5py.File, records: Mapping[str, ArrayRecord]) -> dict
         if (dataset.shape, dataset.dtype.name) != (records[name].shape, records[name].dtype):
             raise ValueError(f"{name} has changed its shape or type")
         arrays[name] = np.asarray(dataset[()], records[name].dtype)
-        if hashlib.sha256(arrays[name].ravel().data).hexdigest() != records[name].sha256:
+        if ArrayRecord.of(arrays[name]) != records[name]:
             raise ValueError(f"{name} does not match its checksum")
     return arrays
 

@@ -1,17 +1,21 @@
 """Features in memory: an embedding space, labelled rows in it, and a whole cache."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rapf.cache.container import ArrayRecord
 from rapf.errors import RapfError, some
+from rapf.files import fingerprint
 
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.int64]
+
+_CHANGED = " (changed in memory)"
 
 
 @dataclass(frozen=True)
@@ -79,13 +83,57 @@ class Embeddings:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """A verified cache file."""
+    """Training and test rows: a verified file's, or a user's own."""
 
     path: Path
     sha256: str  # of the arrays, classes and backbone, so copies made at different times agree
     train: Embeddings = field(repr=False)
     test: Embeddings = field(repr=False)
     provenance: Provenance = field(repr=False)
+    in_memory: bool = False  # no file holds these features
+
+    def identified(self) -> "Cache":
+        """Return this cache, or a copy under its true hash if it has been changed since it was hashed."""
+        sha256 = splits_hash(self.train, self.test)
+        if sha256 == self.sha256:
+            return self
+        check_splits(self.train, self.test)
+        provenance = replace(
+            self.provenance,
+            dataset=self.provenance.dataset.removesuffix(_CHANGED) + _CHANGED,
+            caveats=self.provenance.caveats | {"changed": "The cache was changed in memory, after it was made."},
+        )
+        return replace(self, sha256=sha256, provenance=provenance, in_memory=True)
+
+
+def content_hash(
+    arrays: Mapping[str, ArrayRecord], ids: Sequence[str], names: Sequence[str], backbone: Backbone
+) -> str:
+    """Return a cache's identity. Stored results refer to it, so it must never change for a given file."""
+    records = {name: [a.shape, a.dtype, a.sha256] for name, a in arrays.items()}
+    known = {name: fact for name, fact in asdict(backbone).items() if fact is not None}
+    return fingerprint([records, list(map(str, ids)), list(map(str, names)), known])
+
+
+def splits_hash(train: Embeddings, test: Embeddings) -> str:
+    """Return the identity that a file of these splits would have."""
+    arrays = {}
+    for name, split in ("train", train), ("test", test):
+        arrays[f"{name}/features"] = _record(split.features, f"{name}.features")
+        arrays[f"{name}/labels"] = _record(split.labels, f"{name}.labels")
+    hashes = []
+    for split in train, test:  # a file holds the classes once, but in memory each split has its own
+        text = {} if split.text is None else {"text": _record(split.text, "text")}
+        hashes.append(content_hash(arrays | text, split.ids, split.names, split.backbone))
+    return hashes[0] if hashes[0] == hashes[1] else fingerprint(hashes)
+
+
+def _record(array: object, name: str) -> ArrayRecord:
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiu":
+        raise RapfError(
+            f"The cache's {name} is not a NumPy array of numbers. Make a cache of your own with rapf.cache_from_arrays."
+        )
+    return ArrayRecord.of(array)
 
 
 def check_finite(rows: Floats, what: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,9 +11,8 @@ from pydantic import TypeAdapter
 
 from rapf.cache import container, limits
 from rapf.cache.container import ArrayRecord, DamagedFileError, Format
-from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers, Provenance, check_splits
+from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers, Provenance, check_splits, content_hash
 from rapf.errors import RapfError
-from rapf.files import fingerprint
 
 CACHE = Format(
     "cache",
@@ -35,10 +34,7 @@ class Header:
 
     @property
     def sha256(self) -> str:
-        """The cache's identity. Stored results refer to it, so it must never change for a given file."""
-        arrays = {name: [a.shape, a.dtype, a.sha256] for name, a in self.arrays.items()}
-        known = {name: fact for name, fact in asdict(self.backbone).items() if fact is not None}
-        return fingerprint([arrays, self.ids, self.names, known])
+        return content_hash(self.arrays, self.ids, self.names, self.backbone)
 
 
 _HEADER = TypeAdapter(Header)

@@ -34,8 +34,10 @@ _FREE_BYTES = 256_000_000
 _MOST_INFLATION = 100
 
 
-def check_declared(declared: int, path: Path) -> None:
+def check_declared(declared: int, path: Path | None) -> None:
     """Refuse a small file that would unpack to a great size. Real features hardly compress at all."""
+    if path is None:  # the arrays are in memory already
+        return
     DATA_FILE.check(declared, f"What {path} declares")
     size = path.stat().st_size
     if declared > max(_FREE_BYTES, _MOST_INFLATION * size):

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from rapf.cache.embeddings import Backbone, Embeddings, Floats, check_finite
+from rapf.cache.imports.stored import as_array
 from rapf.classifier.learners import NEED_TEXT, blank_learner, log_confidences
 from rapf.classifier.options import DEFAULT_METHOD, Options
 from rapf.errors import RapfError, missing_extra, some
-from rapf.extract.imports.stored import as_array
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin

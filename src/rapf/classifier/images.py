@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from rapf.cache.class_file import read_class_names
 from rapf.cache.embeddings import Backbone, Floats
 from rapf.classifier.model import EncoderOptions
 from rapf.classifier.options import Options, check_remembered
 from rapf.devices import pick_device
 from rapf.errors import RapfError, reason
-from rapf.extract.class_file import read_class_names
 from rapf.extract.encode import Hardware, encode_images, encode_names, faithful
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
 from rapf.extract.encoders.spec import load_image_encoder

@@ -65,7 +65,7 @@ class Classifier:
         """Label images, as paths or PIL's, and folders of them; rows of features; or a cache's test rows."""
         from PIL.Image import Image
 
-        from rapf.extract.imports.stored import as_array
+        from rapf.cache.imports.stored import as_array
 
         model = self._learned()
         if top < 1:

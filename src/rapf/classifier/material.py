@@ -44,6 +44,7 @@ class Material:
 
 
 def from_cache(cache: Cache) -> Material:
+    cache = cache.identified()
     train, backbone = cache.train, cache.train.backbone
     imported = backbone.weights_sha256 is None
     of_folders = cache.provenance.source is not None

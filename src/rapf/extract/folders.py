@@ -2,13 +2,13 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 from rapf.cache import limits
 from rapf.errors import RapfError, some
 from rapf.extract.images import ImageSet, Item
+from rapf.files import canonical
 from rapf.terminal import log
 
 IMAGE_ENDINGS = (
@@ -36,11 +36,6 @@ _CLUTTER_ENDINGS = ".db", ".ini", ".txt", ".md", ".csv", ".json", ".xml", ".xmp"
 
 TRAIN_WORDS = "train", "training"
 TEST_WORDS = "test", "testing", "val", "valid", "validation", "eval", "evaluation", "dev", "holdout"  # best first
-
-
-def canonical(name: str) -> str:
-    """Return a file name as the same text on every system. macOS stores accents as separate characters."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from rapf.cache import limits
 from rapf.errors import RapfError, some
-from rapf.extract.folders import TEST_WORDS, TRAIN_WORDS, canonical, is_image
+from rapf.extract.folders import TEST_WORDS, TRAIN_WORDS, is_image
 from rapf.extract.images import ImageSet, Item
-from rapf.files import read_text
+from rapf.files import canonical, read_text
 from rapf.terminal import log
 
 _SIDES = dict.fromkeys(TRAIN_WORDS, "train") | {word: "test" if "test" in word else "val" for word in TEST_WORDS}

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rapf.cache.catalog import source_name
+from rapf.cache.class_file import read_class_names
 from rapf.errors import RapfError, some
-from rapf.extract.class_file import read_class_names
 from rapf.extract.datasets.cifar import read_cifar100
 from rapf.extract.datasets.cub import read_cub200
 from rapf.extract.datasets.imagenet import read_imagenet1k, read_imagenet100, read_imagenet_r

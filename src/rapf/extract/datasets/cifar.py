@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rapf.cache import limits
+from rapf.cache.imports import pickles
 from rapf.errors import RapfError, missing_extra, reason
-from rapf.extract import pickles
 from rapf.extract.download import Archive, fetch, places
 from rapf.extract.folders import read_folder
 from rapf.extract.images import ImageSet, Item

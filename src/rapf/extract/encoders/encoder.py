@@ -12,7 +12,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from rapf.errors import RapfError, reason
-from rapf.extract.folders import canonical
+from rapf.files import canonical
 
 
 class TokenLimit(NamedTuple):

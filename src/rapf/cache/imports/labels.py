@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from rapf.cache import limits
 from rapf.cache.embeddings import Integers
+from rapf.cache.imports.pickles import as_text
+from rapf.cache.imports.stored import Entry
 from rapf.errors import RapfError, some
-from rapf.extract.imports.stored import Entry
-from rapf.extract.pickles import as_text
 from rapf.terminal import log
 
 Labels = NDArray[Any]  # [rows], whole numbers or strings

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from rapf.cache.catalog import cache_name, source_name
-from rapf.cache.embeddings import Backbone, Embeddings, Floats, Provenance, check_splits
+from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Provenance, check_splits, splits_hash
 from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
+from rapf.cache.imports.features import is_transposed, read_features, read_text_features, zero_shot_accuracy
+from rapf.cache.imports.labels import Labels, find_classes, read_labels, read_names, same_kind
+from rapf.cache.imports.roles import find_arrays, is_tip_adapter
+from rapf.cache.imports.stored import Entry, memory_entry
 from rapf.errors import RapfError, some
-from rapf.extract.imports.features import is_transposed, read_features, read_text_features, zero_shot_accuracy
-from rapf.extract.imports.labels import Labels, find_classes, read_labels, read_names, same_kind
-from rapf.extract.imports.roles import find_arrays, is_tip_adapter
-from rapf.extract.imports.stored import Entry
 from rapf.files import file_hash, fingerprint
 from rapf.terminal import log
 
@@ -35,6 +35,35 @@ def import_arrays(
         check_replaceable(out)
     arrays = find_arrays(source, keys)
     _check_fraction(source, "x" in arrays, test_fraction)
+    train, test = _checked_splits(arrays, source, aligned, test_fraction)
+
+    path = Path(source_name(source))
+    is_one_of_several = any(entry.file != source for entry in arrays.values())  # Tip-Adapter's keys stand for a folder
+    dataset = path.name if source.is_dir() else path.parent.name if is_one_of_several else path.stem
+    if out is None:
+        hashes = [file_hash(file) for file in sorted({entry.file for entry in arrays.values() if entry.file})]
+        out = folder / cache_name(dataset, fingerprint([hashes, aligned, dict(keys), test_fraction])[:8])
+        check_replaceable(out)
+    split = "as imported" if test_fraction is None else f"{test_fraction:.0%} of each class held out"
+    provenance = Provenance(dataset, split=split, versions={"rapf": version("rapf")}, source=str(path))
+    splits = {name: Rows(rows.labels, [rows.features]) for name, rows in (("train", train), ("test", test))}
+    write_cache(out, splits, train.ids, train.names, train.text, train.backbone, provenance)
+    return out
+
+
+def import_values(values: Mapping[str, object], aligned: bool | None, dataset: str) -> Cache:
+    """Return a cache in memory of copies of these arrays, by role. Its hash is that of an imported file of them."""
+    arrays = {role: memory_entry(role, value) for role, value in values.items()}
+    train, test = (
+        replace(split, features=split.features.copy()) for split in _checked_splits(arrays, dataset, aligned, None)
+    )
+    provenance = Provenance(dataset, split="as given", versions={"rapf": version("rapf")})
+    return Cache(Path("(in memory)"), splits_hash(train, test), train, test, provenance, in_memory=True)
+
+
+def _checked_splits(
+    arrays: dict[str, Entry], source: object, aligned: bool | None, test_fraction: float | None
+) -> tuple[Embeddings, Embeddings]:
     train, test = _read_splits(arrays, test_fraction)
     if train.text is None:
         log.warning("%s has no text features, so only methods that need none will run.", source)
@@ -45,19 +74,9 @@ def import_arrays(
     text = _upright_text(train)
     if aligned is None:
         backbone = Backbone("imported", aligned=_looks_aligned(train, text))
-
-    path = Path(source_name(source))
-    is_one_of_several = any(entry.file != source for entry in arrays.values())  # Tip-Adapter's keys stand for a folder
-    dataset = path.name if source.is_dir() else path.parent.name if is_one_of_several else path.stem
-    if out is None:
-        hashes = [file_hash(file) for file in sorted({entry.file for entry in arrays.values()})]
-        out = folder / cache_name(dataset, fingerprint([hashes, aligned, dict(keys), test_fraction])[:8])
-        check_replaceable(out)
-    split = "as imported" if test_fraction is None else f"{test_fraction:.0%} of each class held out"
-    provenance = Provenance(dataset, split=split, versions={"rapf": version("rapf")}, source=str(path))
-    splits = {name: Rows(rows.labels, [rows.features]) for name, rows in (("train", train), ("test", test))}
-    write_cache(out, splits, train.ids, train.names, text, backbone, provenance)
-    return out
+    if text is not None:
+        text = np.array(text, np.float32, order="C")
+    return replace(train, text=text, backbone=backbone), replace(test, text=text, backbone=backbone)
 
 
 def _check_fraction(source: Path, unsplit: bool, test_fraction: float | None) -> None:

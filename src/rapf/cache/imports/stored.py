@@ -16,15 +16,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapf.cache import limits
+from rapf.cache.class_file import read_rows
+from rapf.cache.imports.pickles import NUMPY_STAND_INS, as_text, unpickle, unwrap
 from rapf.errors import RapfError, reason
-from rapf.extract.class_file import read_rows
-from rapf.extract.pickles import NUMPY_STAND_INS, as_text, unpickle, unwrap
 from rapf.files import read_text
 
 ENDINGS = ".npz", ".npy", ".pt", ".pth", ".bin", ".safetensors", ".txt", ".json"
 CLASS_FILE_ENDINGS = ".txt", ".csv", ".tsv"
 
 _REMEDY = "Copy it again, or save plain arrays of numbers or strings with numpy.savez, torch.save or safetensors."
+_PLAIN = "Give a NumPy array, a tensor or a list."
 _DEEPEST = 3  # dicts within dicts
 _MOST_ARRAYS = 10_000
 
@@ -41,7 +42,7 @@ class Entry:
     """An array that is read only once it is wanted."""
 
     name: str
-    file: Path
+    file: Path | None  # None for a value in memory
     stored: Stored
 
     @property
@@ -51,7 +52,7 @@ class Entry:
     @cached_property
     def array(self) -> NDArray[Any]:
         limits.check_declared(self.stored.size, self.file)
-        with _reading(f"{self.name} in {self.file}"):
+        with _reading(f"{self.name} in {self.file}") if self.file else _reading(self.name, _PLAIN):
             return self.stored.load()
 
 
@@ -71,6 +72,15 @@ def entries(file: Path, prefix: str = "") -> list[Entry]:
     return found
 
 
+def memory_entry(name: str, value: Any) -> Entry:
+    """Return an array, a tensor, a list, or a dict of class names, to be read as it would be from a file."""
+    with _reading(name, _PLAIN):
+        found = list(_within(name, value if isinstance(value, list | tuple | dict) else as_array(value), None))
+    if [its_name for its_name, _ in found] != [name]:
+        raise RapfError(f"{name} is empty, or is not one array. {_PLAIN}")
+    return Entry(name, None, found[0][1])
+
+
 def class_file_entry(file: Path, name: str) -> Entry:
     """Return a class file as a list of names, or as (label, name) rows."""
     rows = read_rows(file)
@@ -81,13 +91,13 @@ def class_file_entry(file: Path, name: str) -> Entry:
 
 
 @contextmanager
-def _reading(what: object) -> Iterator[None]:
+def _reading(what: object, remedy: str = _REMEDY) -> Iterator[None]:
     try:
         yield
     except RapfError:
         raise
     except Exception as error:  # a damaged file makes these libraries raise many kinds
-        raise RapfError(f"Could not read {what}: {reason(error)}. {_REMEDY}") from error
+        raise RapfError(f"Could not read {what}: {reason(error)}. {remedy}") from error
 
 
 def _reader(file: Path) -> Callable[[Path], Named]:
@@ -197,7 +207,7 @@ def _text(file: Path) -> Named:
         yield from _within("", [line.strip() for line in text.splitlines() if line.strip()], file)
 
 
-def _within(name: str, value: Any, file: Path, depth: int = 0) -> Named:
+def _within(name: str, value: Any, file: Path | None, depth: int = 0) -> Named:
     """Yield the arrays in a Python value: itself, or those in a dict or a short tuple of them."""
     value = unwrap(value)
     if isinstance(value, dict) and (table := _table(value)):
@@ -213,7 +223,7 @@ def _within(name: str, value: Any, file: Path, depth: int = 0) -> Named:
         yield name, Stored(shape, math.prod(shape) * value.dtype.itemsize, partial(as_array, value))
 
 
-def _listed(items: Any, file: Path) -> Stored:
+def _listed(items: Any, file: Path | None) -> Stored:
     """A list of matrices, or of vectors of whole numbers, is a loader's batches. Any other is a list of rows."""
     first = unwrap(items[0])
     is_batch = len(_shape(first)) > 1 or (len(_shape(first)) == 1 and "int" in str(getattr(first, "dtype", "")))
@@ -244,7 +254,7 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (len(value),) if isinstance(value, list | tuple) else tuple(getattr(unwrap(value), "shape", ()))
 
 
-def _stack(items: Any, file: Path, shape: tuple[int, ...] | None) -> NDArray[Any]:
+def _stack(items: Any, file: Path | None, shape: tuple[int, ...] | None) -> NDArray[Any]:
     """Arrange numbers, strings or rows in `shape`, or else join batches. A pickle may repeat one item at no cost."""
     items = [as_text(item) if isinstance(item, bytes) else unwrap(item) for item in items]
     if any(isinstance(item, str) for item in items):

@@ -10,8 +10,7 @@ import yaml
 
 from rapf.cache import limits
 from rapf.errors import RapfError, reason, some
-from rapf.extract.folders import canonical
-from rapf.files import read_text
+from rapf.files import canonical, read_text
 from rapf.terminal import log
 
 _REMEDY = "Give one line a class: `number<tab>name`, `number<tab>folder<tab>name`, `folder<tab>name`, or just the name."
