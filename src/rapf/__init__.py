@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from rapf.api import cache_from_arrays, extract_features, import_features, load_cache, load_result, run
 from rapf.classifier.interface import Classifier, learn
 from rapf.errors import RapfError
+from rapf.report.interface import Results, load_results
 
 if TYPE_CHECKING:
     from rapf.classifier.estimator import Estimator as Estimator
@@ -17,12 +18,14 @@ __version__ = version("rapf")
 __all__ = [
     "Classifier",
     "RapfError",
+    "Results",
     "cache_from_arrays",
     "extract_features",
     "import_features",
     "learn",
     "load_cache",
     "load_result",
+    "load_results",
     "run",
 ]
 

@@ -17,9 +17,9 @@ from report_inputs import SOURCE, hinge_twins, result, save
 
 from rapf.experiment.result import Validation
 from rapf.report.comparison import confusion
-from rapf.report.grids import class_grids, results_grid
+from rapf.report.interface import gather_report
 from rapf.report.sensitivity import find_sweeps
-from rapf.report.study import gather_report
+from rapf.report.tables import class_tables, results_table
 
 
 @pytest.fixture
@@ -32,13 +32,13 @@ def rows(cli):
     return read
 
 
-def study(*compare):
-    (only,) = gather_report([Path("runs")], compare).studies
+def chapter(*compare):
+    (only,) = gather_report([Path("runs")], compare).chapters
     return only
 
 
-def texts(grid):
-    return [[cell.text for cell in row] for row in grid.rows]
+def texts(table):
+    return [[cell.text for cell in row] for row in table.rows]
 
 
 def test_a_settings_orders_and_seeds_are_averaged(rows, cli):
@@ -85,9 +85,9 @@ def test_a_run_counts_once_and_the_later_file_stands(rows, cli):
 
 def test_labels_hold_the_parameters_that_differ():
     save(*(result(params={"alpha": alpha}) for alpha in ("auto", 10, 0.5, 2)), result(method="ncm"))
-    grid = results_grid(study().group)
-    assert [row[0] for row in texts(grid)] == ["ncm", *(f"rapf alpha={alpha}" for alpha in (0.5, 2, 10, "auto"))]
-    assert "Every row of rapf has epochs=15 pairs=text." in grid.notes
+    table = results_table(chapter().group)
+    assert [row[0] for row in texts(table)] == ["ncm", *(f"rapf alpha={alpha}" for alpha in (0.5, 2, 10, "auto"))]
+    assert "Every row of rapf has epochs=15 pairs=text." in table.notes
 
 
 def test_validation_ranks_and_test_accuracy_does_not(rows, cli):
@@ -96,8 +96,8 @@ def test_validation_ranks_and_test_accuracy_does_not(rows, cli):
     )
     assert [(row["param_alpha"], row["validation_rank"]) for row in rows()] == [("2", "1"), ("3", "2"), ("1", "3")]
     assert "Winner by validation Last: rapf alpha=2." in cli("report").out
-    assert [setting.label for setting in study().compared.settings] == ["rapf alpha=3", "rapf alpha=2"]
-    assert find_sweeps(study().group)[0].anchor.label == "rapf alpha=2"
+    assert [setting.label for setting in chapter().compared.settings] == ["rapf alpha=3", "rapf alpha=2"]
+    assert find_sweeps(chapter().group)[0].anchor.label == "rapf alpha=2"
 
 
 def test_choose_names_the_validation_metric(cli):
@@ -111,8 +111,8 @@ def test_choose_names_the_validation_metric(cli):
 def test_nothing_is_chosen_without_validation(cli, accuracies):
     save(*(result(last, params={"alpha": alpha}) for alpha, last in enumerate(accuracies)))
     assert "no winner is named" in cli("report").out
-    assert [setting.label for setting in study().compared.settings] == ["rapf alpha=0", "rapf alpha=1"]
-    assert find_sweeps(study().group)[0].anchor.label == "rapf alpha=0"
+    assert [setting.label for setting in chapter().compared.settings] == ["rapf alpha=0", "rapf alpha=1"]
+    assert find_sweeps(chapter().group)[0].anchor.label == "rapf alpha=0"
 
 
 def test_other_orders_and_the_reference_neither_win_nor_are_bold():
@@ -121,12 +121,12 @@ def test_other_orders_and_the_reference_neither_win_nor_are_bold():
         save(result(50, first=55, held_out=50, order=order, method="proof", keeps_rows=True))
         save(result(98, held_out=98, order=order, method="gda"))
     save(result(98, held_out=98, method="gda", seed=1), result(97, held_out=97, method="ncm"))  # both favour order 0
-    group = study().group
-    grid = results_grid(group)
-    assert grid.notes[0].startswith("Winner by validation Last of the 2 rows over 2 orders: rapf. ")
-    assert [row[0].text + row[0].marks for row in grid.rows] == ["rapf", "proof†", "joint§", "gda‡", "ncm‡"]
-    assert [row[1] for row in texts(grid)][2:] == ["2 \xd7 1", "3 of 2 \xd7 2", "1 \xd7 1"]
-    bold = [[name for (_, name), cell in zip(grid.columns, row, strict=True) if cell.bold] for row in grid.rows]
+    group = chapter().group
+    table = results_table(group)
+    assert table.notes[0].startswith("Winner by validation Last of the 2 rows over 2 orders: rapf. ")
+    assert [row[0].text + row[0].marks for row in table.rows] == ["rapf", "proof†", "joint§", "gda‡", "ncm‡"]
+    assert [row[1] for row in texts(table)][2:] == ["2 \xd7 1", "3 of 2 \xd7 2", "1 \xd7 1"]
+    bold = [[name for (_, name), cell in zip(table.columns, row, strict=True) if cell.bold] for row in table.rows]
     assert bold == [["Avg", "Last", "Avg", "Last"], ["Forgetting"], [], [], []]
 
 
@@ -190,11 +190,11 @@ def test_confusion_is_in_order_of_arrival():
 
 def test_errors_with_and_without_the_hinge():
     save(*hinge_twins())
-    grids = class_grids(study())
-    assert texts(grids["neighbours"]) == [["dog", "ant", "0.410"]]
-    assert texts(grids["hinge"])[0] == ["dog", "ant", "27", "40", "20", "6", "3", "4"]
-    assert texts(grids["hinge"])[1:] == [["All 1 with a neighbour", "", "27", "40", "20", "6", "3", "4"]]
-    assert texts(grids["changes"]) == [
+    tables = class_tables(chapter())
+    assert texts(tables["neighbours"]) == [["dog", "ant", "0.410"]]
+    assert texts(tables["hinge"])[0] == ["dog", "ant", "27", "40", "20", "6", "3", "4"]
+    assert texts(tables["hinge"])[1:] == [["All 1 with a neighbour", "", "27", "40", "20", "6", "3", "4"]]
+    assert texts(tables["changes"]) == [
         ["dog", "ant", "20", "6", "\N{MINUS SIGN}14"],
         ["dog", "bee", "0", "4", "+4"],
         ["dog", "cat", "3", "0", "\N{MINUS SIGN}3"],
@@ -204,31 +204,31 @@ def test_errors_with_and_without_the_hinge():
 def test_a_shortened_list_of_neighbours_is_said_to_be():
     without, with_hinge = hinge_twins()
     save(without, replace(with_hinge, tasks=[{"pairs": 0}, {"pairs": 3}]))
-    grids = class_grids(study())
-    assert "The nearest 1 of 3 pairs" in grids["neighbours"].notes[0]
-    assert "Only the nearest 1 of the 3 pairs were saved" in grids["hinge"].notes[0]
+    tables = class_tables(chapter())
+    assert "The nearest 1 of 3 pairs" in tables["neighbours"].notes[0]
+    assert "Only the nearest 1 of the 3 pairs were saved" in tables["hinge"].notes[0]
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"order": (1, 3, 0, 2)}, {"method_version": 2}])
 def test_the_hinge_is_compared_only_with_its_twin(change):
     without, with_hinge = hinge_twins()
     save(replace(without, **change), replace(without, params=without.params | {"epochs": 1}), with_hinge)
-    assert study().hinge is None
-    assert "neighbours" in class_grids(study())
+    assert chapter().hinge is None
+    assert "neighbours" in class_tables(chapter())
 
 
 def test_compare_takes_a_method_or_parameters():
     save(*hinge_twins(), result(method="ncm", order=(3, 1, 0, 2)))
-    compared = study("ncm", "pairs=none alpha=.650").compared
+    compared = chapter("ncm", "pairs=none alpha=.650").compared
     assert [setting.label for setting in compared.settings] == ["ncm", "rapf pairs=none"]
     assert compared.results[1].predictions == hinge_twins()[0].predictions
 
 
 def test_sweeps_are_told_from_presets():
     save(result(), result(params={"alpha": 0.5, "epochs": 3}))
-    assert find_sweeps(study().group) == []
+    assert find_sweeps(chapter().group) == []
     save(result(params={"alpha": 0.5}), result(params={"epochs": 3}))
-    (sweep,) = find_sweeps(study().group)
+    (sweep,) = find_sweeps(chapter().group)
     assert [(across, down, len(cells)) for across, down, cells in sweep.planes()] == [("alpha", "epochs", 4)]
 
 

@@ -9,14 +9,14 @@ from PIL import Image
 from report_inputs import hinge_twins, hostile_runs, result, save
 
 from rapf.report.figures import draw
-from rapf.report.study import gather_report
+from rapf.report.interface import gather_report
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # a missing glyph, or a layout that does not fit
 
 
 def figures(formats=()):
-    (study,) = gather_report([Path("runs")]).studies
-    return {plot.name: plot.figure for plot, _ in draw(study, formats)}
+    (chapter,) = gather_report([Path("runs")]).chapters
+    return {plot.name: plot.figure for plot, _ in draw(chapter, formats)}
 
 
 def legend(figure):

@@ -14,9 +14,9 @@ from markdown_it import MarkdownIt
 from report_inputs import HOSTILE, hostile_runs, result, save
 from rich.console import Console
 
+from rapf.report.interface import gather_report
 from rapf.report.latex import escape
 from rapf.report.safe_csv import csv_text
-from rapf.report.study import gather_report
 from rapf.report.text_formats import terminal_tables
 from rapf.terminal import plain
 
@@ -55,7 +55,7 @@ def test_the_terminal_shows_names_as_text(cli):
 def test_a_narrow_terminal_breaks_no_word_or_number():
     save(*(result(n, held_out=n, seed=n % 2, params={"fusion_bias": n // 2 / 8}) for n in range(60, 64)))
     console = Console(width=80, file=io.StringIO())
-    console.print(terminal_tables(gather_report([Path("runs")])))
+    console.print(terminal_tables([chapter.group for chapter in gather_report([Path("runs")]).chapters], []))
     assert {"fusion_bias=3.75", "60.50", "±0.71", "Forgetting"} <= set(console.file.getvalue().split())
 
 

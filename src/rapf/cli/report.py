@@ -8,8 +8,8 @@ from typer import Argument, Option
 from rapf.cli.common import RunsDir, show
 from rapf.experiment.store import runs_folder
 from rapf.files import user_path
+from rapf.report.interface import gather_report
 from rapf.report.output import check_destinations, write_report
-from rapf.report.study import gather_report
 from rapf.report.text_formats import terminal_tables
 from rapf.terminal import log, plain
 
@@ -36,12 +36,12 @@ def report(
     """Make tables and figures from saved results."""
     out, figures = out and user_path(out), figures and user_path(figures)
     check_destinations(out, figures)
-    gathered = gather_report([user_path(place) for place in runs or [runs_folder(runs_dir)]], compare, choose)
+    gathered = gather_report(runs or [runs_folder(runs_dir)], compare, choose)
     if out:
         write_report(gathered, out)
         show(plain(out))
     else:
-        show(terminal_tables(gathered))
+        show(terminal_tables([chapter.group for chapter in gathered.chapters], gathered.notes))
     if figures:
         from rapf.report.figures import save_figures  # imports matplotlib
 

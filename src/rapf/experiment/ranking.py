@@ -1,14 +1,62 @@
-"""A sweep's rows, and the choice among them. Only validation rows choose."""
+"""The ranking of settings, in a sweep and in a report alike. Only validation rows choose."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from fractions import Fraction
+from typing import Any, Literal, Protocol, TypeVar
 
+from rapf.errors import RapfError
 from rapf.experiment.request import Request
 from rapf.experiment.result import Summary
 
 Metric = Literal["last", "avg"]
+
+
+class HasSummary(Protocol):
+    @property
+    def summary(self) -> Summary: ...
+
+
+Item = TypeVar("Item")
+Ranked = TypeVar("Ranked", bound=HasSummary)
+
+
+def ranking_metric(choose: str) -> Metric:
+    if choose not in ("last", "avg"):
+        raise RapfError(f"There is no metric '{choose}' to choose by. Choose from: last, avg.")
+    return "avg" if choose == "avg" else "last"
+
+
+def gather(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """Return the lists of items with equal keys, in order of first appearance."""
+    found = defaultdict(list)
+    for item in items:
+        found[key(item)].append(item)
+    return list(found.values())
+
+
+def comparable_key(row: HasSummary) -> Hashable:
+    """Means can be compared only under the same conditions, and with the same share of runs on each class order."""
+    runs = row.summary.runs
+    counts = Counter(run.order for run in runs)
+    return runs[0].conditions, frozenset((order, Fraction(count, len(runs))) for order, count in counts.items())
+
+
+def rank(rows: Iterable[Ranked], metric: Metric) -> list[list[Ranked]]:
+    """Return each set of settings that can be compared, best first where there are validation rows.
+
+    References come last. The other validation metric breaks a tie, and after it the order given.
+    """
+
+    def merit(row: Ranked) -> tuple[float, ...]:
+        scores, incremental = row.summary.validation, not row.summary.runs[0].is_reference
+        if not scores:
+            return (incremental,)
+        return incremental, scores[metric].mean, scores["last"].mean + scores["avg"].mean
+
+    return [sorted(alike, key=merit, reverse=True) for alike in gather(rows, comparable_key)]
 
 
 @dataclass(frozen=True)
@@ -21,7 +69,7 @@ class Row:
     def command(self) -> str:
         """Return the `rapf run` command for this setting. It trains on every training row."""
         request, run = self.request, self.summary.runs[0]
-        words = ["rapf", "run", "--cache", run.cache.path, "--method", run.method]
+        words = ["rapf", "run", "--cache", run.cache.path, "--method", run.method_source or run.method]
         words += ["--base", str(run.base), "--increment", str(run.increment)]
         words += [word for path in request.order_files for word in ("--order-file", str(path))]
         options = {
@@ -46,8 +94,8 @@ class Stop:
     reason: str
 
     def to_dict(self) -> dict[str, Any]:
-        asked = {name: getattr(self.request, name) for name in ("method", "params", "base", "increment", "label_noise")}
-        return {**asked, "cache": self.cache, "reason": self.reason}
+        asked = {name: getattr(self.request, name) for name in ("params", "base", "increment", "label_noise")}
+        return {"method": str(self.request.method), **asked, "cache": self.cache, "reason": self.reason}
 
 
 @dataclass(frozen=True)
@@ -59,16 +107,8 @@ class Sweep:
     trained: int
     reused: int
 
-    def contests(self) -> list[list[Row]]:
-        """Return the rows that can be compared with each other, best first where there are validation rows."""
-        alike = defaultdict(list)
-        for row in self.rows:
-            run = row.summary.runs[0]
-            alike[run.cache.sha256, run.base, run.increment, run.label_noise].append(row)
-        return [sorted(rows, key=self._merit, reverse=True) for rows in alike.values()]
-
     def winners(self) -> list[Row]:
-        return [rows[0] for rows in self.contests() if rows[0].summary.validation]
+        return [rows[0] for rows in rank(self.rows, self.metric) if rows[0].summary.validation]
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `rapf sweep --json` prints."""
@@ -82,8 +122,3 @@ class Sweep:
             "trained": self.trained,
             "reused": self.reused,
         }
-
-    def _merit(self, row: Row) -> tuple[float, ...]:
-        """References come last. The other validation metric breaks a tie, and after it the grid's order."""
-        scores, incremental = row.summary.validation, not row.summary.runs[0].is_reference
-        return (incremental, scores[self.metric].mean, scores["last"].mean + scores["avg"].mean) if scores else ()

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +113,23 @@ class Result:
     @property
     def is_reference(self) -> bool:
         """Whether the method is not incremental, and so is shown beside the others but never ranked among them."""
-        return self.method == "joint"
+        return self.method == "joint" and self.method_source is None
+
+    @property
+    def version(self) -> tuple[str, int, str | None]:
+        """The method as it was when it ran. Runs of two versions are never averaged."""
+        return self.method, self.method_version, self.method_code
+
+    @property
+    def conditions(self) -> tuple[str, int, int, float, float]:
+        """The cache, scenario, label noise and validation fraction. Only runs that share them are compared."""
+        held_out = self.validation.fraction if self.validation else 0
+        return self.cache.sha256, self.base, self.increment, self.label_noise, held_out
+
+    @property
+    def classes(self) -> list[int]:
+        """The number of classes so far, after each task."""
+        return [(self.base or self.increment) + task * self.increment for task in range(len(self.correct))]
 
     @property
     def pairs(self) -> list[int]:
@@ -130,6 +147,9 @@ class Spread:
     @classmethod
     def of(cls, values: Sequence[float]) -> "Spread":
         return cls(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else 0.0)
+
+    def text(self, runs: int, sign: str = "") -> str:
+        return f"{self.mean:{sign}.2f}" + (f" ± {self.std:.2f}" if runs > 1 else "")
 
 
 @dataclass(frozen=True)
@@ -156,6 +176,38 @@ class Summary:
         """`avg` and `last` on validation rows, or nothing if none were held out."""
         checks = [run.validation for run in self.runs if run.validation]
         return {name: Spread.of([getattr(check, name) for check in checks]) for name in ("avg", "last") if checks}
+
+    @property
+    def orders(self) -> int:
+        return len({run.order for run in self.runs})
+
+    @property
+    def seeds(self) -> list[int]:
+        return list(dict.fromkeys(run.seed for run in self.runs))
+
+    @property
+    def seconds(self) -> float:
+        return statistics.fmean(run.seconds for run in self.runs)
+
+    @property
+    def trained_weights(self) -> int | None:
+        """The most that any run trained, or None if none recorded it."""
+        return max((run.trained_weights for run in self.runs if run.trained_weights is not None), default=None)
+
+    def _repr_html_(self) -> str:
+        """Return the table that Jupyter shows."""
+        first = self.runs[0]
+        rows = {
+            "Method": " ".join([first.method, *(f"{name}={value}" for name, value in first.params.items())]),
+            "Scenario": f"{first.cache.dataset}, B{first.base} Inc{first.increment}",
+            "Runs": str(len(self.runs)),
+        }
+        rows |= {f"Validation {name.title()}": score.text(len(self.runs)) for name, score in self.validation.items()}
+        for name in "avg", "last", "forgetting":
+            rows[f"Test {name.title()}"] = getattr(self, name).text(len(self.runs))
+        # MathJax would take the text between two $ for a formula.
+        cells = "".join(f"<tr><th>{name}</th><td>{escape(text)}</td></tr>" for name, text in rows.items())
+        return f'<table class="tex2jax_ignore mathjax_ignore">{cells}</table>'
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `rapf run --json` prints."""

@@ -1,33 +1,14 @@
 """Caches, described for the terminal."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
-from rich import box
-from rich.table import Column, Table
+from rich.table import Table
 
 from rapf.cache.catalog import read_headers
-from rapf.cache.embeddings import Backbone, Cache, Embeddings
+from rapf.cache.embeddings import Cache, Embeddings
+from rapf.report.layout import columns, describe_weights, facts_table
 from rapf.terminal import plain
-
-
-def describe_weights(backbone: Backbone) -> str:
-    """Name the models behind a cache's features, in one line."""
-    if backbone.weights_sha256 is None:
-        return "not known (imported features)"
-    facts = ", ".join(filter(None, [backbone.activation, backbone.precision, f"sha256 {backbone.weights_sha256[:12]}"]))
-    text = "" if backbone.aligned else f"; text from {backbone.text_model}"
-    return f"{backbone.model} ({facts}){text}"
-
-
-def facts_table(facts: Sequence[tuple[str, object]]) -> Table:
-    """Lay out labelled facts, leaving out the empty ones."""
-    table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-    for label, fact in facts:
-        if fact:
-            table.add_row(label, plain(fact))
-    return table
 
 
 def cache_table(cache: Cache) -> Table:
@@ -64,13 +45,7 @@ def _rows(split: Embeddings) -> str:
 
 def catalog_table(paths: list[Path]) -> Table:
     """List caches from their headers. One that cannot be read is listed too, with a warning."""
-    words = (Column(title, overflow="fold") for title in ("Cache", "Dataset", "Model"))
-    table = Table(
-        *words,
-        *(Column(title, justify="right") for title in ("Classes", "Train", "Test")),
-        box=box.SIMPLE_HEAD,
-        pad_edge=False,
-    )
+    table = columns(["Cache", "Dataset", "Model"], ["Classes", "Train", "Test"])
     readable, sources = dict(read_headers(paths)), defaultdict(set)
     for origin in (header.provenance for header in readable.values()):
         sources[origin.dataset].add(origin.source)  # datasets that share a name are shown by their paths

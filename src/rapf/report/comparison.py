@@ -11,19 +11,19 @@ from rapf.errors import RapfError, some
 from rapf.experiment.result import Result
 from rapf.experiment.store import read_result
 from rapf.incremental.scenario import seeded_order
-from rapf.report.settings import Group, Setting, Trial
+from rapf.report.settings import Group, OrderAndSeed, SettingRuns
 
 
 @dataclass(frozen=True)
 class Comparison:
     """A run each of two settings (or of a group's only one), on the same class order and seed."""
 
-    settings: tuple[Setting, ...]
+    settings: tuple[SettingRuns, ...]
     results: tuple[Result, ...]  # with their test rows
     why: str  # how the settings were chosen
 
     @property
-    def trial(self) -> str:
+    def where(self) -> str:
         first = self.results[0]
         number = _order_number(first.order)
         order = f"the order {some(first.order)}" if number is None else f"order {number}"
@@ -37,33 +37,39 @@ def _order_number(order: tuple[int, ...]) -> int | None:
     return next((number for number in range(_NUMBERED_ORDERS) if seeded_order(len(order), number) == order), None)
 
 
-def _shared_trials(settings: Sequence[Setting]) -> list[Trial]:
-    return [trial for trial in settings[0].runs if all(trial in setting.runs for setting in settings)]
+def _shared_runs(settings: Sequence[SettingRuns]) -> list[OrderAndSeed]:
+    return [key for key in settings[0].runs if all(key in setting.runs for setting in settings)]
 
 
-def _compare(settings: Sequence[Setting], why: str, trials: Sequence[Trial] = ()) -> Comparison:
+def _compare(settings: Sequence[SettingRuns], why: str, keys: Sequence[OrderAndSeed] = ()) -> Comparison:
     """Read the runs of the lowest-numbered order that the settings share."""
-    trials = trials or _shared_trials(settings)
-    numbers = {order: _order_number(order) for order, _ in trials}
-    trial = min(trials, key=lambda trial: (numbers[trial[0]] is None, numbers[trial[0]], trial[1]))
-    return Comparison(tuple(settings), tuple(read_result(setting.runs[trial].path) for setting in settings), why)
+    keys = keys or _shared_runs(settings)
+    numbers = {order: _order_number(order) for order, _ in keys}
+    key = min(keys, key=lambda key: (numbers[key[0]] is None, numbers[key[0]], key[1]))
+    return Comparison(tuple(settings), tuple(_whole(setting, key) for setting in settings), why)
 
 
-def _has(setting: Setting, word: str) -> bool:
+def _whole(setting: SettingRuns, key: OrderAndSeed) -> Result:
+    """Return a run with its test rows, from its file if it was read in brief."""
+    run = setting.runs[key]
+    return run if run.labels else read_result(setting.summary.files[setting.summary.runs.index(run)])
+
+
+def _has(setting: SettingRuns, word: str) -> bool:
     name, equals, text = word.partition("=")
     if not equals:
-        return word == setting.method
-    value = setting.params.get(name.replace("-", "_"))
+        return word in (setting.first.method, *setting.method.split())
+    value = ({"method_version": setting.first.method_version} | setting.params).get(name.replace("-", "_"))
     if isinstance(value, int | float):
         with suppress(ValueError):
             return float(text) == value
     return value is not None and str(value) == text
 
 
-def _select(group: Group, words: str) -> Setting:
+def _select(group: Group, words: str) -> SettingRuns:
     """Return the one setting that has this label, or else the one with all these words: METHOD and NAME=VALUE."""
     wanted = words.replace(",", " ").split()
-    found = [setting for setting in group.rows if setting.label.split() == wanted]
+    found = [setting for setting in group.rows if setting.label.replace(",", " ").split() == wanted]
     found = found or [setting for setting in group.rows if all(_has(setting, word) for word in wanted)]
     if len(found) != 1:
         fault = f"{len(found)} settings" if found else "no setting"
@@ -77,7 +83,7 @@ def asked_comparison(group: Group, choices: Sequence[str]) -> Comparison:
     a, b = (_select(group, words) for words in choices)
     if a is b:
         raise RapfError(f"--compare names '{a.label}' twice. Name two different settings.")
-    if not _shared_trials([a, b]):
+    if not _shared_runs([a, b]):
         raise RapfError(
             f"'{a.label}' and '{b.label}' share no class order and seed, so their errors cannot be compared. "
             "Run both with the same --orders and --seed."
@@ -88,7 +94,7 @@ def asked_comparison(group: Group, choices: Sequence[str]) -> Comparison:
 def usual_comparison(group: Group) -> Comparison:
     """Compare the first row of the table with the next that shares an order and a seed. No test figure chooses."""
     first, *rest = group.rows
-    second = next((setting for setting in rest if _shared_trials([first, setting])), None)
+    second = next((setting for setting in rest if _shared_runs([first, setting])), None)
     if second is None:
         return _compare([first], "the table's first row")
     if [first, second] == group.ranked[:2] and group.validation:
@@ -96,14 +102,14 @@ def usual_comparison(group: Group) -> Comparison:
     return _compare([first, second], "the first rows of the table that share a run")
 
 
-def hinge_comparison(group: Group, preferred: Sequence[Setting] = ()) -> Comparison | None:
+def hinge_comparison(group: Group, preferred: Sequence[SettingRuns] = ()) -> Comparison | None:
     """Compare settings that are equal but for pairs=none and pairs=text, in that order, if there are such."""
     without = {setting.apart_from("pairs"): setting for setting in group.rows if setting.params.get("pairs") == "none"}
     for setting in (*preferred, *group.rows):
         if setting.params.get("pairs") == "text" and (twin := without.get(setting.apart_from("pairs"))):
-            trials = [trial for trial in _shared_trials([setting, twin]) if setting.runs[trial].has_neighbours]
-            if trials:
-                return _compare([twin, setting], "without and with the hinge", trials)
+            keys = [key for key in _shared_runs([setting, twin]) if setting.runs[key].neighbours]
+            if keys:
+                return _compare([twin, setting], "without and with the hinge", keys)
     return None
 
 
@@ -111,9 +117,9 @@ def neighbour_run(group: Group) -> Comparison | None:
     """Return a run that recorded text distances, of the first row that found neighbours by them or else of any."""
     measured = [setting for setting in group.rows if any(setting.first.text_distances)]
     for setting in measured:
-        trials = [trial for trial, run in setting.runs.items() if run.has_neighbours]
-        if trials and setting.params.get("pairs") == "text":
-            return _compare([setting], "the first row with neighbours", trials)
+        keys = [key for key, run in setting.runs.items() if run.neighbours]
+        if keys and setting.params.get("pairs") == "text":
+            return _compare([setting], "the first row with neighbours", keys)
     return _compare(measured[:1], "the first row with text distances") if measured else None
 
 

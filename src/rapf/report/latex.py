@@ -5,8 +5,8 @@ import unicodedata
 
 from pylatexenc.latexencode import get_builtin_uni2latex_dict
 
-from rapf.report.grids import Cell, Grid, class_grids, results_grid
-from rapf.report.study import Report
+from rapf.report.contents import Report
+from rapf.report.tables import Cell, TextTable, class_tables, results_table
 from rapf.terminal import plain
 
 _PREAMBLE = r"""\documentclass{article}
@@ -43,9 +43,9 @@ def escape(text: str) -> str:
 
 def latex(report: Report) -> str:
     blocks = [_PREAMBLE, *(rf"\noindent {escape(note)}" for note in report.notes)]
-    for study in report.studies:
-        blocks.append(_table(results_grid(study.group)))
-        blocks += [_table(grid, f" ({study.group.title})") for grid in class_grids(study).values()]
+    for chapter in report.chapters:
+        blocks.append(_table(results_table(chapter.group)))
+        blocks += [_table(table, f" ({chapter.group.title})") for table in class_tables(chapter).values()]
         blocks.append(r"\clearpage")
     return "\n\n".join([*blocks, r"\end{document}"]) + "\n"
 
@@ -56,35 +56,35 @@ def _cell(cell: Cell) -> str:
     return text + (rf"\textsuperscript{{{escape(cell.marks)}}}" if cell.marks else "")
 
 
-def _column_types(grid: Grid) -> str:
+def _column_types(table: TextTable) -> str:
     """Align words left and numbers right. If the words would run off the page, wrap them."""
     widths = [
-        max(len(name), *(len(row[column].text) + 7 * sum(c > "\u2027" for c in row[column].text) for row in grid.rows))
-        for column, (_, name) in enumerate(grid.columns)
+        max(len(name), *(len(row[column].text) + 7 * sum(c > "\u2027" for c in row[column].text) for row in table.rows))
+        for column, (_, name) in enumerate(table.columns)
     ]
-    words, numbers = widths[: grid.word_columns], widths[grid.word_columns :]
+    words, numbers = widths[: table.word_columns], widths[table.word_columns :]
     room = _LINE - sum(numbers) - 2 * len(widths)
     wrapped = rf">{{\raggedright\arraybackslash}}p{{{room / len(words) / _LINE:.2f}\textwidth}}"
     return ("l" if sum(words) <= room else wrapped) * len(words) + "r" * len(numbers)
 
 
-def _head(grid: Grid) -> list[str]:
+def _head(table: TextTable) -> list[str]:
     cells, rules, start = [], [], 1
-    for heading, width in grid.spans:
+    for heading, width in table.spans:
         cells.append(rf"\multicolumn{{{width}}}{{c}}{{{escape(heading)}}}")
         rules += [rf"\cmidrule(lr){{{start}-{start + width - 1}}}"] if heading else []
         start += width
     spans = [" & ".join(cells) + r" \\", " ".join(rules)] if cells else []
-    return [r"\toprule", *spans, " & ".join(escape(name) for _, name in grid.columns) + r" \\", r"\midrule"]
+    return [r"\toprule", *spans, " & ".join(escape(name) for _, name in table.columns) + r" \\", r"\midrule"]
 
 
-def _table(grid: Grid, where: str = "") -> str:
+def _table(table: TextTable, where: str = "") -> str:
     """Return a float or, for more than a page may hold, a longtable."""
-    caption, types = rf"\caption{{{escape(grid.title + where)}}}", f"@{{}}{_column_types(grid)}@{{}}"
-    size, head = r"\footnotesize\setlength{\tabcolsep}{4pt}", _head(grid)
-    body = [*(" & ".join(map(_cell, row)) + r" \\" for row in grid.rows), r"\bottomrule"]
-    notes = [r"{\raggedright\scriptsize", *(rf"{escape(note)}\par" for note in grid.notes), "}"]
-    rows = len(grid.rows) * (3 if "p{" in types else 1)
+    caption, types = rf"\caption{{{escape(table.title + where)}}}", f"@{{}}{_column_types(table)}@{{}}"
+    size, head = r"\footnotesize\setlength{\tabcolsep}{4pt}", _head(table)
+    body = [*(" & ".join(map(_cell, row)) + r" \\" for row in table.rows), r"\bottomrule"]
+    notes = [r"{\raggedright\scriptsize", *(rf"{escape(note)}\par" for note in table.notes), "}"]
+    rows = len(table.rows) * (3 if "p{" in types else 1)
     if rows + sum(len(note) // _LINE + 1 for note in notes) > _LINES_ON_A_PAGE:
         start = [r"\begingroup" + size, rf"\begin{{longtable}}{{{types}}}", caption + r" \\"]
         lines = [*start, *head, r"\endfirsthead", *head, r"\endhead", *body, r"\end{longtable}", *notes, r"\endgroup"]

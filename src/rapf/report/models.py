@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from rich import box
 from rich.console import Group, RenderableType
-from rich.table import Column, Table
+from rich.table import Table
 
 from rapf.classifier.model import Header
 from rapf.classifier.outcomes import ClassLesson, Estimate, Lesson
 from rapf.errors import some
-from rapf.report.caches import facts_table
+from rapf.report.layout import columns, facts_table
 from rapf.terminal import plain
 
 UNCALIBRATED = "uncalibrated: they rank the classes, and are not probabilities"
@@ -59,13 +58,7 @@ def lesson_tables(path: Path, header: Header, lesson: Lesson) -> RenderableType:
     ]
     if not lesson.classes:
         return facts_table(facts)
-    table = Table(
-        Column("Class", overflow="fold"),
-        "",
-        *(Column(title, justify="right") for title in ("Images", "Right")),
-        box=box.SIMPLE_HEAD,
-        pad_edge=False,
-    )
+    table = columns(["Class", ""], ["Images", "Right"])
     if confusions := any(c.confused_with for c in lesson.classes):
         table.add_column("Likely confused with", overflow="fold")
     shown = lesson.classes

@@ -8,8 +8,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from rapf.experiment.paper.tables import TITLES, Line, Part, extract_command
-from rapf.report.caches import describe_weights, facts_table
-from rapf.report.results import columns, method_notes, spread_text
+from rapf.report.layout import columns, describe_weights, facts_table
+from rapf.report.results import method_notes
 from rapf.terminal import plain
 
 
@@ -70,9 +70,9 @@ def _part(part: Part) -> list[RenderableType]:
 
     notes = [f"{line.entry.name} did not run. {line.failure}" for line in part.lines if line.failure]
     notes += [f"In the paper, {line.entry.name}: {line.entry.note}." for line in part.lines if line.entry.note]
-    notes += [*method_notes(ours), *part.notes] + ["The paper plots this curve, so no figure is quoted."] * (
-        not quotable
-    )
+    notes += [*method_notes(summary.runs[0] for summary in ours), *part.notes]
+    if not quotable:
+        notes.append("The paper plots this curve, so no figure is quoted.")
     return [plain(TITLES[part.table], "bold"), facts_table(facts), *tables, *map(plain, dict.fromkeys(notes))]
 
 
@@ -83,7 +83,7 @@ def _table(lines: Sequence[Line], *, ours: bool, published: bool) -> Table:
     for line in sorted(lines, key=lambda line: scenarios.index(_scenario(line, ours))):
         cells = []
         if ours and line.ours:
-            cells += [spread_text(figure, len(line.ours.runs)) for figure in (line.ours.avg, line.ours.last)]
+            cells += [figure.text(len(line.ours.runs)) for figure in (line.ours.avg, line.ours.last)]
         elif ours:
             cells += ["failed" if line.failure else "quoted only", ""]
         if published:

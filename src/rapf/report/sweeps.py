@@ -3,9 +3,10 @@
 from rich.console import Group, RenderableType
 
 from rapf.experiment.paper.ablation import STEPS, Ablation
-from rapf.experiment.ranking import Row, Sweep
-from rapf.report.caches import facts_table
-from rapf.report.results import columns, course_facts, method_notes, spread_text
+from rapf.experiment.ranking import Row, Sweep, rank
+from rapf.report.layout import assignments, columns, facts_table
+from rapf.report.results import method_notes, scenario_facts
+from rapf.report.settings import method_names
 from rapf.terminal import plain
 
 _MOST_ROWS = 40
@@ -14,29 +15,30 @@ _MOST_ROWS = 40
 def sweep_tables(sweep: Sweep) -> Group:
     """Show a ranked table for each cache and scenario, with the command for its best setting."""
     parts: list[RenderableType] = []
-    for rows in sweep.contests():
-        parts += [*_contest(rows, sweep), ""]
+    for rows in rank(sweep.rows, sweep.metric):
+        parts += [*_ranking(rows, sweep), ""]
     counts = {"runs trained": sweep.trained, "runs reused": sweep.reused}
     counts |= {"settings pruned": len(sweep.pruned), "settings failed": len(sweep.failed)}
     done = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     return Group(*parts, plain(f"{done}. The results are in {sweep.rows[0].summary.files[0].parent}."))
 
 
-def _contest(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
+def _ranking(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
     best, check = rows[0].summary, rows[0].summary.runs[0].validation
     titles = [f"Validation {sweep.metric.title()}"] * bool(check) + ["Test Avg", "Test Last"]
-    words = [_words(row) for row in rows]
+    names = method_names([row.summary.runs[0] for row in sweep.rows])
+    words = [_words(row, names[row.summary.runs[0].version]) for row in rows]
     common = [word for word in words[0] if len(rows) > 1 and all(word in others for others in words)]
     table = columns(["Rank"] * bool(check) + ["Setting"], titles)
-    for rank, (row, own) in enumerate(zip(rows[:_MOST_ROWS], words, strict=False), start=1):
+    for place, (row, own) in enumerate(zip(rows[:_MOST_ROWS], words, strict=False), start=1):
         summary, label = row.summary, " ".join(word for word in own if word not in common)
         figures = [*([summary.validation[sweep.metric]] if check else []), summary.avg, summary.last]
-        cells = [spread_text(figure, len(summary.runs)) for figure in figures]
-        table.add_row(*[str(rank)] * bool(check), plain(label), *cells)
+        cells = [figure.text(len(summary.runs)) for figure in figures]
+        table.add_row(*[str(place)] * bool(check), plain(label), *cells)
 
-    facts = [*course_facts(best), ("Every row", " ".join(common))]
+    facts = [*scenario_facts(best), ("Every row", " ".join(common))]
     facts += [("Preset", ", ".join(dict.fromkeys(row.summary.runs[0].preset or "none" for row in rows)))]
-    notes = method_notes([row.summary for row in rows])
+    notes = method_notes(row.summary.runs[0] for row in rows)
     if len(rows) > _MOST_ROWS:
         notes.append(f"{len(rows) - _MOST_ROWS:,} more settings are in --json and in `rapf report`.")
     if check is None:
@@ -50,10 +52,10 @@ def _contest(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
     return [facts_table(facts), table, *map(plain, notes)]
 
 
-def _words(row: Row) -> list[str]:
+def _words(row: Row, method: str) -> list[str]:
     run, preset = row.summary.runs[0], row.request.preset
     asked = [f"{name}={run.params[name]}" for name in row.request.params]
-    return [run.method, *([f"preset={preset}"] if preset else []), *asked]
+    return [method, *([f"preset={preset}"] if preset else []), *asked]
 
 
 def ablation_tables(ablation: Ablation) -> Group:
@@ -61,9 +63,10 @@ def ablation_tables(ablation: Ablation) -> Group:
     full, runs = ablation.summaries[-1], len(ablation.summaries[-1].runs)
     table = columns(["Row"], ["Test Avg", "Test Last", "Last less baseline's", "Last less row above's"])
     for row, (name, summary) in enumerate(zip(STEPS, ablation.summaries, strict=True)):
-        gains = [spread_text(gain, runs, sign="+") for gain in ablation.differences(row).values()]
-        table.add_row(name, spread_text(summary.avg, runs), spread_text(summary.last, runs), *gains)
-    params = [f"{name}={value}" for name, value in full.runs[0].params.items() if name not in STEPS["baseline"]]
-    facts = [*course_facts(full), ("Method", " ".join(["rapf", *params])), ("Preset", full.runs[0].preset or "none")]
+        gains = [gain.text(runs, sign="+") for gain in ablation.differences(row).values()]
+        table.add_row(name, summary.avg.text(runs), summary.last.text(runs), *gains)
+    first = full.runs[0]
+    params = assignments({name: value for name, value in first.params.items() if name not in STEPS["baseline"]})
+    facts = [*scenario_facts(full), ("Method", " ".join([first.method, *params])), ("Preset", first.preset or "none")]
     note = "Differences are taken within each order, and ± is their standard deviation." if runs > 1 else ""
     return Group(facts_table(facts), table, note)

@@ -12,8 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from rapf.experiment.ranking import gather
 from rapf.report.figures.style import COLOURS, MARKERS, Plot, drawable, new_figure, tint
-from rapf.report.settings import Group, Setting, counted, gather
+from rapf.report.layout import counted
+from rapf.report.settings import Group, SettingRuns
 
 _MOST_NAMED = 9
 
@@ -22,7 +24,7 @@ _MOST_NAMED = 9
 class _Series:
     """One entry of the legend: a setting that is named, or a method's crowd of others."""
 
-    settings: list[Setting]
+    settings: list[SettingRuns]
     named: bool
     label: str
     colour: str
@@ -48,7 +50,7 @@ def _series(group: Group) -> tuple[list[_Series], str]:
     series = []
     for place, setting in enumerate(named):
         colour = COLOURS[place] if named is settings else colours[setting.method]
-        kind = " (not incremental)" if setting.is_reference else " (exemplars)" * setting.first.keeps_rows
+        kind = " (not incremental)" if setting.first.is_reference else " (exemplars)" * setting.first.keeps_rows
         kind += " (other orders)" * (setting not in comparable)
         series.append(_Series([setting], True, setting.label + kind, colour, MARKERS[place % len(MARKERS)]))
     for own in methods:
@@ -66,20 +68,20 @@ def _legend(figure: Figure, series: list[_Series], line: Literal["-", "none"]) -
     figure.legend(handles, labels, loc="outside right center")
 
 
-def _curves(setting: Setting) -> np.ndarray:
+def _curves(setting: SettingRuns) -> np.ndarray:
     """Return [run, task] test accuracies."""
-    return np.array([result.accuracy for result in setting.results])
+    return np.array([result.accuracy for result in setting.summary.runs])
 
 
 def accuracy_plot(group: Group) -> Plot:
     series, choice = _series(group)
-    first, figure = group.first, new_figure(3.0)
+    figure = new_figure(3.0)
     axes = figure.subplots()
-    classes = (first.base or first.increment) + first.increment * np.arange(len(first.correct))
+    classes = group.first.classes
     for one in series:
         if one.named:
             curves = _curves(one.settings[0])
-            mean, line = curves.mean(axis=0), "--" if one.settings[0].is_reference else "-"
+            mean, line = curves.mean(axis=0), "--" if one.settings[0].first.is_reference else "-"
             axes.plot(classes, mean, line, color=one.colour, marker=one.marker, markevery=len(classes) // 25 + 1)
             if len(curves) > 1:
                 std = curves.std(axis=0, ddof=1)
@@ -97,12 +99,12 @@ def accuracy_plot(group: Group) -> Plot:
     axes.set(xlabel="Classes so far", ylabel="Test accuracy (%)", title=drawable(group.title))
     axes.grid()
     _legend(figure, series, "-")
-    orders = counted(group.comparable[0].orders, "class order")
+    orders = counted(group.comparable[0].summary.orders, "class order")
     caption = f"Test accuracy after each task, over {orders}. A band is ± one standard deviation over a setting's runs."
     return Plot("accuracy", figure, caption + choice)
 
 
-def _scatter(axes: Axes, series: list[_Series], cost: Callable[[Setting], float | None]) -> None:
+def _scatter(axes: Axes, series: list[_Series], cost: Callable[[SettingRuns], float | None]) -> None:
     for one in series:
         if known := [setting for setting in one.settings if cost(setting) is not None]:
             x, scores = np.array([cost(setting) for setting in known]), [s.scores["Test Last"] for s in known]
@@ -116,17 +118,17 @@ def _scatter(axes: Axes, series: list[_Series], cost: Callable[[Setting], float 
 
 def cost_plot(group: Group) -> Plot:
     series, choice = _series(group)
-    weights = [setting.trained_weights for setting in group.rows if setting.trained_weights is not None]
+    weights = [count for setting in group.rows if (count := setting.summary.trained_weights) is not None]
     figure = new_figure(2.7)
     *by_weights, by_time = figure.subplots(1, 2 if weights else 1, sharey=True, squeeze=False)[0]
     for axes in by_weights:
-        _scatter(axes, series, lambda setting: setting.trained_weights)
+        _scatter(axes, series, lambda setting: setting.summary.trained_weights)
         trained = [count for count in weights if count] or [1]
         low, high = 10 ** np.floor(np.log10(min(trained))), 10 ** np.floor(np.log10(max(trained)) + 1)
         axes.set_xscale("symlog", linthresh=low, linscale=0.6)  # a log scale with a place for 0
         axes.set(xlabel="Trained weights", xlim=(-0.4 * low if 0 in weights else 0.9 * low, high))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    _scatter(by_time, series, lambda setting: setting.seconds)
+    _scatter(by_time, series, lambda setting: setting.summary.seconds)
     by_time.set(xscale="log", xlabel="Seconds a run")
     low, high = by_time.get_xlim()
     by_time.set_xlim(low / 2.3, high * 2.3)

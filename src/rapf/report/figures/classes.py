@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from rapf.experiment.result import Result
 from rapf.report.comparison import Comparison, confusion, hinge_fates
 from rapf.report.figures.style import COLOURS, WIDTH, Plot, drawable, new_figure
-from rapf.report.grids import MOST_ROWS
+from rapf.report.tables import MOST_ROWS
 
 _MOST_CELLS = 200  # along a side; more would be too small to see
 _MOST_NAMES = 20
@@ -63,7 +63,7 @@ def confusion_plot(compared: Comparison) -> Plot:
         _label_classes(axes, first, axes is panels[0])
     merged = f", {block} to a cell" if block > 1 else ""
     caption = (
-        f"Test rows after the last task of {compared.trial}, with classes in order of arrival{merged}. Above the "
+        f"Test rows after the last task of {compared.where}, with classes in order of arrival{merged}. Above the "
         f"diagonal, a class is taken for a later one. The runs are {compared.why}."
     )
     return Plot("confusion", figure, caption)
@@ -79,7 +79,7 @@ def distance_plot(run: Comparison) -> Plot:
     axes.stairs(counts[shown], edges[shown.start : shown.stop + 1], fill=True, color=COLOURS[0], alpha=0.75)
     axes.set(xlabel="Distance between unit text features", ylabel="(Old, new) pairs")
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    caption = f"Text distances of all {counts.sum():,} (old, new) pairs of {run.trial}."
+    caption = f"Text distances of all {counts.sum():,} (old, new) pairs of {run.where}."
     alpha = result.params.get("alpha")
     if result.params.get("pairs") == "text":
         caption += f" With alpha={alpha}, {sum(result.pairs) / counts.sum():.1%} of them are neighbours."
@@ -107,6 +107,6 @@ def hinge_plot(hinge: Comparison) -> Plot:
     handles = [Patch(color=COLOURS[1]), Patch(color=COLOURS[0])]
     figure.legend(handles, ["Without the hinge", "With the hinge"], loc="outside upper center", ncols=2)
     caption = (
-        f"Errors in {hinge.trial} of the old classes that lost most test rows to neighbours in the two runs together."
+        f"Errors in {hinge.where} of the old classes that lost most test rows to neighbours in the two runs together."
     )
     return Plot("hinge", figure, caption)

@@ -11,8 +11,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from rapf.report.figures.style import COLOURS, WIDTH, Plot, drawable, new_figure, tint
-from rapf.report.sensitivity import Sweep, find_sweeps
-from rapf.report.settings import Group, Setting, value_order
+from rapf.report.sensitivity import SweptMethod, find_sweeps
+from rapf.report.settings import Group, SettingRuns, value_order
 
 _MOST_TICKS = 7
 _MOST_HEAT_MAPS = 3
@@ -20,7 +20,7 @@ _MOST_WRITTEN_CELLS = 8  # along a side of a heat map
 
 
 def sweep_plots(group: Group) -> Iterator[Plot]:
-    metrics = [f"{rows} {group.choose}" for rows in (["Validation", "Test"] if group.validation else ["Test"])]
+    metrics = [f"{rows} {group.metric.title()}" for rows in (["Validation", "Test"] if group.validation else ["Test"])]
     for sweep in find_sweeps(group):
         chosen = "its best by validation" if group.validation else "where the grid is fullest"
         through = f"{sweep.anchor.label}, {chosen}"
@@ -64,17 +64,17 @@ def _lay_out(axes: Axes, values: list[Any]) -> dict[Any, float]:
     return place
 
 
-def _curve(axes: Axes, sweep: Sweep, name: str, metrics: list[str]) -> None:
+def _curve(axes: Axes, sweep: SweptMethod, name: str, metrics: list[str]) -> None:
     lines = sweep.lines(name)
     place = _lay_out(axes, [setting.params[name] for line in lines for setting in line])
     numeric = any(map(_is_number, place))
 
-    def points(line: list[Setting], metric: str) -> np.ndarray:
+    def points(line: list[SettingRuns], metric: str) -> np.ndarray:
         """Return [setting, 3]: x, mean and standard deviation."""
         rows = [(place[s.params[name]], s.scores[metric].mean, s.scores[metric].std) for s in line]
         return np.array(rows).reshape(-1, 3)
 
-    def joined(line: list[Setting]) -> list[Setting]:
+    def joined(line: list[SettingRuns]) -> list[SettingRuns]:
         """A word such as "auto" lies on no line of numbers."""
         return [setting for setting in line if _is_number(setting.params[name]) == numeric]
 
@@ -92,7 +92,7 @@ def _curve(axes: Axes, sweep: Sweep, name: str, metrics: list[str]) -> None:
     axes.grid()
 
 
-def _curves(sweep: Sweep, metrics: list[str], through: str) -> Plot:
+def _curves(sweep: SweptMethod, metrics: list[str], through: str) -> Plot:
     count = len(sweep.names)
     across = 2 if count == 4 else min(count, 3)
     down = math.ceil(count / across)
@@ -117,7 +117,7 @@ def _curves(sweep: Sweep, metrics: list[str], through: str) -> Plot:
     return Plot(f"sensitivity-{method}", figure, caption)
 
 
-def _heat_map(axes: Axes, across: str, down: str, cells: list[Setting], metric: str, span: float) -> None:
+def _heat_map(axes: Axes, across: str, down: str, cells: list[SettingRuns], metric: str, span: float) -> None:
     columns, rows = (sorted({s.params[name] for s in cells}, key=value_order) for name in (across, down))
     means = np.full((len(rows), len(columns)), np.nan)
     for setting in cells:
@@ -138,7 +138,9 @@ def _heat_map(axes: Axes, across: str, down: str, cells: list[Setting], metric: 
     axes.spines[:].set_visible(False)
 
 
-def _heat_maps(sweep: Sweep, planes: list[tuple[str, str, list[Setting]]], metrics: list[str], through: str) -> Plot:
+def _heat_maps(
+    sweep: SweptMethod, planes: list[tuple[str, str, list[SettingRuns]]], metrics: list[str], through: str
+) -> Plot:
     figure = new_figure(2.2 * len(planes), WIDTH / 2 * len(metrics))
     for row, plane in zip(figure.subplots(len(planes), len(metrics), squeeze=False), planes, strict=True):
         # One span for both maps, and a point at least, so that a tiny difference does not look large.

@@ -4,11 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from rapf.experiment.result import Spread
-from rapf.report.caches import describe_weights
+from rapf.experiment.ranking import gather
 from rapf.report.comparison import Comparison, hinge_fates
-from rapf.report.settings import Group, Setting, counted, gather
-from rapf.report.study import Study
+from rapf.report.contents import Chapter
+from rapf.report.layout import assignments, counted, describe_cache, describe_weights
+from rapf.report.results import method_notes
+from rapf.report.settings import Group, SettingRuns
 
 MOST_ROWS = 12  # of a table of classes
 
@@ -27,7 +28,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Grid:
+class TextTable:
     title: str
     columns: list[tuple[str, str]]  # each a heading that neighbouring columns may share, or "", and its own name
     rows: list[list[Cell]]
@@ -41,24 +42,29 @@ class Grid:
         return spans if any(heading for heading, _ in spans) else []
 
 
-def results_grid(group: Group) -> Grid:
+def _cells(*values: object) -> list[Cell]:
+    return [Cell(str(value)) for value in values]
+
+
+def results_table(group: Group) -> TextTable:
     """Return a row for each setting."""
     metrics = list(group.settings[0].scores)
     best = {metric: _best(group, metric) for metric in metrics}
     ranked, comparable = set(group.ranked), set(group.comparable)
     rows = []
     for setting in group.rows:
-        applies = setting.first.keeps_rows, setting.is_reference, setting not in comparable
+        summary = setting.summary
+        applies = setting.first.keeps_rows, setting.first.is_reference, setting not in comparable
         row = [Cell(setting.label, marks="".join(mark for mark, true in zip(_MARKS, applies, strict=True) if true))]
         row.append(Cell(_runs(setting)))
         for metric, score in setting.scores.items():
-            row.append(Cell(_spread(score, setting), setting in ranked and round(score.mean, 2) == best[metric]))
-        weights = "n/a" if setting.trained_weights is None else f"{setting.trained_weights:,}"
-        rows.append([*row, Cell(weights), Cell(f"{setting.seconds:.2f}")])
+            row.append(Cell(score.text(len(setting.runs)), setting in ranked and round(score.mean, 2) == best[metric]))
+        weights = "n/a" if summary.trained_weights is None else f"{summary.trained_weights:,}"
+        rows.append([*row, Cell(weights), Cell(f"{summary.seconds:.2f}")])
     scores = [(rows_scored, name) for rows_scored, name in map(str.split, metrics)]
     columns = [("", "Setting"), ("", "Runs"), *scores, ("", "Weights"), ("", "Seconds")]
     marks = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if any(mark in row[0].marks for row in rows)]
-    return Grid(group.title, columns, rows, notes=[_choice(group), *marks, *_provenance(group)])
+    return TextTable(group.title, columns, rows, notes=[_choice(group), *marks, *_provenance(group)])
 
 
 def _best(group: Group, metric: str) -> float | None:
@@ -66,12 +72,8 @@ def _best(group: Group, metric: str) -> float | None:
     return (min if "Forgetting" in metric else max)(means) if len(means) > 1 else None
 
 
-def _spread(score: Spread, setting: Setting) -> str:
-    return f"{score.mean:.2f} ± {score.std:.2f}" if len(setting.runs) > 1 else f"{score.mean:.2f}"
-
-
-def _runs(setting: Setting) -> str:
-    runs, orders, seeds = len(setting.runs), setting.orders, setting.seeds
+def _runs(setting: SettingRuns) -> str:
+    runs, orders, seeds = len(setting.runs), setting.summary.orders, len(setting.summary.seeds)
     product = f"{orders} \N{MULTIPLICATION SIGN} {seeds}"
     return product if runs == orders * seeds else f"{runs} of {product}"
 
@@ -83,10 +85,12 @@ def _choice(group: Group) -> str:
             "To choose a setting, use rapf sweep, which holds out validation rows."
         )
     winners = ""
-    for contest in group.contests:
-        if rivals := [setting for setting in contest if not setting.is_reference]:
-            among = f" of the {counted(len(rivals), 'row')} over {counted(rivals[0].orders, 'order')}"
-            winners += f"Winner by validation {group.choose}{among * (len(group.contests) > 1)}: {rivals[0].label}. "
+    for ranking in group.rankings:
+        if rivals := [setting for setting in ranking if not setting.first.is_reference]:
+            among = f" of the {counted(len(rivals), 'row')} over {counted(rivals[0].summary.orders, 'order')}"
+            winners += (
+                f"Winner by validation {group.metric.title()}{among * (len(group.rankings) > 1)}: {rivals[0].label}. "
+            )
     return (
         f"{winners}Validation figures are on the {100 * group.validation:g}% of training rows that were held out, "
         "and rank the table. Test figures choose nothing."
@@ -94,18 +98,23 @@ def _choice(group: Group) -> str:
 
 
 def _provenance(group: Group) -> list[str]:
-    cache, results = group.first.cache, [result for setting in group.settings for result in setting.results]
+    cache, results = group.first.cache, [result for setting in group.settings for result in setting.summary.runs]
     notes = [
         "Accuracies are in percent: mean ± sample standard deviation over the runs (orders \N{MULTIPLICATION SIGN} "
         "seeds). Bold is a column's best. Weights are those trained. Seconds are for one run, on "
         f"{' and '.join(sorted({result.device for result in results}))}.",
-        f"Cache: {cache.path} (sha256 {cache.sha256[:12]}). Backbone: {describe_weights(cache.backbone)}.",
+        f"Cache: {describe_cache(cache)}. Backbone: {describe_weights(cache.backbone)}.",
     ]
     for settings in gather(group.settings, lambda setting: setting.method):
+        first, method = settings[0].first, settings[0].method
+        if first.method_source or method != first.method:
+            notes.append(f"{method} is {first.method_source or 'built in'}, with {_code(first.method_code)}.")
         varied = {name for setting in settings for name in setting.varied}
-        if fixed := [f"{name}={value}" for name, value in settings[0].first.params.items() if name not in varied]:
-            notes.append(f"Every row of {settings[0].method} has {' '.join(fixed)}.")
-    notes += dict.fromkeys(f"{result.method}: {result.caveat}" for result in results if result.caveat)
+        if fixed := assignments({name: value for name, value in first.params.items() if name not in varied}):
+            notes.append(f"Every row of {method} has {' '.join(fixed)}.")
+    if any(setting.method != setting.first.method for setting in group.settings):
+        notes.append("Versions of a method are never averaged. The newest code is that of the result saved last.")
+    notes += method_notes(results)
     for runs in gather([(name, result) for result in results for name in result.warnings], lambda pair: pair[0]):
         name, result = runs[0]
         notes.append(f"Warning in {counted(len(runs), 'run')}, such as: {result.warnings[name]}")
@@ -116,7 +125,13 @@ def _provenance(group: Group) -> list[str]:
     return notes
 
 
-def changes_grid(compared: Comparison) -> Grid | None:
+def _code(digest: str | None) -> str:
+    if digest is None:
+        return "code that was not recorded"
+    return "code that could not be identified" if digest.startswith("unidentified-") else f"the code {digest[:12]}"
+
+
+def changes_table(compared: Comparison) -> TextTable | None:
     """Return the confusions whose counts differ most between two runs."""
     if len(compared.results) < 2:
         return None
@@ -126,62 +141,53 @@ def changes_grid(compared: Comparison) -> Grid | None:
     )
     changed = sorted((cell for cell in a | b if a[cell] != b[cell]), key=lambda cell: (-abs(b[cell] - a[cell]), cell))
     names = compared.results[0].names
-    rows = [
-        [
-            Cell(names[cell[0]]),
-            Cell(names[cell[1]]),
-            Cell(str(a[cell])),
-            Cell(str(b[cell])),
-            Cell(f"{b[cell] - a[cell]:+}".replace("-", "\N{MINUS SIGN}")),
-        ]
-        for cell in changed[:MOST_ROWS]
-    ]
+    rows = []
+    for cell in changed[:MOST_ROWS]:
+        change = f"{b[cell] - a[cell]:+}".replace("-", "\N{MINUS SIGN}")
+        rows.append(_cells(names[cell[0]], names[cell[1]], a[cell], b[cell], change))
     columns = [("", "Class"), ("", "Taken for"), ("Test rows", "A"), ("Test rows", "B"), ("Test rows", "Change")]
     first, second = (setting.label for setting in compared.settings)
-    note = f"After the last task of {compared.trial}. A is {first}, and B is {second}."
-    return Grid("The confusions that differ most", columns, rows, 2, [note]) if rows else None
+    note = f"After the last task of {compared.where}. A is {first}, and B is {second}."
+    return TextTable("The confusions that differ most", columns, rows, 2, [note]) if rows else None
 
 
-def neighbours_grid(run: Comparison) -> Grid | None:
+def neighbours_table(run: Comparison) -> TextTable | None:
     """Return the nearest of a run's neighbour pairs."""
     result = run.results[0]
     if not result.neighbours or result.params.get("pairs") != "text":
         return None
     nearest = sorted(result.neighbours, key=lambda pair: pair[2])[:MOST_ROWS]
-    rows = [
-        [Cell(result.names[old]), Cell(result.names[new]), Cell(f"{distance:.3f}")] for old, new, distance in nearest
-    ]
+    rows = [_cells(result.names[old], result.names[new], f"{distance:.3f}") for old, new, distance in nearest]
     pairs = counted(sum(result.pairs), "pair")
-    note = f"The nearest {len(rows)} of {pairs} of {run.settings[0].label}, in {run.trial}."
-    return Grid("Neighbour pairs", [("", "Old class"), ("", "New class"), ("", "Text distance")], rows, 2, [note])
+    note = f"The nearest {len(rows)} of {pairs} of {run.settings[0].label}, in {run.where}."
+    return TextTable("Neighbour pairs", [("", "Old class"), ("", "New class"), ("", "Text distance")], rows, 2, [note])
 
 
-def hinge_grid(hinge: Comparison) -> Grid:
+def hinge_table(hinge: Comparison) -> TextTable:
     """Return where the test rows of old classes with a neighbour went, without and with the hinge."""
     old, fates = hinge_fates(hinge)
     names, nearest = hinge.results[0].names, {}
     for old_class, new_class, _ in sorted(hinge.results[1].neighbours, key=lambda pair: -pair[2]):
         nearest[old_class] = names[new_class]
-    rows = [[names[c], nearest[c], *fates[:, row].T.ravel()] for row, c in enumerate(old[:MOST_ROWS])]
-    rows.append([f"All {len(old):,} with a neighbour", "", *fates.sum(axis=1).T.ravel()])
+    rows = [_cells(names[c], nearest[c], *fates[:, row].T.ravel()) for row, c in enumerate(old[:MOST_ROWS])]
+    rows.append(_cells(f"All {len(old):,} with a neighbour", "", *fates.sum(axis=1).T.ravel()))
     columns = [("", "Old class"), ("", "Nearest new class")]
     columns += [(fate, run) for fate in ("Right", "To a neighbour", "Elsewhere") for run in ("without", "with")]
     without, with_hinge = (setting.label for setting in hinge.settings)
     note = (
-        f"Test rows after the last task of {hinge.trial}: {without} against {with_hinge}. A neighbour is any new class "
+        f"Test rows after the last task of {hinge.where}: {without} against {with_hinge}. A neighbour is any new class "
         "paired with the old one. The classes shown lost most rows to neighbours in the two runs together."
     )
     if (listed := len(hinge.results[1].neighbours)) < (pairs := sum(hinge.results[1].pairs)):
         note += f" Only the nearest {listed:,} of the {pairs:,} pairs were saved, and count as neighbours here."
-    cells = [[Cell(str(value)) for value in row] for row in rows]
-    return Grid("Where old classes' test rows go, without and with the hinge", columns, cells, 2, [note])
+    return TextTable("Where old classes' test rows go, without and with the hinge", columns, rows, 2, [note])
 
 
-def class_grids(study: Study) -> dict[str, Grid]:
-    """Return the tables of classes for which the study has the runs."""
-    grids = {
-        "changes": changes_grid(study.compared),
-        "neighbours": study.neighbours and neighbours_grid(study.neighbours),
-        "hinge": study.hinge and hinge_grid(study.hinge),
+def class_tables(chapter: Chapter) -> dict[str, TextTable]:
+    """Return the tables of classes for which the chapter has the runs."""
+    tables = {
+        "changes": changes_table(chapter.compared),
+        "neighbours": chapter.neighbours and neighbours_table(chapter.neighbours),
+        "hinge": chapter.hinge and hinge_table(chapter.hinge),
     }
-    return {name: grid for name, grid in grids.items() if grid}
+    return {name: table for name, table in tables.items() if table}

@@ -1,0 +1,60 @@
+"""What a report is about, before it takes any format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rapf.errors import RapfError
+from rapf.report.comparison import Comparison, asked_comparison, hinge_comparison, neighbour_run, usual_comparison
+from rapf.report.layout import counted
+from rapf.report.settings import Group
+from rapf.terminal import log
+
+
+@dataclass(frozen=True)
+class Chapter:
+    """A group of settings, and the runs of it that are looked at closely."""
+
+    group: Group
+    compared: Comparison
+    hinge: Comparison | None
+    neighbours: Comparison | None  # a single run
+
+
+@dataclass(frozen=True)
+class Report:
+    chapters: list[Chapter]
+    notes: list[str]  # what holds for every table
+
+
+def make_report(groups: list[Group], left_out: Sequence[Path], compare: Sequence[str] | None = None) -> Report:
+    """Choose the runs to look at. `compare` names two settings, of one group or of several."""
+    asked = _asked_comparisons(groups, compare) if compare else {}
+    chapters = []
+    for group in groups:
+        hinge = hinge_comparison(group, asked[group].settings if group in asked else ())
+        compared = asked.get(group) or hinge or usual_comparison(group)
+        with_hinge = hinge and Comparison(hinge.settings[1:], hinge.results[1:], "the run with the hinge")
+        chapters.append(Chapter(group, compared, hinge, with_hinge or neighbour_run(group)))
+    settings = [setting for group in groups for setting in group.settings]
+    runs = sum(len(setting.runs) for setting in settings)
+    notes = [
+        f"{counted(runs, 'run')} of {counted(len(settings), 'setting')}. Results of different caches, scenarios, "
+        "label noise or validation fractions are in separate tables, and are never averaged.",
+        *(f"Left out, as it could not be read: {path}" for path in left_out),
+    ]
+    return Report(chapters, notes)
+
+
+def _asked_comparisons(groups: list[Group], compare: Sequence[str]) -> dict[Group, Comparison]:
+    asked, faults = {}, []
+    for group in groups:
+        try:
+            asked[group] = asked_comparison(group, compare)
+        except RapfError as error:
+            faults.append(str(error))
+    if not asked:
+        raise RapfError(" ".join(faults[:3]))
+    for fault in faults:
+        log.warning("%s That table keeps its usual comparison.", fault)
+    return asked

@@ -1,0 +1,102 @@
+"""Results in Python: those of a sweep, or those saved in a folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from rapf.errors import RapfError, missing_extra, some
+from rapf.experiment.ranking import Stop, Sweep, ranking_metric
+from rapf.experiment.result import Summary
+from rapf.experiment.store import runs_folder
+from rapf.files import PathLike, user_path
+from rapf.report.contents import Report, make_report
+from rapf.report.output import check_destinations, write_report
+from rapf.report.records import frame_records
+from rapf.report.saved import read_saved
+from rapf.report.settings import Group, group_settings, summarise
+from rapf.report.tables import results_table
+from rapf.report.text_formats import terminal_tables
+
+
+class Results:
+    """Several settings, each over its class orders and seeds. `rapf.sweep` and `rapf.load_results` make them."""
+
+    def __init__(self, groups: list[Group], left_out: Sequence[Path] = (), sweep: Sweep | None = None) -> None:
+        self._groups, self._left_out = groups, left_out
+        self.summaries: list[Summary] = [setting.summary for group in groups for setting in group.settings]
+        self.failed: list[Stop] = sweep.failed if sweep else []  # settings, each with its `request` and `reason`
+        self.pruned: list[Stop] = sweep.pruned if sweep else []
+        self.trained = sweep.trained if sweep else 0  # runs
+        self.reused = sweep.reused if sweep else sum(len(summary.runs) for summary in self.summaries)
+
+    @classmethod
+    def of_sweep(cls, sweep: Sweep) -> "Results":
+        summaries = [row.summary for row in sweep.rows]
+        runs = [run for summary in summaries for run in summary.runs]
+        return cls(group_settings(summaries, runs, sweep.metric), sweep=sweep)
+
+    @property
+    def winners(self) -> list[Summary]:
+        """The best setting by validation accuracy, for each cache and scenario that had rows held out."""
+        return [group.rows[0].summary for group in self._groups if group.validation]
+
+    @property
+    def best(self) -> Summary:
+        """The best setting by validation accuracy, or the only setting. Test accuracy never chooses."""
+        choices = self.winners or self.summaries
+        if len(choices) == 1:
+            return choices[0]
+        if self.winners:
+            titles = some(f"'{group.title}'" for group in self._groups if group.validation)
+            raise RapfError(f"There is no one best across {titles}. Take one of `winners`, which has the best of each.")
+        raise RapfError(
+            "No rows were held out for validation, so no setting is chosen. "
+            "Run rapf.sweep with validation above 0, or take one of `summaries`."
+        )
+
+    def to_frame(self, per: str = "setting") -> Any:
+        """Return a pandas DataFrame with a row for each "setting" (as in `summaries`), "run" or "task"."""
+        try:
+            import pandas
+        except ImportError as error:
+            raise missing_extra("to_frame", "pandas") from error
+        return pandas.DataFrame(frame_records(self._groups, per))
+
+    def save_report(self, path: PathLike, *, compare: Sequence[str] | None = None) -> Path:
+        """Write what `rapf report --out` does: .html, .md, .csv or .tex, by the path's ending. Return the path."""
+        check_destinations(out := user_path(path), None)
+        write_report(make_report(self._groups, self._left_out, compare), out)
+        return out
+
+    def __repr__(self) -> str:
+        console = Console(width=1000, color_system=None, force_jupyter=False)
+        with console.capture() as captured:
+            console.print(terminal_tables(self._groups, self._notes()))
+        return "\n".join(line.rstrip() for line in captured.get().splitlines()).strip()
+
+    def _repr_html_(self) -> str:
+        from rapf.report.page import render  # imports jinja2
+
+        return render("notebook.html", tables=map(results_table, self._groups), notes=self._notes())
+
+    def _notes(self) -> list[str]:
+        counts = {"settings failed": self.failed, "settings pruned": self.pruned, "files left out": self._left_out}
+        return [f"{what.capitalize()}: {len(these):,}." for what, these in counts.items() if these]
+
+
+def load_results(*places: PathLike, choose: str = "last") -> Results:
+    """Read the results in these files and folders, by default the runs folder. `choose` is the metric that ranks."""
+    return Results(*_read_groups(places or [runs_folder(None)], choose, whole=True))
+
+
+def gather_report(places: Sequence[Path], compare: Sequence[str] | None = None, choose: str = "last") -> Report:
+    """Return what `rapf report` lays out."""
+    return make_report(*_read_groups(places, choose, whole=False), compare)
+
+
+def _read_groups(places: Sequence[PathLike], choose: str, whole: bool) -> tuple[list[Group], list[Path]]:
+    metric = ranking_metric(choose)
+    saved, left_out = read_saved([user_path(place) for place in places], whole)
+    return group_settings(summarise(saved), list(saved.values()), metric), left_out
