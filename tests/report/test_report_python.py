@@ -23,6 +23,7 @@ def test_frames_have_a_row_for_each_setting_run_or_task():
     results = rapf.load_results("runs")
     settings = results.to_frame()
     assert list(settings["method"]) == [summary.runs[0].method for summary in results.summaries] == ["ncm", "rapf"]
+    assert list(settings)[:4] == ["method", "alpha", "epochs", "pairs"]
     columns = ["alpha", "runs", "avg", "last", "forgetting", "validation_last", "validation_rank"]
     assert settings[columns].to_numpy()[1].tolist() == [0.65, 2, 70, 50, 40, 40, 1]
     assert settings["last_std"][1] == pytest.approx(200**0.5)
@@ -55,6 +56,12 @@ def test_best_is_chosen_by_validation_and_is_whole():
     best = rapf.load_results("runs").best
     assert (best.files, best.runs[0].predictions) == ((files[0],), LABELS)
     assert rapf.load_results("runs", choose="avg").best.files == (files[1],)
+
+
+def test_a_best_setting_of_older_code_is_said_to_be(caplog):
+    sweep = sweep_of(result(held_out=60, method_code="a"), result(held_out=50, method_code="b"))
+    assert rapf.Results.of_sweep(sweep).best.runs[0].method_code == "a"
+    assert "The best setting is rapf (older code 1)." in caplog.text
 
 
 def test_a_sweep_its_results_and_their_report_break_a_tie_alike():

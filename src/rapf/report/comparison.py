@@ -11,7 +11,7 @@ from rapf.errors import RapfError, some
 from rapf.experiment.result import Result
 from rapf.experiment.store import read_result
 from rapf.incremental.scenario import seeded_order
-from rapf.report.settings import Group, OrderAndSeed, SettingRuns
+from rapf.report.settings import OrderAndSeed, SettingGroup, SettingRuns
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _has(setting: SettingRuns, word: str) -> bool:
     return value is not None and str(value) == text
 
 
-def _select(group: Group, words: str) -> SettingRuns:
+def _select(group: SettingGroup, words: str) -> SettingRuns:
     """Return the one setting that has this label, or else the one with all these words: METHOD and NAME=VALUE."""
     wanted = words.replace(",", " ").split()
     found = [setting for setting in group.rows if setting.label.replace(",", " ").split() == wanted]
@@ -78,7 +78,7 @@ def _select(group: Group, words: str) -> SettingRuns:
     return found[0]
 
 
-def asked_comparison(group: Group, choices: Sequence[str]) -> Comparison:
+def asked_comparison(group: SettingGroup, choices: Sequence[str]) -> Comparison:
     """Compare the two settings that the user named."""
     a, b = (_select(group, words) for words in choices)
     if a is b:
@@ -91,7 +91,7 @@ def asked_comparison(group: Group, choices: Sequence[str]) -> Comparison:
     return _compare([a, b], "chosen by --compare")
 
 
-def usual_comparison(group: Group) -> Comparison:
+def usual_comparison(group: SettingGroup) -> Comparison:
     """Compare the first row of the table with the next that shares an order and a seed. No test figure chooses."""
     first, *rest = group.rows
     second = next((setting for setting in rest if _shared_runs([first, setting])), None)
@@ -102,7 +102,7 @@ def usual_comparison(group: Group) -> Comparison:
     return _compare([first, second], "the first rows of the table that share a run")
 
 
-def hinge_comparison(group: Group, preferred: Sequence[SettingRuns] = ()) -> Comparison | None:
+def hinge_comparison(group: SettingGroup, preferred: Sequence[SettingRuns] = ()) -> Comparison | None:
     """Compare settings that are equal but for pairs=none and pairs=text, in that order, if there are such."""
     without = {setting.apart_from("pairs"): setting for setting in group.rows if setting.params.get("pairs") == "none"}
     for setting in (*preferred, *group.rows):
@@ -113,7 +113,7 @@ def hinge_comparison(group: Group, preferred: Sequence[SettingRuns] = ()) -> Com
     return None
 
 
-def neighbour_run(group: Group) -> Comparison | None:
+def neighbour_run(group: SettingGroup) -> Comparison | None:
     """Return a run that recorded text distances, of the first row that found neighbours by them or else of any."""
     measured = [setting for setting in group.rows if any(setting.first.text_distances)]
     for setting in measured:

@@ -7,7 +7,7 @@ from pathlib import Path
 from rapf.errors import RapfError
 from rapf.report.comparison import Comparison, asked_comparison, hinge_comparison, neighbour_run, usual_comparison
 from rapf.report.layout import counted
-from rapf.report.settings import Group
+from rapf.report.settings import SettingGroup
 from rapf.terminal import log
 
 
@@ -15,7 +15,7 @@ from rapf.terminal import log
 class Chapter:
     """A group of settings, and the runs of it that are looked at closely."""
 
-    group: Group
+    group: SettingGroup
     compared: Comparison
     hinge: Comparison | None
     neighbours: Comparison | None  # a single run
@@ -27,7 +27,7 @@ class Report:
     notes: list[str]  # what holds for every table
 
 
-def make_report(groups: list[Group], left_out: Sequence[Path], compare: Sequence[str] | None = None) -> Report:
+def make_report(groups: list[SettingGroup], left_out: Sequence[Path], compare: Sequence[str] | None = None) -> Report:
     """Choose the runs to look at. `compare` names two settings, of one group or of several."""
     asked = _asked_comparisons(groups, compare) if compare else {}
     chapters = []
@@ -46,7 +46,7 @@ def make_report(groups: list[Group], left_out: Sequence[Path], compare: Sequence
     return Report(chapters, notes)
 
 
-def _asked_comparisons(groups: list[Group], compare: Sequence[str]) -> dict[Group, Comparison]:
+def _asked_comparisons(groups: list[SettingGroup], compare: Sequence[str]) -> dict[SettingGroup, Comparison]:
     asked, faults = {}, []
     for group in groups:
         try:

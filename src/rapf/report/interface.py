@@ -15,15 +15,16 @@ from rapf.report.contents import Report, make_report
 from rapf.report.output import check_destinations, write_report
 from rapf.report.records import frame_records
 from rapf.report.saved import read_saved
-from rapf.report.settings import Group, group_settings, summarise
+from rapf.report.settings import SettingGroup, group_settings, summarise
 from rapf.report.tables import results_table
 from rapf.report.text_formats import terminal_tables
+from rapf.terminal import log
 
 
 class Results:
     """Several settings, each over its class orders and seeds. `rapf.sweep` and `rapf.load_results` make them."""
 
-    def __init__(self, groups: list[Group], left_out: Sequence[Path] = (), sweep: Sweep | None = None) -> None:
+    def __init__(self, groups: list[SettingGroup], left_out: Sequence[Path] = (), sweep: Sweep | None = None) -> None:
         self._groups, self._left_out = groups, left_out
         self.summaries: list[Summary] = [setting.summary for group in groups for setting in group.settings]
         self.failed: list[Stop] = sweep.failed if sweep else []  # settings, each with its `request` and `reason`
@@ -40,15 +41,20 @@ class Results:
     @property
     def winners(self) -> list[Summary]:
         """The best setting by validation accuracy, for each cache and scenario that had rows held out."""
-        return [group.rows[0].summary for group in self._groups if group.validation]
+        winners = [group.rows[0] for group in self._groups if group.validation]
+        for winner in winners:
+            if winner.method != winner.first.method:
+                log.warning("%s has several versions here. The best setting is %s.", winner.first.method, winner.label)
+        return [winner.summary for winner in winners]
 
     @property
     def best(self) -> Summary:
         """The best setting by validation accuracy, or the only setting. Test accuracy never chooses."""
-        choices = self.winners or self.summaries
+        winners = self.winners
+        choices = winners or self.summaries
         if len(choices) == 1:
             return choices[0]
-        if self.winners:
+        if winners:
             titles = some(f"'{group.title}'" for group in self._groups if group.validation)
             raise RapfError(f"There is no one best across {titles}. Take one of `winners`, which has the best of each.")
         raise RapfError(
@@ -96,7 +102,7 @@ def gather_report(places: Sequence[Path], compare: Sequence[str] | None = None, 
     return make_report(*_read_groups(places, choose, whole=False), compare)
 
 
-def _read_groups(places: Sequence[PathLike], choose: str, whole: bool) -> tuple[list[Group], list[Path]]:
+def _read_groups(places: Sequence[PathLike], choose: str, whole: bool) -> tuple[list[SettingGroup], list[Path]]:
     metric = ranking_metric(choose)
     saved, left_out = read_saved([user_path(place) for place in places], whole)
     return group_settings(summarise(saved), list(saved.values()), metric), left_out

@@ -10,8 +10,8 @@ from rapf.experiment.result import Source
 from rapf.terminal import plain
 
 
-def counted(number: int, thing: str, ending: str = "s") -> str:
-    return f"{number:,} {thing}{ending * (number != 1)}"
+def counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def assignments(params: Mapping[str, object]) -> list[str]:

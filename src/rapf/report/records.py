@@ -6,14 +6,14 @@ from typing import Any
 from rapf.errors import RapfError
 from rapf.report.contents import Report
 from rapf.report.safe_csv import csv_text
-from rapf.report.settings import Group, SettingRuns
+from rapf.report.settings import SettingGroup, SettingRuns
 
 Record = dict[str, Any]
 
 _METRICS = "Validation Avg", "Validation Last", "Test Avg", "Test Last", "Test Forgetting"
 
 
-def _names(group: Group, setting: SettingRuns) -> Record:
+def _names(group: SettingGroup, setting: SettingRuns) -> Record:
     first = setting.first
     return {
         "dataset": first.cache.dataset,
@@ -28,7 +28,7 @@ def _names(group: Group, setting: SettingRuns) -> Record:
     }
 
 
-def _setting_figures(group: Group, setting: SettingRuns) -> Record:
+def _setting_figures(group: SettingGroup, setting: SettingRuns) -> Record:
     summary = setting.summary
     record: Record = {"runs": len(summary.runs), "orders": summary.orders, "seeds": len(summary.seeds)}
     record["same_orders"] = setting in group.comparable
@@ -55,19 +55,19 @@ def csv_table(report: Report) -> str:
     return csv_text([[*columns, "method_code"], *cells])
 
 
-def _by_setting(group: Group, setting: SettingRuns) -> Iterator[Record]:
+def _by_setting(group: SettingGroup, setting: SettingRuns) -> Iterator[Record]:
     figures = _setting_figures(group, setting)
     yield {column.removeprefix("test_").removesuffix("_mean"): value for column, value in figures.items()}
 
 
-def _by_run(group: Group, setting: SettingRuns) -> Iterator[Record]:
+def _by_run(group: SettingGroup, setting: SettingRuns) -> Iterator[Record]:
     for run in setting.summary.runs:
         record: Record = {name: getattr(run, name) for name in ("order", "seed", "avg", "last", "forgetting")}
         record |= {f"validation_{name}": getattr(run.validation, name, None) for name in ("avg", "last")}
         yield record | {"trained_weights": run.trained_weights, "seconds": run.seconds}
 
 
-def _by_task(group: Group, setting: SettingRuns) -> Iterator[Record]:
+def _by_task(group: SettingGroup, setting: SettingRuns) -> Iterator[Record]:
     for run in setting.summary.runs:
         for task, accuracy in enumerate(run.accuracy):
             record = {"order": run.order, "seed": run.seed, "task": task, "classes": run.classes[task]}
@@ -78,10 +78,11 @@ def _by_task(group: Group, setting: SettingRuns) -> Iterator[Record]:
 _ROWS = {"setting": _by_setting, "run": _by_run, "task": _by_task}
 
 
-def frame_records(groups: list[Group], per: str) -> Iterator[Record]:
-    """Yield a record for each setting, run or task. A parameter with the name of another column is `param_NAME`."""
+def frame_records(groups: list[SettingGroup], per: str) -> list[Record]:
+    """Return a record for each setting, run or task. A parameter with the name of another column is `param_NAME`."""
     if per not in _ROWS:
         raise RapfError(f"A frame cannot have a row for each '{per}'. Choose from: {', '.join(_ROWS)}.")
+    found = []
     for group in groups:
         for setting in group.settings:
             # `method` tells versions apart here, so that grouping by it does not average them.
@@ -89,4 +90,6 @@ def frame_records(groups: list[Group], per: str) -> Iterator[Record]:
             for figures in _ROWS[per](group, setting):
                 taken = names | figures
                 params = {f"param_{n}" if n in taken else n: value for n, value in setting.first.params.items()}
-                yield {"method": setting.method} | params | figures | names
+                found.append((params, figures | names))
+    first_columns = dict.fromkeys(["method", *(name for params, _ in found for name in params)])
+    return [first_columns | params | rest for params, rest in found]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from rapf.experiment.ranking import comparable_key, gather
-from rapf.report.settings import Group, SettingRuns, value_order
+from rapf.report.settings import SettingGroup, SettingRuns, value_order
 
 _FEWEST_SEARCHED = 6  # fewer settings, no two of which differ in one parameter alone, are presets and not a search
 
@@ -35,7 +35,7 @@ class SweptMethod:
         return sorted(planes, key=lambda plane: -len(plane[2]))
 
 
-def find_sweeps(group: Group) -> list[SweptMethod]:
+def find_sweeps(group: SettingGroup) -> list[SweptMethod]:
     sweeps = []
     for own in gather(group.rows, lambda setting: setting.method):
         settings = max(gather(own, comparable_key), key=len)

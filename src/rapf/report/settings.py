@@ -60,7 +60,7 @@ class SettingRuns:
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class SettingGroup:
     """The settings of one cache, scenario, label noise and validation fraction."""
 
     settings: list[SettingRuns]
@@ -144,7 +144,7 @@ def summarise(saved: dict[Path, Result]) -> list[Summary]:
     return summaries
 
 
-def group_settings(summaries: Sequence[Summary], results: Sequence[Result], metric: Metric) -> list[Group]:
+def group_settings(summaries: Sequence[Summary], results: Sequence[Result], metric: Metric) -> list[SettingGroup]:
     """Group settings, and label each. `results` are all that were found, oldest first, with any repeats."""
     names, found = method_names(results), Counter(run.conditions for run in results)
     groups = []
@@ -156,7 +156,7 @@ def group_settings(summaries: Sequence[Summary], results: Sequence[Result], metr
             for summary, run in zip(alike, firsts, strict=True)
         ]
         repeats = found[firsts[0].conditions] - sum(len(summary.runs) for summary in alike)
-        groups.append(Group(settings, repeats, metric))
+        groups.append(SettingGroup(settings, repeats, metric))
     return sorted(groups, key=lambda group: group.first.cache.dataset)
 
 

@@ -9,7 +9,7 @@ from rapf.report.comparison import Comparison, hinge_fates
 from rapf.report.contents import Chapter
 from rapf.report.layout import assignments, counted, describe_cache, describe_weights
 from rapf.report.results import method_notes
-from rapf.report.settings import Group, SettingRuns
+from rapf.report.settings import SettingGroup, SettingRuns
 
 MOST_ROWS = 12  # of a table of classes
 
@@ -46,7 +46,7 @@ def _cells(*values: object) -> list[Cell]:
     return [Cell(str(value)) for value in values]
 
 
-def results_table(group: Group) -> TextTable:
+def results_table(group: SettingGroup) -> TextTable:
     """Return a row for each setting."""
     metrics = list(group.settings[0].scores)
     best = {metric: _best(group, metric) for metric in metrics}
@@ -67,7 +67,7 @@ def results_table(group: Group) -> TextTable:
     return TextTable(group.title, columns, rows, notes=[_choice(group), *marks, *_provenance(group)])
 
 
-def _best(group: Group, metric: str) -> float | None:
+def _best(group: SettingGroup, metric: str) -> float | None:
     means = [round(setting.scores[metric].mean, 2) for setting in group.ranked]
     return (min if "Forgetting" in metric else max)(means) if len(means) > 1 else None
 
@@ -78,7 +78,7 @@ def _runs(setting: SettingRuns) -> str:
     return product if runs == orders * seeds else f"{runs} of {product}"
 
 
-def _choice(group: Group) -> str:
+def _choice(group: SettingGroup) -> str:
     if not group.validation:
         return (
             "Every figure is on test rows, so no winner is named. "
@@ -97,7 +97,7 @@ def _choice(group: Group) -> str:
     )
 
 
-def _provenance(group: Group) -> list[str]:
+def _provenance(group: SettingGroup) -> list[str]:
     cache, results = group.first.cache, [result for setting in group.settings for result in setting.summary.runs]
     notes = [
         "Accuracies are in percent: mean ± sample standard deviation over the runs (orders \N{MULTIPLICATION SIGN} "

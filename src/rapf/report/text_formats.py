@@ -7,9 +7,9 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from rapf.report import settings
 from rapf.report.contents import Report
 from rapf.report.layout import columns
+from rapf.report.settings import SettingGroup
 from rapf.report.tables import Cell, TextTable, class_tables, results_table
 from rapf.terminal import plain
 
@@ -39,7 +39,7 @@ class _TerminalTable:
         return laid_out
 
 
-def terminal_tables(groups: list[settings.Group], notes: list[str]) -> Group:
+def terminal_tables(groups: list[SettingGroup], notes: list[str]) -> Group:
     parts: list[RenderableType] = []
     for table in map(results_table, groups):
         parts += [plain(table.title, "bold"), _TerminalTable(table), *map(plain, table.notes), ""]

@@ -13,7 +13,7 @@ from rapf.report.figures.accuracy import accuracy_plot, cost_plot
 from rapf.report.figures.classes import confusion_plot, distance_plot, hinge_plot
 from rapf.report.figures.style import STYLE, Plot
 from rapf.report.figures.sweeps import sweep_plots
-from rapf.report.settings import Group
+from rapf.report.settings import SettingGroup
 
 # With no date in it, the same results give the same file.
 _METADATA: dict[str, dict[str, str | None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
@@ -43,7 +43,7 @@ def draw(chapter: Chapter, formats: Sequence[str]) -> list[tuple[Plot, dict[str,
     return drawn
 
 
-def _file_name(group: Group, plot: Plot) -> str:
+def _file_name(group: SettingGroup, plot: Plot) -> str:
     """Return a name of its own for each figure, in characters that every file system and LaTeX take."""
     first = group.first
     words = [first.cache.dataset[:40], first.cache.sha256[:8], f"b{first.base}", f"inc{first.increment}"]

@@ -15,7 +15,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 from rapf.experiment.ranking import gather
 from rapf.report.figures.style import COLOURS, MARKERS, Plot, drawable, new_figure, tint
 from rapf.report.layout import counted
-from rapf.report.settings import Group, SettingRuns
+from rapf.report.settings import SettingGroup, SettingRuns
 
 _MOST_NAMED = 9
 
@@ -31,7 +31,7 @@ class _Series:
     marker: str
 
 
-def _series(group: Group) -> tuple[list[_Series], str]:
+def _series(group: SettingGroup) -> tuple[list[_Series], str]:
     """Return what to draw, and how it was chosen."""
     settings, comparable = group.rows, set(group.comparable)
     methods = gather(settings, lambda setting: setting.method)
@@ -73,7 +73,7 @@ def _curves(setting: SettingRuns) -> np.ndarray:
     return np.array([result.accuracy for result in setting.summary.runs])
 
 
-def accuracy_plot(group: Group) -> Plot:
+def accuracy_plot(group: SettingGroup) -> Plot:
     series, choice = _series(group)
     figure = new_figure(3.0)
     axes = figure.subplots()
@@ -116,7 +116,7 @@ def _scatter(axes: Axes, series: list[_Series], cost: Callable[[SettingRuns], fl
     axes.grid()
 
 
-def cost_plot(group: Group) -> Plot:
+def cost_plot(group: SettingGroup) -> Plot:
     series, choice = _series(group)
     weights = [count for setting in group.rows if (count := setting.summary.trained_weights) is not None]
     figure = new_figure(2.7)

@@ -12,14 +12,14 @@ from matplotlib.ticker import MaxNLocator
 
 from rapf.report.figures.style import COLOURS, WIDTH, Plot, drawable, new_figure, tint
 from rapf.report.sensitivity import SweptMethod, find_sweeps
-from rapf.report.settings import Group, SettingRuns, value_order
+from rapf.report.settings import SettingGroup, SettingRuns, value_order
 
 _MOST_TICKS = 7
 _MOST_HEAT_MAPS = 3
 _MOST_WRITTEN_CELLS = 8  # along a side of a heat map
 
 
-def sweep_plots(group: Group) -> Iterator[Plot]:
+def sweep_plots(group: SettingGroup) -> Iterator[Plot]:
     metrics = [f"{rows} {group.metric.title()}" for rows in (["Validation", "Test"] if group.validation else ["Test"])]
     for sweep in find_sweeps(group):
         chosen = "its best by validation" if group.validation else "where the grid is fullest"
