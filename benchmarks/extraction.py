@@ -10,7 +10,6 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +21,10 @@ from settings import measure
 from torch.nn.functional import cosine_similarity
 
 from rapf.devices import pick_device
-from rapf.extract.encode import LEAST_COSINE, Hardware, encode_images
-from rapf.extract.encoders.spec import load_encoders
+from rapf.extract.encode import LEAST_COSINE, Encoders
 from rapf.extract.images import Item
-from rapf.extract.shards import Shards, gather, image_states, join
+from rapf.extract.request import EncoderOptions
+from rapf.extract.shards import Shards, image_states, join
 
 LEAST_SPEED_UP = 2  # on a CPU with bfloat16 instructions
 LEAST_SHARE = 0.85  # of the bare encoder's rate, on a GPU
@@ -68,12 +67,12 @@ def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate:
     location = save_model(scratch / "vit", open_clip.get_model_config("ViT-B-16-quickgelu"))
     files = [save_photo(scratch / f"photos/{n}.jpg", n, (500, 375)) for n in range(min(count, 256))]
     items = [Item(str(n), 0, files[n % len(files)]) for n in range(count)]
-    encoder, _ = load_encoders(location, None, None, device)
-    hardware = Hardware.choose(device, "auto", None, None)
+    encoders = Encoders(EncoderOptions(location, device=str(device)), upright=False)
+    encoder = encoders.image
     model, transform = open_clip.create_model_from_pretrained(location, device=device)
     model.eval()
     few = items[:1024]  # the stock loop is too slow on a GPU to be given them all
-    batch = torch.stack([transform(Image.open(item.source)) for item in items[: hardware.batch_size]]).to(device)
+    batch = torch.stack([transform(Image.open(item.source)) for item in items[: encoders.batch_size]]).to(device)
     whole = -(-count // len(batch))
 
     @torch.no_grad()
@@ -85,21 +84,15 @@ def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate:
 
     def bare(batches=whole):
         """The encoder alone in our precision and batch size, on a batch that is on the device already."""
-        mixed = hardware.precision != "float32"
-        dtype = getattr(torch, hardware.precision) if mixed else None
+        mixed = encoders.precision != "float32"
+        dtype = getattr(torch, encoders.precision) if mixed else None
         with torch.no_grad(), torch.autocast(device.type, dtype, enabled=mixed):
             return [encoder.encode(batch) for _ in range(batches)][-1].cpu()
 
     def ours():
         """From files to synced shards, with the start of the decoding processes."""
         shards = Shards(Path(tempfile.mkdtemp(dir=scratch)), "", image_states(items), bool)
-
-        def numbered(start=0):
-            for shard in gather(encode_images(items, encoder, hardware, upright=False)):
-                yield start, shard
-                start += len(shard.faults)
-
-        shards.add_all(numbered())
+        shards.add_all(encoders.encode_missing(items, shards, lambda batch: batch))
         return shards
 
     bare(batches=1)  # warms up
@@ -112,14 +105,15 @@ def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate:
     speed_ups, shares = ([round_[1] / round_[other] for round_ in rates] for other in (0, 2))
     cosine = least_cosine(np.concatenate([*shards.features(0, len(few))]), exact)
 
-    print(f"ViT-B/16 on {device} in {hardware.precision}: {count:,} images, the median of {rounds} rounds")
+    print(f"ViT-B/16 on {device} in {encoders.precision}: {count:,} images, the median of {rounds} rounds")
     print("images/s: stock {:,.2f}, ours {:,.2f}, bare {:,.2f}".format(*np.median(rates, axis=0)))
     for name, ratios in ("stock", speed_ups), ("bare", shares):
         print(f"ours / {name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
     print(f"least cosine to the stock features: {cosine:.6f}")
-    if hardware.precision == "float32":
+    if encoders.precision == "float32":
         if emulate:
-            batches = encode_images(items[:emulate], encoder, replace(hardware, precision="bfloat16"), False)
+            encoders.precision = "bfloat16"
+            batches = encoders.encode(items[:emulate])
             cosine = min(cosine, half := least_cosine(join(list(batches)).features, exact[:emulate]))
             print(f"least cosine of {emulate} images in emulated bfloat16: {half:.6f}")
         print("Not measured: the speed in half precision, for which this device has no instructions.")

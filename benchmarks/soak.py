@@ -25,10 +25,11 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from helpers import blobs, image_tree, save_tiny_clip
 
 import rapf
-import rapf.classifier.engine
+import rapf.classifier.learning
+import rapf.classifier.prediction
 import rapf.experiment.runner
 import rapf.extract.encoders.clip
-import rapf.extract.pipeline
+import rapf.extract.extraction
 from rapf.cli import main as rapf_main
 
 HANG_SECONDS = 120

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from rapf.api import cache_from_arrays, extract_features, import_features, load_cache, load_result, run
-from rapf.classifier.interface import Classifier, learn
+from rapf.classifier.classifier import Classifier, learn
 from rapf.errors import RapfError
 from rapf.report.interface import Results, load_results
 

@@ -16,7 +16,7 @@ from rapf.experiment.lab import run_request
 from rapf.experiment.request import Request
 from rapf.experiment.result import Result, Summary
 from rapf.experiment.store import read_result, runs_folder
-from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE, EncodingRequest
+from rapf.extract.request import DEFAULT_MODEL, EncoderOptions, given_options
 from rapf.files import PathLike, user_path
 from rapf.terminal import log
 
@@ -46,34 +46,29 @@ def extract_features(
     scheduler: str | None = None,
 ) -> Path:
     """Encode a dataset's images and class names, as `rapf extract` does, and return the cache's path."""
-    from rapf.extract.datasets import DatasetRequest, list_images
+    from rapf.extract.datasets import list_images
 
-    encoding = EncodingRequest(
-        model=str(model),
-        weights=_optional(weights),
-        text_model=None if text_model is None else str(text_model),
-        templates=((templates,) if isinstance(templates, str) else tuple(templates)) or (DEFAULT_TEMPLATE,),
-        precision=precision,
-        skip_unreadable=skip_unreadable,
+    given = given_options(
+        model=model,
+        weights=weights,
+        text_model=text_model,
+        templates=templates,
         device=device,
+        precision=precision,
         batch_size=batch_size,
         decoders=decoders,
     )
-    source = DatasetRequest(
-        dataset=dataset if isinstance(dataset, str) else str(user_path(dataset).absolute()),  # a path is never a name
-        root=user_path(root),
-        split_file=_optional(split_file),
-        class_file=_optional(class_file),
-        test_fraction=test_fraction,
-        split_seed=split_seed,
-    )
+    name = dataset if isinstance(dataset, str) else str(user_path(dataset).absolute())  # a path is never a name
     folder = cache_folder(cache_dir)
     with open_cluster(workers, scheduler, device) as cluster:
-        images = list_images(source)
+        images = list_images(
+            name, user_path(root), _optional(split_file), _optional(class_file), test_fraction, split_seed
+        )
 
-        from rapf.extract.pipeline import extract
+        from rapf.extract.extraction import extract
 
-        return _listed(extract(images, encoding, folder, _optional(out), cluster), folder)
+        path = extract(images, EncoderOptions(**given), folder, _optional(out), skip_unreadable, cluster)
+        return _listed(path, folder)
 
 
 def import_features(

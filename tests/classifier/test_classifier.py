@@ -13,7 +13,7 @@ from helpers import blobs, splits
 import rapf
 from rapf import Classifier, RapfError
 from rapf.cache.embeddings import Backbone, Cache, Provenance
-from rapf.classifier.identity import identify, match
+from rapf.classifier.class_matching import identify, match
 from rapf.classifier.learners import IGNORE_TEXT, NEED_TEXT
 from rapf.classifier.model import read_model
 from rapf.classifier.outcomes import Estimate

@@ -16,8 +16,9 @@ from PIL import Image
 
 import rapf
 from rapf import Classifier, RapfError
-from rapf.classifier import images
 from rapf.classifier.model import read_model
+from rapf.extract import pipeline
+from rapf.extract.encode import Encoders
 
 MODEL = Path("m.h5")
 
@@ -116,17 +117,17 @@ def test_a_model_from_a_local_encoders_cache_asks_where_the_encoder_is(photos, t
 def test_an_interrupted_encoding_resumes_and_gives_the_same_model(photos, tiny_clip, monkeypatch):
     options = {"model": tiny_clip, "method": "ncm", "batch_size": 4, "decoders": 0, "precision": "float32"}
     rapf.learn("unbroken.h5", photos, **options)
-    encode, asked = images.encode_images, []
+    encode, asked = Encoders.encode, []
 
-    def interrupted(items, *rest, **named):
+    def interrupted(encoders, items):
         asked.append(len(items))
-        for number, batch in enumerate(encode(items, *rest, **named)):
+        for number, batch in enumerate(encode(encoders, items)):
             if number == 2:
                 raise KeyboardInterrupt
             yield batch
 
-    monkeypatch.setattr(images, "encode_images", interrupted)
-    monkeypatch.setattr(images, "_WORTH_RESUMING", 1)
+    monkeypatch.setattr(Encoders, "encode", interrupted)
+    monkeypatch.setattr(pipeline, "_WORTH_RESUMING", 1)
     with pytest.raises(KeyboardInterrupt):
         rapf.learn(MODEL, photos, **options)
     rapf.learn(MODEL, photos, **options)

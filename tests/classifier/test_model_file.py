@@ -15,8 +15,8 @@ from helpers import blobs
 
 import rapf
 from rapf import Classifier, RapfError
-from rapf.classifier import engine
-from rapf.classifier.model import EncoderOptions, read_model, write_model
+from rapf.classifier.model import read_model, write_model
+from rapf.extract.request import EncoderOptions
 
 MODEL, ROWS = Path("m.h5"), blobs()["test_x"]
 
@@ -98,7 +98,7 @@ def test_arrays_that_do_not_fit_the_method_are_refused(more):
     "encoder", ["hf-hub:someone/unknown", "someone/unknown", "timm/hf-hub:someone/unknown", "photos"]
 )
 def test_an_encoder_is_not_fetched_or_opened_on_a_files_word(more, photos, monkeypatch, encoder):
-    monkeypatch.setattr("rapf.classifier.images.load_image_encoder", lambda *_: pytest.fail("it was loaded"))
+    monkeypatch.setattr("rapf.extract.encode.load_image_encoder", lambda *_: pytest.fail("it was loaded"))
     model = read_model(MODEL)
     write_model(
         MODEL, replace(model, header=replace(model.header, encoder=EncoderOptions(encoder, None, None, ("{}",))))
@@ -117,8 +117,10 @@ def test_a_link_and_permissions_survive(more):
 
 def test_writers_that_start_together_lose_no_update(make_cache, monkeypatch):
     caches = [make_cache(prefix, blobs(seed=seed), names=names(prefix)) for seed, prefix in enumerate("abc")]
-    together, gather = Barrier(3, timeout=60), engine.Engine.gather
-    monkeypatch.setattr(engine.Engine, "gather", lambda *args, **named: (gather(*args, **named), together.wait())[0])
+    together, gather = Barrier(3, timeout=60), Classifier._training_data
+    monkeypatch.setattr(
+        Classifier, "_training_data", lambda *args, **named: (gather(*args, **named), together.wait())[0]
+    )
     Path("link.h5").symlink_to(MODEL)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(rapf.learn, [MODEL, "link.h5", MODEL], caches))

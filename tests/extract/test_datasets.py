@@ -21,7 +21,7 @@ from timm.data import ImageNetInfo
 
 import rapf
 from rapf import RapfError
-from rapf.extract.datasets import DatasetRequest, cifar, cub, imagenet, list_images
+from rapf.extract.datasets import cifar, cub, imagenet, list_images
 from rapf.extract.download import Archive
 from rapf.extract.images import decode
 
@@ -79,7 +79,7 @@ def server(tmp_path, monkeypatch):
 
 def listed(dataset, root="data", split_file=None, class_file=None):
     files = {"split_file": split_file, "class_file": class_file}
-    return list_images(DatasetRequest(dataset=dataset, root=Path(root), test_fraction=0.2, split_seed=0, **files))
+    return list_images(dataset=dataset, root=Path(root), test_fraction=0.2, split_seed=0, **files)
 
 
 def make_cifar(root):
@@ -189,7 +189,7 @@ def test_a_cifar_pickle_can_build_nothing_but_arrays():
 @pytest.mark.parametrize(("fraction", "seed", "warned"), [(0.2, 0, False), (0.5, 0, True), (0.2, 1, True)])
 def test_split_options_that_have_no_effect_get_a_warning(photos, caplog, fraction, seed, warned):
     options = {"split_file": None, "class_file": None, "test_fraction": fraction, "split_seed": seed}
-    assert len(list_images(DatasetRequest(dataset="photos", root=Path(), **options)).test) == 5
+    assert len(list_images(dataset="photos", root=Path(), **options).test) == 5
     assert ("have no effect" in caplog.text) == warned
 
 

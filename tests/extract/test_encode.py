@@ -2,7 +2,6 @@
 
 import tracemalloc
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms.functional import to_tensor
 
 from rapf import RapfError, devices, load_cache
-from rapf.extract import encode, pipeline, shards
-from rapf.extract.encode import Hardware, encode_images, faithful
+from rapf.extract import encode, shards
+from rapf.extract.encode import Encoders
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
-from rapf.extract.encoders.spec import load_encoders
+from rapf.extract.encoders.loading import load_image_encoder
+from rapf.extract.extraction import extract
 from rapf.extract.images import ImageSet, Item
-from rapf.extract.request import EncodingRequest
+from rapf.extract.request import EncoderOptions
 
 CPU = torch.device("cpu")
-EXACT, HALF = Hardware(CPU, "float32", 8, 0), Hardware(CPU, "bfloat16", 8, 0)
+EXACT, HALF = "float32", "bfloat16"
 
 
 def items(count, side=2):
@@ -32,8 +32,21 @@ def encoder(function):
     return ImageEncoder("mine", "0", None, "", to_tensor, function)
 
 
-def features(images, model, hardware):
-    return np.concatenate([batch.features for batch in encode_images(images, model, hardware, False)])
+def encoders(model, precision, decoders=0):
+    """Run the model in a precision that was chosen automatically, whether or not this CPU has it."""
+    made = Encoders(EncoderOptions(device="cpu", batch_size=8, decoders=decoders), threads=True)
+    made.image, made.precision = model, precision
+    return made
+
+
+def features(images, model, precision, decoders=0):
+    return np.concatenate([batch.features for batch in encoders(model, precision, decoders).encode(images)])
+
+
+def chosen_precision(images, model):
+    half = encoders(model, HALF)
+    half.choose_precision(images)
+    return half.precision
 
 
 def cuda_is_full():
@@ -62,19 +75,19 @@ def test_another_fault_is_not_taken_for_lack_of_memory():
 
 
 def test_decoding_threads_keep_the_order():
-    model, threaded = encoder(torch.nn.Flatten()), replace(EXACT, workers=3, threads=True)
-    assert np.array_equal(features(items(50), model, threaded), features(items(50), model, EXACT))
+    model = encoder(torch.nn.Flatten())
+    assert np.array_equal(features(items(50), model, EXACT, decoders=3), features(items(50), model, EXACT))
 
 
 @pytest.mark.parametrize(("native", "precision"), [(True, "bfloat16"), (False, "float32")])
 def test_a_cpu_gets_bfloat16_if_it_has_the_instructions(monkeypatch, native, precision):
     for module in devices, encode:
         monkeypatch.setattr(module, "has_bfloat16", lambda _: native)
-    assert Hardware.choose(CPU, "auto", None, None).precision == precision
+    assert Encoders(EncoderOptions(device="cpu")).precision == precision
 
 
 def test_bfloat16_is_close_to_float32_and_casts_each_weight_once(tiny_clip):
-    model, _ = load_encoders(str(tiny_clip), None, None, CPU)
+    model = load_image_encoder(str(tiny_clip), None, CPU)
     cast = []
 
     class Casts(TorchDispatchMode):
@@ -91,7 +104,7 @@ def test_bfloat16_is_close_to_float32_and_casts_each_weight_once(tiny_clip):
     assert sum(count > 1 for count in times.values()) <= 2  # the model casts its two small embeddings itself
     assert half.dtype == np.float16
     assert 0.999 < torch.cosine_similarity(torch.tensor(half), torch.tensor(features(images, model, EXACT))).min() < 1
-    assert faithful(HALF, images[:4], model) == HALF
+    assert chosen_precision(images[:4], model) == HALF
 
 
 @pytest.mark.parametrize("error", [0.1, torch.nan])
@@ -99,7 +112,7 @@ def test_a_model_that_half_precision_changes_runs_in_float32(error):
     def fragile(images):
         return images.flatten(1) + (error if torch.is_autocast_enabled("cpu") else 0)
 
-    assert faithful(HALF, items(4), encoder(fragile)) == EXACT
+    assert chosen_precision(items(4), encoder(fragile)) == EXACT
 
 
 def test_features_are_never_all_in_memory(monkeypatch):
@@ -107,15 +120,17 @@ def test_features_are_never_all_in_memory(monkeypatch):
     width, images = 8192, items(1000)
     text = TextEncoder("mine", "0", lambda prompts: torch.eye(len(prompts)))
     model = encoder(lambda batch: batch.flatten(1)[:, :1].repeat(1, width) + 1)
-    monkeypatch.setattr(pipeline, "load_encoders", lambda *_: (model, text))
+    monkeypatch.setattr(encode, "load_image_encoder", lambda *_: model)
+    monkeypatch.setattr(encode, "load_text_encoder", lambda *_: text)
     monkeypatch.setattr(shards, "_BYTES_A_SHARD", 2**20)
     monkeypatch.setattr("rapf.cache.blocks._BYTES_A_BLOCK", 2**20)
     dataset = ImageSet("wide", ("0", "1"), ("ant", "bee"), images[:900], images[900:], "by hand")
-    fixed = {"model": "mine", "weights": None, "text_model": None, "precision": "float32", "skip_unreadable": False}
     for template in "a {}", "a {}", "the {}":
-        request = EncodingRequest(templates=(template,), device="cpu", batch_size=None, decoders=0, **fixed)
+        options = EncoderOptions(
+            "mine", text_model="mine", templates=(template,), device="cpu", precision=EXACT, decoders=0
+        )
         tracemalloc.start()
-        path = pipeline.extract(dataset, request, Path("cache"), None)
+        path = extract(dataset, options, Path("cache"), None, False, None)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < load_cache(path).train.features.nbytes / 4

@@ -20,10 +20,11 @@ from torch.nn.functional import normalize
 import rapf
 from rapf import RapfError
 from rapf.experiment.paper.tables import differences
-from rapf.extract.encode import encode_names
+from rapf.extract.encode import Encoders
 from rapf.extract.encoders import clip
-from rapf.extract.encoders.spec import load_encoders
-from rapf.extract.request import DEFAULT_MODEL
+from rapf.extract.encoders.loading import load_image_encoder
+from rapf.extract.request import DEFAULT_MODEL, EncoderOptions
+from rapf.extract.text import encode_names
 from rapf.files import file_hash
 
 CPU = torch.device("cpu")
@@ -47,13 +48,13 @@ def small_vit_b_16(monkeypatch, tiny_clip):
 
 @pytest.mark.parametrize("model", [DEFAULT_MODEL, "ViT-B-16", "ViT-B/16", "ViT-B-16-quickgelu"])
 def test_openais_model_gets_quickgelu_by_any_name(small_vit_b_16, model):
-    encoder, _ = load_encoders(model, None, None, CPU)
+    encoder = load_image_encoder(model, None, CPU)
     assert (encoder.name, encoder.activation) == ("ViT-B-16:openai", "QuickGELU")
     assert small_vit_b_16 == ["timm/vit_base_patch16_clip_224.openai/"]
 
 
 def test_another_tag_gets_its_own_activation(small_vit_b_16):
-    assert load_encoders("ViT-B-16:laion2b_s34b_b88k", None, None, CPU)[0].activation == "GELU"
+    assert load_image_encoder("ViT-B-16:laion2b_s34b_b88k", None, CPU).activation == "GELU"
 
 
 def test_weights_in_any_form_give_the_features_of_the_download(small_vit_b_16, tiny_clip, photos, monkeypatch):
@@ -96,17 +97,17 @@ def test_weights_in_any_form_give_the_features_of_the_download(small_vit_b_16, t
 
 
 def test_an_offline_hub_serves_what_it_has_and_says_what_it_lacks(small_vit_b_16, tiny_clip, monkeypatch, tmp_path):
-    expected = load_encoders(DEFAULT_MODEL, None, None, CPU)[0].weights_sha256
+    expected = load_image_encoder(DEFAULT_MODEL, None, CPU).weights_sha256
     monkeypatch.setattr(open_clip.factory, "download_pretrained", open_clip.pretrained.download_pretrained)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     with pytest.raises(RapfError, match="give the file with --weights"):
-        load_encoders(DEFAULT_MODEL, None, None, CPU)
+        load_image_encoder(DEFAULT_MODEL, None, CPU)
     repository, commit = tmp_path / "hub/models--timm--vit_base_patch16_clip_224.openai", "0" * 40
     shutil.copytree(tiny_clip, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
-    encoder = load_encoders(DEFAULT_MODEL, None, None, CPU)[0]
+    encoder = load_image_encoder(DEFAULT_MODEL, None, CPU)
     assert (encoder.name, encoder.weights_sha256) == (DEFAULT_MODEL, expected)
 
 
@@ -123,7 +124,7 @@ def test_changed_preprocessing_is_never_answered_with_old_features(tiny_clip, ph
 
 def test_a_file_whose_activation_is_unknown_is_refused(tiny_clip):
     with pytest.raises(RapfError, match=r"which activation.*ViT-B-16:TAG"):
-        load_encoders("ViT-B-16", tiny_clip / "open_clip_model.safetensors", None, CPU)
+        load_image_encoder("ViT-B-16", tiny_clip / "open_clip_model.safetensors", CPU)
 
 
 def test_a_failed_download_says_how_to_supply_the_weights(cli, photos, monkeypatch):
@@ -255,7 +256,7 @@ def test_a_cut_prompt_gets_a_warning_and_a_cut_name_is_refused(tiny_clip, tiny_b
     if kind == "two towers":
         save_hugging_face_clip()
     model, text_model = "clip" if kind == "two towers" else str(tiny_clip), "bert" if kind == "sentences" else None
-    encoder, names = load_encoders(model, None, text_model, CPU)[1], ("ant", "bee cat")
+    encoder, names = Encoders(EncoderOptions(model, text_model=text_model, device="cpu")).text, ("ant", "bee cat")
     full = encode_names(names, ("a " * (room - 2) + "{}",), encoder)
     assert not caplog.text
     cut = encode_names(names, ("a " * (room - 2) + "{} a",), encoder)

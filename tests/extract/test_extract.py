@@ -19,7 +19,7 @@ from torch.nn.functional import cosine_similarity, normalize
 import rapf
 from rapf import RapfError
 from rapf.devices import has_bfloat16
-from rapf.extract import encode, pipeline
+from rapf.extract import encode, read
 from rapf.extract.datasets import BENCHMARKS, Benchmark
 from rapf.extract.folders import read_folder
 from rapf.extract.images import decode
@@ -35,13 +35,13 @@ def extract(photos, tiny_clip):
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of images given to the encoder by each extraction."""
-    counts = []
+    counts, real = [], encode.Encoders.encode
 
-    def counting(items, *rest, **options):
+    def counting(encoders, items):
         counts.append(len(items))
-        return encode.encode_images(items, *rest, **options)
+        return real(encoders, items)
 
-    monkeypatch.setattr(pipeline, "encode_images", counting)
+    monkeypatch.setattr(encode.Encoders, "encode", counting)
     return counts
 
 
@@ -87,7 +87,7 @@ def test_mixed_precision_is_close_and_recorded(extract, device, precision, recor
 def test_the_same_request_does_no_work(extract, monkeypatch):
     path = extract().path
     written = path.stat().st_ino
-    monkeypatch.delattr(pipeline, "load_encoders")
+    monkeypatch.delattr(encode, "load_image_encoder")
     assert extract().path == path
     assert path.stat().st_ino == written
 
@@ -234,7 +234,7 @@ def test_images_that_were_left_out_are_tried_again(extract, monkeypatch):
         return decode(item, upright)
 
     with monkeypatch.context() as patched:
-        patched.setattr(encode, "decode", denied_to_bees)
+        patched.setattr(read, "decode", denied_to_bees)
         with pytest.raises(RapfError, match="No training image of bee"):
             extract(decoders=0)
     assert extract().provenance.unreadable == ()
@@ -248,7 +248,7 @@ def test_an_interruption_keeps_the_work_and_says_so(cli, photos, tiny_clip, enco
 
     command = "extract", "--dataset", photos, "--model", tiny_clip, "--batch-size", 4, "--decoders", 0
     with monkeypatch.context() as patched:
-        patched.setattr(encode, "decode", interrupted)
+        patched.setattr(read, "decode", interrupted)
         done = cli(*command, "--precision", "float32")
     assert done.code == 130
     assert "work is kept, and the same command resumes" in done.err

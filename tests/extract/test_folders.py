@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rapf import RapfError
 from rapf.cache import limits
 from rapf.cache.class_file import read_class_names
-from rapf.extract.datasets import DatasetRequest, list_images
+from rapf.extract.datasets import list_images
 from rapf.extract.folders import read_folder
 from rapf.extract.splits import file_split, seeded_split
 
@@ -326,13 +326,13 @@ def test_an_ambiguous_layout_is_refused(tmp_path, paths, message):
 )
 def test_an_ambiguous_lesson_is_refused(tmp_path, paths, given, message):
     with pytest.raises(RapfError, match=message):
-        read_folder(lay_out(tmp_path, paths) / given, lesson=True)
+        read_folder(lay_out(tmp_path, paths) / given, adding=True)
 
 
 def test_a_lesson_may_have_one_class_and_test_others(tmp_path, caplog):
-    images = read_folder(lay_out(tmp_path, "train/b/1.png train/b/odd test/a/2.png test/b/3.png"), lesson=True)
+    images = read_folder(lay_out(tmp_path, "train/b/1.png train/b/odd test/a/2.png test/b/3.png"), adding=True)
     assert labelled(images, "train") | labelled(images, "test") == {"b/1.png": "b", "a/2.png": "a", "b/3.png": "b"}
-    alone = read_folder(tmp_path / "train/b", lesson=True)
+    alone = read_folder(tmp_path / "train/b", adding=True)
     assert labelled(alone, "train") == {"1.png": "b"}
     assert "left out: odd." in caplog.text
 
@@ -362,7 +362,7 @@ def test_names_in_any_script_and_a_home_folder(tmp_path, monkeypatch):
     names = "sea lion", "Ærø", "кошка", "猫"
     image_tree(tmp_path / "my photos", dict.fromkeys(names, 2))
     files = {"split_file": None, "class_file": None}
-    images = list_images(DatasetRequest(dataset="~/my photos", root=tmp_path, test_fraction=0.2, split_seed=0, **files))
+    images = list_images(dataset="~/my photos", root=tmp_path, test_fraction=0.2, split_seed=0, **files)
     assert [images.names[item.label] for item in images.test] == [item.key.split("/")[0] for item in images.test]
     assert (images.names, len(images.test)) == (names, 4)
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from rapf.cache.embeddings import Backbone, Embeddings, Floats, check_finite
 from rapf.cache.imports.stored import as_array
 from rapf.classifier.learners import NEED_TEXT, blank_learner, log_confidences
-from rapf.classifier.options import DEFAULT_METHOD, Options
+from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.errors import RapfError, missing_extra, some
 
 try:
@@ -55,7 +55,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         others = [np.asarray(more) for more in (classes, getattr(self, "classes_", None)) if more is not None]
         every = unique_labels(present, *others) if others else present
         if first:
-            options = Options(method=self.method, params=self.params or {}, seed=self.seed, device=self.device)
+            options = ClassifierOptions(method=self.method, params=self.params, seed=self.seed, device=self.device)
             self._learner, self._numbers = blank_learner(None, options), dict[Any, int]()
         arrivals = dict.fromkeys([*self._numbers, *present.tolist()])
         numbers = {label: number for number, label in enumerate(arrivals)}

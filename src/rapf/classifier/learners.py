@@ -1,6 +1,6 @@
-"""Between a saved model and a live learner."""
+"""Between a saved model and a live learner: all that a classifier uses of `rapf.incremental`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rapf.cache.embeddings import Floats
-from rapf.classifier.model import Header, Model
-from rapf.classifier.options import DEFAULT_METHOD, Options
+from rapf.classifier.model import Header, KnownClass, Model
+from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.devices import pick_device
-from rapf.errors import RapfError, reason
-from rapf.incremental.learner import Learner
-from rapf.incremental.methods import create_learner
+from rapf.errors import RapfError, reason, some
+from rapf.incremental.learner import Learner as Learner
+from rapf.incremental.methods import METHODS, create_learner
+from rapf.incremental.rows import held_out_rows as held_out_rows
 
 NEED_TEXT = "rapf", "zero-shot", "proof"
 IGNORE_TEXT = "ncm", "fecam", "ranpac", "ranpac-star", "joint"  # the rest use text that is aligned
@@ -28,15 +29,25 @@ def uses_text(method: str, aligned: bool) -> bool:
     return method in NEED_TEXT or (aligned and method not in IGNORE_TEXT)
 
 
-def method_of(header: Header | None, options: Options) -> str:
+def method_of(header: Header | None, options: ClassifierOptions) -> str:
     return header.method if header else options.method or DEFAULT_METHOD
+
+
+def check_mergeable(method: str, classes: Iterable[KnownClass]) -> None:
+    """Refuse more rows of known classes if the method cannot take them."""
+    if not METHODS[method].merges and (known := [c.label for c in classes if c.rows]):
+        raise RapfError(
+            f"The method {method} cannot add images to classes that it knows: {some(known)}. Nothing was learned. "
+            "Leave those classes out, or make a model with a method that can: "
+            f"{', '.join(name for name, kind in METHODS.items() if kind.merges)}."
+        )
 
 
 def saved_parameters(learner: Learner) -> dict[str, Any]:
     return {name: value for name, value in learner.parameters().items() if name != _OF_THE_MACHINE}
 
 
-def blank_learner(header: Header | None, options: Options) -> Learner:
+def blank_learner(header: Header | None, options: ClassifierOptions) -> Learner:
     """Return a learner with the model's settings that has learned nothing. Options that contradict them are refused."""
     device = pick_device(options.device)
     if header is None:
@@ -61,7 +72,7 @@ def _contradiction(own: str, given: str) -> RapfError:
     return RapfError(f"The model was made with {own}, and that cannot change. Leave out {given}, or use a new file.")
 
 
-def restored_learner(model: Model, options: Options) -> Learner:
+def restored_learner(model: Model, options: ClassifierOptions) -> Learner:
     """Return a learner that goes on from the model, and shares no memory with it."""
     header = model.header
     learner = blank_learner(header, options)

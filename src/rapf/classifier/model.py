@@ -16,6 +16,7 @@ from rapf.cache import container, limits
 from rapf.cache.container import ArrayRecord, Format
 from rapf.cache.embeddings import Backbone, Integers
 from rapf.errors import RapfError
+from rapf.extract.request import EncoderOptions
 from rapf.terminal import log
 
 MODEL = Format(
@@ -33,16 +34,6 @@ class KnownClass:
     name: str  # in its prompt; may repeat
     label: str  # in predictions; unique
     rows: NonNegativeInt = 0
-
-
-@dataclass(frozen=True)
-class EncoderOptions:
-    """The options that load a model's encoders again. Paths are absolute."""
-
-    model: str
-    weights: str | None
-    text_model: str | None
-    templates: tuple[str, ...]
 
 
 @with_config(ConfigDict(ser_json_inf_nan="constants"))

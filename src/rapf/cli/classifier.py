@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rapf.classifier import interface
+import rapf
 from rapf.classifier.model import read_header
 from rapf.classifier.options import DEFAULT_METHOD
 from rapf.cli.common import BatchSize, ClassFile, Decoders, Device, Precision, TextModel, Weights, parse_settings, show
@@ -48,7 +48,7 @@ def learn(
     decoders: Decoders = None,
 ) -> None:
     """Create a classifier, or add classes and images to one."""
-    lesson = interface.learn(
+    lesson = rapf.learn(
         file,
         source,
         class_file=class_file,
@@ -84,7 +84,7 @@ def predict(
     """Label images with a classifier."""
     if out is not None:
         check_destination(out := user_path(out), user_path(file))
-    classifier = interface.Classifier.load(
+    classifier = rapf.Classifier.load(
         file, model=model, weights=weights, device=device, precision=precision, batch_size=batch_size, decoders=decoders
     )
     predictions = classifier.predict(inputs, top=top)

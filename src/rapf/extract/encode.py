@@ -1,193 +1,136 @@
-"""Running the encoders. While the device encodes one batch, the next ones are decoded and sent to it."""
+"""The second stage: running the encoders."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, normalize
-from torch.utils.data import DataLoader, Dataset
+from torch.nn.functional import cosine_similarity
 
-from rapf.cache.embeddings import Floats
+from rapf.cache.embeddings import Backbone, Floats
 from rapf.cluster import cores
-from rapf.devices import check_precision, has_bfloat16
-from rapf.errors import RapfError, reason
+from rapf.devices import check_precision, has_bfloat16, pick_device
+from rapf.errors import RapfError
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
-from rapf.extract.images import Item, decode
-from rapf.extract.prompts import check_prompts
-from rapf.extract.shards import Shard
+from rapf.extract.encoders.loading import load_image_encoder, load_text_encoder
+from rapf.extract.images import Item
+from rapf.extract.read import ImageBatches, read_ahead
+from rapf.extract.request import EncoderOptions
+from rapf.extract.shards import Shard, Shards, gather
+from rapf.extract.text import encode_names
 from rapf.terminal import log
 
 LEAST_COSINE = 0.999  # between features in half precision and in float32
 
-_PROMPTS_AT_ONCE = 256
-
-Decoded = tuple[Tensor | None, list[str]]  # the readable images, stacked, and each image's fault or ""
-T = TypeVar("T")
+Watch = Callable[[Shard], Shard]  # sees images' outcomes before they are kept, and may raise
 
 
-@dataclass(frozen=True)
-class Hardware:
-    device: torch.device
-    precision: str
-    batch_size: int
-    workers: int  # that decode images
-    threads: bool = False  # they are threads, not processes
+class Encoders:
+    """The image and text encoders on this machine's device, each loaded when it is first needed."""
 
-    @classmethod
-    def choose(cls, device: torch.device, precision: str, batch_size: int | None, workers: int | None) -> "Hardware":
-        """Fill in what was left open: half precision where it is native, and more workers for a fast encoder."""
-        if precision == "auto":
-            precision = "float16" if device.type == "cuda" else "bfloat16" if has_bfloat16(device) else "float32"
-        check_precision(precision, device)
-        usual = max(1, cores() // 8) if device.type == "cpu" else min(cores(), 16)
-        batch_size = batch_size or (16 if device.type == "cpu" else 128)  # large batches slow a CPU down
-        return cls(device, precision, batch_size, usual if workers is None else workers)
+    def __init__(self, options: EncoderOptions, *, upright: bool = True, threads: bool = False) -> None:
+        """`upright` turns each image as its EXIF says. With `threads`, the decoders are not processes."""
+        self.options, self.upright, self._threads = options, upright, threads
+        self.device = pick_device(options.device, prefer_mps=True)
+        self.precision = options.precision
+        if self.precision == "auto":
+            half = "float16" if self.device.type == "cuda" else "bfloat16" if has_bfloat16(self.device) else None
+            self.precision = half or "float32"
+        check_precision(self.precision, self.device)
+        on_cpu = self.device.type == "cpu"
+        self.batch_size = options.batch_size or (16 if on_cpu else 128)  # large batches slow a CPU down
+        usual_decoders = max(1, cores() // 8) if on_cpu else min(cores(), 16)
+        self._decoders = usual_decoders if options.decoders is None else options.decoders
 
+    @cached_property
+    def image(self) -> ImageEncoder:
+        weights = self.options.weights
+        return load_image_encoder(self.options.model, Path(weights) if weights else None, self.device)
 
-@dataclass(frozen=True)
-class ImageBatches(Dataset[Decoded]):
-    """Decoded, transformed batches. An image that cannot be read is reported in its place."""
+    @cached_property
+    def text(self) -> TextEncoder:
+        """The text model, or else the image encoder's own text tower."""
+        if self.options.text_model is not None:
+            return load_text_encoder(self.options.text_model, self.device)
+        if self.image.text is None:
+            raise RapfError(
+                f"{self.image.name} encodes only images, and text features of the class names are needed too. "
+                "Add --text-model sentence-transformers/all-MiniLM-L6-v2. Only `rapf learn` can do without, "
+                "with a method such as auto."
+            )
+        return self.image.text
 
-    items: list[Item]
-    transform: Callable[[Image], Tensor]
-    upright: bool
-    batch_size: int
+    def backbone(self, *, with_text: bool = False) -> Backbone:
+        """Describe the features. The text model is loaded only `with_text`."""
+        aligned = self.image.text is not None and self.options.text_model is None
+        backbone = Backbone(self.image.name, *self.image.identity, self.precision, aligned=aligned)
+        if with_text:
+            return replace(backbone, text_model=self.text.name, text_weights_sha256=self.text.weights_sha256)
+        return backbone
 
-    def __len__(self) -> int:
-        return -(-len(self.items) // self.batch_size)
+    def encode_names(self, names: tuple[str, ...]) -> Floats:
+        return encode_names(names, self.options.templates, self.text)
 
-    def __getitem__(self, index: int) -> Decoded:
-        images, faults = [], []
-        for item in self.items[index * self.batch_size : (index + 1) * self.batch_size]:
-            try:
-                image = decode(item, self.upright)
-            except Exception as error:  # Pillow's decoders raise many kinds
-                where = item.source if isinstance(item.source, str) else item.key
-                faults.append(
-                    f"{where} ({reason(error).replace(f' {where!r}', '')})".encode(errors="backslashreplace").decode()
-                )
-            else:
-                images.append(self.transform(image))
-                faults.append("")
-        return torch.stack(images) if images else None, faults
+    def choose_precision(self, samples: list[Item]) -> None:
+        """Turn from an automatic half precision to float32, if it would change the features of these images."""
+        if self.options.precision != "auto" or self.precision == "float32":
+            return
+        images, _ = ImageBatches(samples, self.image.transform, self.upright, len(samples))[0]
+        if images is None:
+            return
+        half, full = self._features(images, self.precision, 1), self._features(images, "float32", 1)
+        if half is None or full is None or (cosine := cosine_similarity(half.float(), full).min()) >= LEAST_COSINE:
+            return
+        log.info("%s is inexact in %s (cosine %.4f), so it runs in float32.", self.image.name, self.precision, cosine)
+        self.precision = "float32"
 
+    def encode(self, items: list[Item]) -> Iterator[Shard]:
+        """Yield each batch's features: float32, or float16 where they were computed in half precision."""
+        name, size = self.image.name, self.batch_size
+        batches = ImageBatches(items, self.image.transform, self.upright, size)
+        # Autocast keeps the weights that it has cast until its outermost block ends, so they are cast only once.
+        with torch.autocast(self.device.type, enabled=False):
+            for images, faults in read_ahead(batches, self.device, self._decoders, self._threads):
+                if images is None:
+                    yield Shard(np.empty((0, 0), np.float32), faults)
+                    continue
+                while (features := self._features(images, self.precision, size)) is None:
+                    if (size := min(size, len(images)) // 2) == 0:
+                        raise RapfError(
+                            f"The device '{self.device}' has too little memory for {name} to encode one image. "
+                            "Free some, or choose another --device or a smaller --model."
+                        )
+                    log.warning("Memory ran out, so the batch size is halved to %s.", size)
+                if not features.isfinite().all():
+                    cause = f"{name} gave NaN or infinite features in {self.precision}."
+                    if self.precision == "float32":
+                        raise RapfError(f"{cause} Its weights are damaged: fetch them again.")
+                    raise RapfError(f"{cause} Run again with --precision float32.")
+                yield Shard(features.numpy(), faults)
 
-def readable(item: Item, upright: bool) -> bool:
-    return ImageBatches([item], lambda _: torch.empty(0), upright, 1)[0][0] is not None
+    def encode_missing(self, items: list[Item], shards: Shards, watch: Watch) -> Iterator[tuple[int, Shard]]:
+        """Yield the shards that are missing, each after the number of its first image."""
+        for gap in shards.gaps():
+            start = gap.start
+            for shard in gather(map(watch, self.encode(items[gap.start : gap.stop]))):
+                yield start, shard
+                start += len(shard.faults)
 
-
-def encode_images(items: list[Item], encoder: ImageEncoder, hardware: Hardware, upright: bool) -> Iterator[Shard]:
-    """Yield each batch's features: float32, or float16 where they were computed in half precision."""
-    size = hardware.batch_size
-    # Autocast keeps the weights that it has cast until its outermost block ends, so they are cast only once.
-    with torch.autocast(hardware.device.type, enabled=False):
-        for images, faults in _decoded(ImageBatches(items, encoder.transform, upright, size), hardware):
-            if images is None:
-                yield Shard(np.empty((0, 0), np.float32), faults)
-                continue
-            while (features := _features(images, encoder, hardware, size)) is None:
-                if (size := min(size, len(images)) // 2) == 0:
-                    raise RapfError(
-                        f"The device '{hardware.device}' has too little memory for {encoder.name} to encode one image. "
-                        "Free some, or choose another --device or a smaller --model."
-                    )
-                log.warning("Memory ran out, so the batch size is halved to %s.", size)
-            if not features.isfinite().all():
-                mixed = hardware.precision != "float32"
-                remedy = (
-                    "Run again with --precision float32." if mixed else "Its weights are damaged: fetch them again."
-                )
-                raise RapfError(f"{encoder.name} gave NaN or infinite features in {hardware.precision}. {remedy}")
-            yield Shard(features.numpy(), faults)
-
-
-def faithful(hardware: Hardware, samples: list[Item], encoder: ImageEncoder) -> Hardware:
-    """Return the hardware, set to float32 if half precision would change this model's features of these images."""
-    if hardware.precision == "float32" or not samples:
-        return hardware
-    exact = replace(hardware, precision="float32")
-    images, _ = ImageBatches(samples, encoder.transform, False, len(samples))[0]
-    half, full = (None if images is None else _features(images, encoder, its, 1) for its in (hardware, exact))
-    if half is None or full is None or (cosine := cosine_similarity(half.float(), full).min()) >= LEAST_COSINE:
-        return hardware
-    log.info("%s is inexact in %s (cosine %.4f), so it runs in float32.", encoder.name, hardware.precision, cosine)
-    return exact
-
-
-def _features(images: Tensor, encoder: ImageEncoder, hardware: Hardware, size: int) -> Tensor | None:
-    """Return [images, width] on the CPU, encoded `size` at a time, or None if memory ran out."""
-    device, mixed = hardware.device, hardware.precision != "float32"
-    dtype = getattr(torch, hardware.precision) if mixed else None
-    try:
-        # Not inference_mode, under which autocast keeps no weights.
-        with torch.no_grad(), torch.autocast(device.type, dtype, enabled=mixed):
-            parts = [encoder.encode(part.to(device)) for part in images.split(size)]
-        return torch.cat(parts).to("cpu", torch.float16 if mixed else torch.float32)
-    except (MemoryError, RuntimeError) as error:
-        # Only CUDA's allocator has an exception of its own. The rest are the CPU's, MPS's, cuBLAS's and C++'s words.
-        words = "can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED", "bad_alloc"
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words):
-            return None
-        raise
-
-
-def _decoded(batches: ImageBatches, hardware: Hardware) -> Iterable[Decoded]:
-    cuda = hardware.device.type == "cuda"
-    decoded: Iterable[Decoded]
-    if hardware.threads and hardware.workers:
-        decoded = _ahead(batches.__getitem__, range(len(batches)), hardware.workers)
-    elif cuda:
-        decoded = DataLoader(batches, batch_size=None, num_workers=min(hardware.workers, len(batches)), pin_memory=True)
-    else:  # tensors would travel through shared memory, of which a container has little. Arrays go through a pipe
-        piped = DataLoader(batches, batch_size=None, num_workers=min(hardware.workers, len(batches)), collate_fn=_array)
-        decoded = ((None if images is None else torch.from_numpy(images), faults) for images, faults in piped)
-    return _ahead(partial(_upload, torch.cuda.Stream(hardware.device)), decoded, 1) if cuda else decoded
-
-
-def _array(batch: Any) -> tuple[Floats | None, list[str]]:
-    images, faults = batch
-    return None if images is None else images.numpy(), faults
-
-
-def _upload(stream: torch.cuda.Stream, batch: Decoded) -> Decoded:
-    """Copy a batch to the GPU on a stream of its own, beside the encoder's work, and wait until it is there."""
-    images, faults = batch
-    with suppress(torch.OutOfMemoryError), torch.cuda.stream(stream):  # a batch that does not fit goes in parts, later
-        images = None if images is None else images.to(stream.device)
-    return images, faults
-
-
-def _ahead(make: Callable[[T], Decoded], inputs: Iterable[T], threads: int) -> Iterator[Decoded]:
-    """Map in order, with each thread one input ahead of the caller and no further."""
-    pending: deque[Future[Decoded]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for value in inputs:
-            pending.append(pool.submit(make, value))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
-@torch.inference_mode()
-def encode_names(names: tuple[str, ...], templates: tuple[str, ...], encoder: TextEncoder) -> Floats:
-    """Return [classes, text width] unit features: the mean over templates of each prompt's unit feature."""
-    check_prompts(names, templates, encoder)
-    prompts = [template.replace("{}", name) for name in names for template in templates]
-    parts = [
-        encoder.encode(prompts[start : start + _PROMPTS_AT_ONCE]) for start in range(0, len(prompts), _PROMPTS_AT_ONCE)
-    ]
-    features = normalize(torch.cat(parts).float()).view(len(names), len(templates), -1)
-    if not features.isfinite().all():
-        raise RapfError(
-            f"{encoder.name} gave NaN or infinite text features. Its weights are damaged: fetch them again."
-        )
-    return normalize(features.mean(dim=1)).cpu().numpy()
+    def _features(self, images: Tensor, precision: str, size: int) -> Tensor | None:
+        """Return [images, width] on the CPU, encoded `size` at a time, or None if memory ran out."""
+        mixed, encode = precision != "float32", self.image.encode
+        dtype = getattr(torch, precision) if mixed else None
+        try:
+            # Not inference_mode, under which autocast keeps no weights.
+            with torch.no_grad(), torch.autocast(self.device.type, dtype, enabled=mixed):
+                parts = [encode(part.to(self.device)) for part in images.split(size)]
+            return torch.cat(parts).to("cpu", torch.float16 if mixed else torch.float32)
+        except (MemoryError, RuntimeError) as error:
+            # Only CUDA's allocator has an exception of its own. These are the CPU's, MPS's, cuBLAS's and C++'s words.
+            words = "can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED", "bad_alloc"
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words):
+                return None
+            raise

@@ -224,23 +224,23 @@ def _check_one_class(folder: Path, class_id: str) -> None:
         )
 
 
-def read_folder(folder: Path, *, lesson: bool = False) -> ImageSet:
+def read_folder(folder: Path, *, adding: bool = False) -> ImageSet:
     """List a folder of class folders. If it has no test folder, every image is returned as a training image.
 
-    A `lesson` adds to classes that are known already. So it may have one class, which may be a folder of images
-    alone, and may test classes that it does not train.
+    When `adding` to a classifier's classes, it may have one class, which may be a folder of images alone, and may
+    test classes that it does not train.
     """
     folder = folder.resolve()
     dataset = canonical(folder.name)
     train_folder, test_folder = split_folders(folder) or (folder, None)
     ids = class_ids(train_folder)
-    if lesson and not ids and (items := folder_items(folder)):
+    if adding and not ids and (items := folder_items(folder)):
         _check_names(folder.parent, (dataset,))
         log.info("%s holds images and no class folders, so it is taken as one class, %s.", folder, dataset)
         return ImageSet(dataset, (dataset,), (dataset,), items, [], "none")
-    if len(ids) < (1 if lesson else 2):
+    if len(ids) < (1 if adding else 2):
         raise RapfError(
-            f"{train_folder} needs {'one' if lesson else 'two'} or more folders of images, "
+            f"{train_folder} needs {'one' if adding else 'two'} or more folders of images, "
             f"and has {f'only {ids[0]}' if ids else 'none'}. "
             "Name the folder that holds one folder a class, or the one that holds train/ and test/."
         )
@@ -252,7 +252,7 @@ def read_folder(folder: Path, *, lesson: bool = False) -> ImageSet:
             log.warning("These images in %s are in no class folder and are left out: %s.", side, some(loose))
     train, test = class_items(train_folder, ids), []
     if test_folder is not None:
-        if (unknown := sorted(set(class_ids(test_folder)) - set(ids))) and not lesson:
+        if (unknown := sorted(set(class_ids(test_folder)) - set(ids))) and not adding:
             raise RapfError(
                 f"These classes have images in {test_folder} but none in {train_folder}: {some(unknown)}. "
                 "Give each class the same folder name in both, or remove it."

@@ -26,6 +26,15 @@ class Item(NamedTuple):
     label: int
     source: str | NDArray[np.uint8]  # a file's path, its bytes as a vector, or pixels
 
+    def state(self) -> bytes:
+        """Return what changes when the image does: a file's path, size and times, or else its content."""
+        if not isinstance(self.source, str):
+            return self.source.tobytes()
+        try:
+            return repr((self.source, file_state(Path(self.source)))).encode()
+        except OSError:  # decoding will name it as unreadable
+            return b"absent"
+
 
 @dataclass(frozen=True)
 class ImageSet:
@@ -42,21 +51,13 @@ class ImageSet:
     def digest(self) -> str:
         """Return a hash that changes when any image, label or side of the split does."""
         digest = hashlib.sha256(repr((len(self.train), self.benchmark is None)).encode())
-        for key, label, source in (*self.train, *self.test):
-            digest.update(repr((key, label)).encode())
-            digest.update(_file_state(source) if isinstance(source, str) else source.tobytes())
+        for item in *self.train, *self.test:
+            digest.update(repr((item.key, item.label)).encode() + item.state())
         return digest.hexdigest()
 
     def test_digest(self) -> str:
         """Return a hash of which images are tested on, the same for every copy of a split."""
         return fingerprint(sorted(item.key for item in self.test))
-
-
-def _file_state(source: str) -> bytes:
-    try:
-        return repr((source, file_state(Path(source)))).encode()
-    except OSError:  # decoding will name it as unreadable
-        return b"absent"
 
 
 def decode(item: Item, upright: bool) -> Image.Image:

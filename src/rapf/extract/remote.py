@@ -1,108 +1,87 @@
 """Encoding on a cluster's workers. They read the images and the model; the features come back to this process."""
 
 import platform
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
-from pathlib import Path
 from threading import Lock
 
 import numpy as np
+import torch
 
 from rapf.cluster import Cluster
-from rapf.devices import pick_device
 from rapf.errors import RapfError
-from rapf.extract.encode import Hardware, encode_images, faithful, readable
+from rapf.extract.encode import Encoders, Watch
 from rapf.extract.encoders.encoder import ImageEncoder
-from rapf.extract.encoders.spec import load_encoders
 from rapf.extract.images import Item
-from rapf.extract.request import EncodingRequest, local_path
+from rapf.extract.read import readable
+from rapf.extract.request import EncoderOptions
 from rapf.extract.shards import Shard, Shards, States, image_states, join
 
-_BATCHES_A_TASK = {"cpu": 4}  # some seconds' work
+_BATCHES_A_TASK_ON_A_CPU = 4  # some seconds' work
 _BATCHES_A_TASK_ON_A_GPU = 64
 _SHARE = "Put the images on a file system that every worker has at the same path."
 
 _loading = Lock()  # a worker's threads share one model
 
 
-@dataclass(frozen=True)
-class _Model:
-    """Where a worker finds the encoder, and what it must turn out to be."""
+class RemoteEncoders(Encoders):
+    """Encodes text on this machine's CPU. The device, precision and batch size become those that a worker chooses."""
 
-    model: str
-    weights: Path | None
-    text_model: str | None
-    device: str
-    identity: tuple[str | None, ...]
+    def __init__(self, options: EncoderOptions, cluster: Cluster, upright: bool) -> None:
+        super().__init__(replace(options, device="cpu", precision="float32"), upright=upright)
+        self._cluster, self._asked = cluster, options
+        cluster.connect()
 
+    def choose_precision(self, samples: list[Item]) -> None:
+        self.backbone(with_text=True)  # loads both encoders while the device is still this machine's
+        choose = partial(_choose, self._asked, self.image.identity, self.upright, samples)
+        self.device, self.precision, self.batch_size = self._cluster.call(choose)
 
-class RemoteEncoder:
-    """The workers' copies of an encoder, and the hardware that they run it on."""
-
-    def __init__(self, cluster: Cluster, request: EncodingRequest, encoder: ImageEncoder, samples: list[Item]) -> None:
-        model, text_model = (name and str(local_path(name) or name) for name in (request.model, request.text_model))
-        weights = request.weights and request.weights.absolute()
-        self._model = _Model(str(model), weights, text_model, request.device, _identity(encoder))
-        self._cluster, self._decoders = cluster, request.decoders
-        self.hardware = cluster.call(partial(_settle, self._model, request.precision, request.batch_size, samples))
-
-    def encode(
-        self, items: list[Item], upright: bool, shards: Shards, watch: Callable[[Shard], Shard]
-    ) -> Iterator[tuple[int, Shard]]:
-        """Yield the shards that are missing, each after the number of its first image, as they finish."""
-        hardware = self.hardware
+    def encode_missing(self, items: list[Item], shards: Shards, watch: Watch) -> Iterator[tuple[int, Shard]]:
         # Whole batches, so that each image is encoded in the same company as in one process.
-        size = hardware.batch_size * _BATCHES_A_TASK.get(hardware.device.type, _BATCHES_A_TASK_ON_A_GPU)
+        size = self.batch_size * (_BATCHES_A_TASK_ON_A_CPU if self.device.type == "cpu" else _BATCHES_A_TASK_ON_A_GPU)
         parts = [slice(start, min(start + size, gap.stop)) for gap in shards.gaps() for start in gap[::size]]
-        encode = partial(_encode, self._model, hardware.precision, hardware.batch_size, self._decoders, upright)
+        options = replace(self._asked, precision=self.precision, batch_size=self.batch_size)
+        encode = partial(_encode, options, self.image.identity, self.upright)
         for number, shard in self._cluster.map(partial(encode, items[part], shards.states[part]) for part in parts):
             for item, fault in zip(items[parts[number]], shard.faults, strict=True):
-                if fault and readable(item, upright):
+                if fault and readable(item, self.upright):
                     raise RapfError(f"A worker could not read the image {fault}, which this machine can. {_SHARE}")
             yield parts[number].start, watch(shard)
-
-
-def _identity(encoder: ImageEncoder) -> tuple[str | None, ...]:
-    return encoder.weights_sha256, encoder.activation, encoder.preprocessing
 
 
 # The rest runs on workers.
 
 
-def _settle(model: _Model, precision: str, batch_size: int | None, samples: list[Item]) -> Hardware:
-    hardware = Hardware.choose(pick_device(model.device, prefer_mps=True), precision, batch_size, None)
-    with _loading:
-        encoder = _load(model)
-    return faithful(hardware, samples, encoder)
+def _choose(
+    options: EncoderOptions, identity: object, upright: bool, samples: list[Item]
+) -> tuple[torch.device, str, int]:
+    encoders = _encoders(options, identity, upright)
+    encoders.choose_precision(samples)
+    return encoders.device, encoders.precision, encoders.batch_size
 
 
-def _encode(
-    model: _Model,
-    precision: str,
-    batch_size: int,
-    decoders: int | None,
-    upright: bool,
-    items: list[Item],
-    states: States,
-) -> Shard:
+def _encode(options: EncoderOptions, identity: object, upright: bool, items: list[Item], states: States) -> Shard:
     if len(other := np.flatnonzero(image_states(items) != states)):
         raise RapfError(f"A worker on {platform.node()} does not see the image {items[other[0]].source}. {_SHARE}")
-    hardware = Hardware.choose(pick_device(model.device, prefer_mps=True), precision, batch_size, decoders)
+    return join(list(_encoders(options, identity, upright).encode(items)))
+
+
+def _encoders(options: EncoderOptions, identity: object, upright: bool) -> Encoders:
+    encoders = Encoders(options, upright=upright, threads=True)  # Dask's workers are daemons, which start no processes
     with _loading:
-        encoder = _load(model)
-    # Dask's workers are daemons, and a daemon can start no processes.
-    return join(list(encode_images(items, encoder, replace(hardware, threads=True), upright)))
+        encoders.image = _load(EncoderOptions(options.model, options.weights, device=options.device), identity)
+    return encoders
 
 
 @lru_cache(maxsize=1)
-def _load(model: _Model) -> ImageEncoder:
-    device = pick_device(model.device, prefer_mps=True)
+def _load(options: EncoderOptions, identity: object) -> ImageEncoder:
     try:
-        encoder, _ = load_encoders(model.model, model.weights, model.text_model, device)
+        encoder = Encoders(options).image
     except RapfError as error:
         raise RapfError(f"A worker on {platform.node()} could not load the model. {error}") from error
-    if _identity(encoder) != model.identity:
+    if encoder.identity != identity:
         raise RapfError(
             f"A worker on {platform.node()} has other weights or settings for {encoder.name} than this machine. "
             "Give --model or --weights a path that every worker shares."

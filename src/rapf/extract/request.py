@@ -1,7 +1,10 @@
-"""What an extraction is asked to do."""
+"""The encoder's options, for `extract`, `learn` and `predict`, for workers, and in a model file."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from rapf.errors import RapfError
 from rapf.files import file_state, fingerprint, user_path
@@ -16,17 +19,19 @@ def local_path(model: str) -> Path | None:
     return path.resolve() if model and path.exists() else None
 
 
-@dataclass(frozen=True, kw_only=True)
-class EncodingRequest:
-    model: str
-    weights: Path | None
-    text_model: str | None
-    templates: tuple[str, ...]
-    precision: str
-    skip_unreadable: bool
-    device: str
-    batch_size: int | None
-    decoders: int | None
+@dataclass(frozen=True)
+class EncoderOptions:
+    """Which encoders to load, and how to run them. The second part is the machine's, and no file stores it."""
+
+    model: str = DEFAULT_MODEL
+    weights: str | None = None
+    text_model: str | None = None
+    templates: tuple[str, ...] = (DEFAULT_TEMPLATE,)
+
+    device: Annotated[str, Field(exclude=True)] = "auto"
+    precision: Annotated[str, Field(exclude=True)] = "auto"
+    batch_size: Annotated[int | None, Field(exclude=True)] = None
+    decoders: Annotated[int | None, Field(exclude=True)] = None
 
     def __post_init__(self) -> None:
         for template in self.templates:
@@ -41,13 +46,30 @@ class EncodingRequest:
                 "Give --batch-size 1 or more, and --decoders 0 or more."
             )
 
-    def digest(self) -> str:
+    def stored(self) -> "EncoderOptions":
+        """Return the part that a model file remembers."""
+        return EncoderOptions(self.model, self.weights, self.text_model, self.templates)
+
+    def digest(self, skip_unreadable: bool) -> str:
         """Return a hash of all here that shapes the features, without loading a model.
 
         A model on disk counts with its files' sizes and times, and a model on the hub by its name.
         """
-        models = [_identity(str(model)) if model else None for model in (self.model, self.weights, self.text_model)]
-        return fingerprint([models, self.templates, self.precision, self.skip_unreadable])
+        models = [_identity(model) if model else None for model in (self.model, self.weights, self.text_model)]
+        return fingerprint([models, self.templates, self.precision, skip_unreadable])
+
+
+def given_options(*, templates: Any = (), **keywords: Any) -> dict[str, Any]:
+    """Return the keywords that a user gave a value, as fields of `EncoderOptions`. Paths become absolute."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    for name in given.keys() & {"model", "text_model"}:
+        given[name] = str(local_path(str(given[name])) or given[name])
+    if "weights" in given:
+        given["weights"] = str(user_path(given["weights"]).absolute())
+    if templates := (templates,) if isinstance(templates, str) else tuple(templates):
+        given["templates"] = templates
+    EncoderOptions(**given)  # refuses a bad value now, before any work
+    return given
 
 
 def _identity(model: str) -> object:

@@ -1,4 +1,4 @@
-"""Features on their way to a cache. An interrupted extraction leaves these behind, and resumes from them."""
+"""The third stage: writing features in shards, which an interrupted job leaves behind and resumes from."""
 
 import hashlib
 import shutil
@@ -6,7 +6,7 @@ import time
 import zipfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from rapf.cache.embeddings import Floats
 from rapf.errors import RapfError
 from rapf.extract.images import Item
-from rapf.files import file_state, publish
+from rapf.files import publish
 from rapf.terminal import log
 
 _SECONDS_A_SHARD = 5  # the most work that a crash loses
@@ -35,18 +35,7 @@ class Shard:
 
 
 def image_states(items: list[Item]) -> States:
-    """Return a hash for each image: of a file's path, size and times, or of its content."""
-
-    def state(item: Item) -> bytes:
-        digest = hashlib.sha256()
-        if isinstance(item.source, str):
-            with suppress(OSError):  # decoding will name it as unreadable
-                digest.update(repr((item.source, file_state(Path(item.source)))).encode())
-        else:
-            digest.update(item.source.tobytes())
-        return digest.digest()
-
-    return np.fromiter(map(state, items), "S16", len(items))
+    return np.fromiter((hashlib.sha256(item.state()).digest() for item in items), "S16", len(items))
 
 
 def gather(batches: Iterator[Shard]) -> Iterator[Shard]:
@@ -75,12 +64,12 @@ def join(batches: list[Shard]) -> Shard:
 class Shards:
     """A folder of .npz files, each named by its first image. The zip format checksums them.
 
-    Each is keyed by the embedding space and its own images' states, so a change to one image costs one shard. A
+    Each is keyed by the encoder and its own images' states, so a change to one image costs one shard. A
     shard that left images out is kept only if they would be left out again.
     """
 
-    def __init__(self, folder: Path, space: str, states: States, still_skipped: Callable[[int], bool]) -> None:
-        self._folder, self._space, self.states = folder, space, states
+    def __init__(self, folder: Path, key: str, states: States, still_skipped: Callable[[int], bool]) -> None:
+        self._folder, self._shared_key, self.states = folder, key, states
         self._stops: dict[int, int] = {}  # by each shard's first image
         self.faults: dict[int, str] = {}  # by image
         covered = 0
@@ -134,7 +123,7 @@ class Shards:
 
     def _key(self, start: int, shard: Shard) -> str:
         states = self.states[start : start + len(shard.faults)]
-        return hashlib.sha256(self._space.encode() + states.tobytes()).hexdigest()
+        return hashlib.sha256(self._shared_key.encode() + states.tobytes()).hexdigest()
 
     def _path(self, start: int) -> Path:
         return self._folder / f"{start:09}.npz"

@@ -38,36 +38,28 @@ BENCHMARKS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class DatasetRequest:
-    dataset: str  # a name from BENCHMARKS, or a folder
-    root: Path
-    split_file: Path | None
-    class_file: Path | None
-    test_fraction: float
-    split_seed: int
-
-
-def list_images(request: DatasetRequest) -> ImageSet:
-    """Find the dataset, downloading it if need be, and settle its split and class names."""
-    for path in request.split_file, request.class_file:
+def list_images(
+    dataset: str, root: Path, split_file: Path | None, class_file: Path | None, test_fraction: float, split_seed: int
+) -> ImageSet:
+    """Find the dataset, downloading it if need be, and choose its split and class names."""
+    for path in split_file, class_file:
         if path is not None and not path.is_file():  # before a long download, not after it
             raise RapfError(f"There is no file at {path}. Check the path.")
-    images = _read(request.dataset, request.root)
-    if request.split_file is not None:
-        images = file_split(images, request.split_file)
+    images = _read(dataset, root)
+    if split_file is not None:
+        images = file_split(images, split_file)
     if not images.test:
-        images = seeded_split(images, request.test_fraction, request.split_seed)
-    elif (request.test_fraction, request.split_seed) != _USUAL_SPLIT:
+        images = seeded_split(images, test_fraction, split_seed)
+    elif (test_fraction, split_seed) != _USUAL_SPLIT:
         log.warning(
             "--test-fraction and --split-seed have no effect here, as %s already has a split (%s). "
             "They divide a folder that holds the class folders themselves.",
             images.dataset,
             images.split,
         )
-    if request.class_file is not None:
+    if class_file is not None:
         caveats = {topic: text for topic, text in images.caveats.items() if topic != "names"}
-        images = replace(images, names=read_class_names(request.class_file, images.ids), caveats=caveats)
+        images = replace(images, names=read_class_names(class_file, images.ids), caveats=caveats)
     if images.benchmark is not None:
         images = replace(images, caveats=images.caveats | _differences(images, BENCHMARKS[images.benchmark]))
     _check_classes(images)

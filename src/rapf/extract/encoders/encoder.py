@@ -38,6 +38,11 @@ class ImageEncoder:
     encode: Callable[[Tensor], Tensor]  # a batch of transformed images to [images, image width]
     text: TextEncoder | None = None  # a text tower that shares this space
 
+    @property
+    def identity(self) -> tuple[str, str | None, str]:
+        """All that decides its features."""
+        return self.weights_sha256, self.activation, self.preprocessing
+
 
 def with_weights(name: str, weights: Path) -> str:
     """Name a model that has a user's weights. The bare name always means its publisher's."""

@@ -1,6 +1,5 @@
 """The public `Classifier` and `learn`. torch is imported only when a model learns or predicts."""
 
-import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +16,7 @@ from rapf.classifier.model import (
     stored_revision,
     write_model,
 )
-from rapf.classifier.options import Options
+from rapf.classifier.options import ClassifierOptions
 from rapf.classifier.outcomes import Lesson, Prediction
 from rapf.errors import RapfError
 from rapf.files import PathLike, user_path
@@ -25,15 +24,18 @@ from rapf.files import PathLike, user_path
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from rapf.classifier.engine import Engine
+    from rapf.classifier.encoders import EncoderLoader
+    from rapf.classifier.prediction import Predictor
+    from rapf.classifier.training_data import TrainingData
 
 
 class Classifier:
     """A classifier to which classes can be added at any time. Its keywords are the options of `rapf learn`."""
 
     def __init__(self, **options: Any) -> None:
-        self._options = Options(**options)
+        self._options = ClassifierOptions(**options)
         self._model: Model | None = None
+        self._predictor: Predictor | None = None
         self._revisions: dict[Path, str] = {}  # of each file, as it was when this last read or wrote it
 
     @classmethod
@@ -55,30 +57,17 @@ class Classifier:
 
     def learn(self, source: PathLike | Cache, *, class_file: PathLike | None = None) -> Lesson:
         """Learn a folder of class folders, or a cache's training rows. After an error, nothing has changed."""
-        material = self._engine.gather(self._model, *_paths(source, class_file), scratch=None)
-        self._model, lesson = self._engine.learn(self._model, material)
-        return lesson
+        return self._update(self._training_data(source, class_file, scratch=None))
 
     def predict(
         self, inputs: "PathLike | Image | Iterable[PathLike | Image] | Cache | Floats", *, top: int = 1
     ) -> list[Prediction]:
         """Label images, as paths or PIL's, and folders of them; rows of features; or a cache's test rows."""
-        from PIL.Image import Image
+        from rapf.classifier.prediction import Predictor
 
-        from rapf.cache.imports.stored import as_array
-
-        model = self._learned()
-        if top < 1:
-            raise RapfError(f"Cannot give the best {top} classes. Give --top 1 or more.")
-        if isinstance(inputs, Cache):
-            return list(self._engine.predict_rows(model, inputs, top))
-        if hasattr(inputs, "__array__") and (rows := as_array(inputs)).dtype.kind not in "OU":
-            return list(self._engine.predict_rows(model, rows, top))
-        given: list[Any] = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
-        if not all(isinstance(source, str | os.PathLike | Image) for source in given):
-            raise RapfError("Cannot label these inputs. Give paths, PIL images, a cache, or one array of features.")
-        sources = [source if isinstance(source, Image) else user_path(source) for source in given]
-        return list(self._engine.predict_sources(model, sources, top))
+        if self._predictor is None or self._predictor.model is not self._model:
+            self._predictor = Predictor(self._learned(), self._options, self._loader)
+        return list(self._predictor.predict(inputs, top))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the model atomically. It takes `overwrite` to replace a model other than the one that this read."""
@@ -96,10 +85,30 @@ class Classifier:
             self._revisions[real_path(file)] = write_model(file, model)
 
     @cached_property
-    def _engine(self) -> "Engine":
-        from rapf.classifier.engine import Engine
+    def _loader(self) -> "EncoderLoader":
+        from rapf.classifier.encoders import EncoderLoader
 
-        return Engine(self._options)
+        return EncoderLoader(self._options.encoder)
+
+    def _training_data(
+        self, source: PathLike | Cache, class_file: PathLike | None, scratch: Path | None
+    ) -> "TrainingData":
+        """Do the slow part of learning, which needs no lock: read a cache, or encode the images that are new."""
+        from rapf.classifier.learning import check_options
+        from rapf.classifier.training_data import from_cache, from_folder
+
+        check_options(self._model, self._options)
+        source = source if isinstance(source, Cache) else user_path(source)
+        class_file = user_path(class_file) if class_file else None
+        if isinstance(source, Path) and source.is_dir():
+            return from_folder(source, class_file, self._model, self._options, self._loader, scratch)
+        return from_cache(source, class_file)
+
+    def _update(self, data: "TrainingData") -> Lesson:
+        from rapf.classifier.learning import update
+
+        self._model, lesson = update(self._model, data, self._options, self._loader)
+        return lesson
 
     def _learned(self) -> Model:
         if self._model is None:
@@ -118,21 +127,18 @@ def learn(path: PathLike, source: PathLike | Cache, *, class_file: PathLike | No
     file, classifier = user_path(path), Classifier(**options)
 
     def current() -> Model | None:
-        if not file.exists():
-            return None
-        classifier._read(file)
+        if file.exists():
+            classifier._read(file)
+        else:
+            classifier._model = None
         return classifier._model
 
-    before = current()
+    current()
     check_writable(file)
-    material = classifier._engine.gather(before, *_paths(source, class_file), scratch=real_path(file).parent)
+    data = classifier._training_data(source, class_file, scratch=real_path(file).parent)
     with locked(file):
         before = current()
-        after, lesson = classifier._engine.learn(before, material)
-        if after is not before:
-            write_model(file, after)
+        lesson = classifier._update(data)
+        if classifier._model is not before:
+            write_model(file, classifier._learned())
     return lesson
-
-
-def _paths(source: PathLike | Cache, class_file: PathLike | None) -> tuple[Path | Cache, Path | None]:
-    return source if isinstance(source, Cache) else user_path(source), user_path(class_file) if class_file else None

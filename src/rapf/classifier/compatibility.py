@@ -1,4 +1,4 @@
-"""Whether features belong in a model's embedding space. Device and precision make no difference."""
+"""Whether features come from the same encoders as a model's. Device and precision make no difference."""
 
 import json
 from contextlib import suppress

@@ -11,26 +11,15 @@ from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, loading
 from rapf.extract.request import DEFAULT_MODEL, local_path
 
 
-def load_encoders(
-    model: str, weights: Path | None, text_model: str | None, device: torch.device
-) -> tuple[ImageEncoder, TextEncoder]:
-    """Return the image encoder, and `text_model` or else the image encoder's own text tower."""
-    if weights is not None and not weights.exists():
-        raise RapfError(f"There is no file or folder at {weights}. Check the path given to --weights.")
-    image = load_image_encoder(model, weights, device)
-    if text_model is not None:
-        from rapf.extract.encoders.hugging_face import load_text_model
+def load_text_encoder(model: str, device: torch.device) -> TextEncoder:
+    from rapf.extract.encoders.hugging_face import load_text_model
 
-        return image, load_text_model(str(local_path(text_model) or text_model), device)
-    if image.text is None:
-        raise RapfError(
-            f"{image.name} encodes only images, and RAPF needs text features of the class names too. "
-            "Add a text model, such as --text-model sentence-transformers/all-MiniLM-L6-v2."
-        )
-    return image, image.text
+    return load_text_model(str(local_path(model) or model), device)
 
 
 def load_image_encoder(model: str, weights: Path | None, device: torch.device) -> ImageEncoder:
+    if weights is not None and not (weights.is_file() or weights.is_dir()):
+        raise RapfError(f"There is no file or folder at {weights}. Say where the weights are with --weights.")
     path = local_path(model)
     if path is None and re.match(r"local-dir:|[.~/]|\w:\\", model):
         raise RapfError(

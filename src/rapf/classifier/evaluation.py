@@ -1,19 +1,18 @@
-"""How a lesson went: which rows were labelled rightly, and which older classes they lean towards."""
+"""How learning went: which rows were labelled rightly, and which older classes they lean towards."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from rapf.cache.embeddings import Embeddings, Floats, Integers
-from rapf.classifier.learners import log_confidences
-from rapf.incremental.learner import Learner
+from rapf.classifier.learners import Learner, log_confidences
 
 _MOST_RIVALS = 3
 _LEAST_CONFIDENCE = 0.01
 
 
 @dataclass(frozen=True)
-class Marks:
+class Evaluation:
     """For each class of some rows."""
 
     rows: Integers  # [classes]
@@ -21,7 +20,7 @@ class Marks:
     confidence: Floats  # [classes, the learner's classes]: the mean over the class's rows
 
 
-def mark(learner: Learner, rows: Embeddings) -> Marks:
+def evaluate(learner: Learner, rows: Embeddings) -> Evaluation:
     """Score rows of classes that the learner knows, against all of its classes."""
     numbers = {class_id: number for number, class_id in enumerate(learner.ids)}
     truth = np.array([numbers[class_id] for class_id in rows.ids])[rows.labels]
@@ -32,7 +31,9 @@ def mark(learner: Learner, rows: Embeddings) -> Marks:
         start += len(block)
     right = np.concatenate([truth[:0], *answers]) == truth
     counts = rows.counts()
-    return Marks(counts, np.bincount(rows.labels[right], minlength=len(counts)), sums / counts.clip(min=1)[:, None])
+    return Evaluation(
+        counts, np.bincount(rows.labels[right], minlength=len(counts)), sums / counts.clip(min=1)[:, None]
+    )
 
 
 def rivals(confidence: Floats, own: int, old_labels: list[str]) -> dict[str, float]:

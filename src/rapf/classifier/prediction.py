@@ -1,0 +1,122 @@
+"""Labelling images and rows of features with a model."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ImageOps
+from PIL.Image import Image
+
+from rapf.cache.container import has_format
+from rapf.cache.embeddings import Cache, Floats, check_finite
+from rapf.cache.hdf5 import CACHE, read_cache
+from rapf.cache.imports.stored import as_array
+from rapf.classifier.compatibility import check_images, check_width
+from rapf.classifier.encoders import EncoderLoader
+from rapf.classifier.learners import Learner, log_confidences, restored_learner
+from rapf.classifier.model import Model
+from rapf.classifier.options import ClassifierOptions
+from rapf.classifier.outcomes import Prediction
+from rapf.errors import RapfError, reason
+from rapf.extract.folders import folder_items
+from rapf.extract.images import Item
+from rapf.extract.pipeline import encode_batches
+from rapf.files import user_path
+from rapf.terminal import log
+
+
+class Predictor:
+    def __init__(self, model: Model, options: ClassifierOptions, loader: EncoderLoader) -> None:
+        self.model, self._options, self._loader = model, options, loader
+
+    @cached_property
+    def _learner(self) -> Learner:
+        return restored_learner(self.model, self._options)
+
+    def predict(self, inputs: Any, top: int) -> Iterator[Prediction]:
+        if top < 1:
+            raise RapfError(f"Cannot give the best {top} classes. Give --top 1 or more.")
+        if isinstance(inputs, Cache):
+            return self._predict_rows(inputs, top)
+        if hasattr(inputs, "__array__") and (rows := as_array(inputs)).dtype.kind not in "OU":
+            return self._predict_rows(rows, top)
+        given: list[Any] = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
+        if not all(isinstance(source, str | os.PathLike | Image) for source in given):
+            raise RapfError("Cannot label these inputs. Give paths, PIL images, a cache, or one array of features.")
+        return self._predict_sources([s if isinstance(s, Image) else user_path(s) for s in given], top)
+
+    def _predict_sources(self, sources: Iterable[Path | Image], top: int) -> Iterator[Prediction]:
+        """Label images, folders of images, .npy files of rows, and the test rows of caches, in the order given."""
+        for file, group in groupby(enumerate(sources), lambda numbered: _file_of_features(numbered[1])):
+            if file is not None:
+                rows = _read_array(file) if file.suffix.lower() == ".npy" else read_cache(file)
+                for _ in group:
+                    yield from self._predict_rows(rows, top, f"{file}:")
+            elif items := [item for position, source in group for item in _list_images(source, position)]:
+                keys = iter(item.key for item in items)
+                for batch in encode_batches(items, self._loader.checked(self.model.header)):
+                    answers = self._answers(batch.features, top)
+                    for fault, key in zip(batch.faults, keys, strict=False):
+                        yield Prediction(key, error=fault) if fault else Prediction(key, *next(answers))
+
+    def _predict_rows(self, rows: Cache | Floats, top: int, prefix: str = "") -> Iterator[Prediction]:
+        if isinstance(rows, Cache):
+            check_images(self.model.header, rows.test.backbone)
+            rows = rows.test.features
+        if rows.ndim not in (1, 2) or rows.dtype.kind not in "fiu":
+            raise RapfError(f"Cannot label {rows.dtype} values of the shape {rows.shape}. Give rows of features.")
+        with np.errstate(over="ignore"):
+            features = np.atleast_2d(rows).astype(np.float32, copy=False)
+        check_finite(features, "features")
+        for row, answer in enumerate(self._answers(features, top)):
+            yield Prediction(f"{prefix}{row}", *answer)
+
+    def _answers(self, rows: Floats, top: int) -> Iterator[tuple[tuple[str, ...], tuple[float, ...]]]:
+        if not len(rows):
+            return
+        check_width(self.model.header, rows)
+        classes = self.model.header.classes
+        for block in log_confidences(self._learner, rows):
+            best = block.topk(min(top, len(classes)))
+            for numbers, confidences in zip(best.indices.tolist(), best.values.exp().tolist(), strict=True):
+                yield tuple(classes[number].label for number in numbers), tuple(confidences)
+
+
+def _list_images(source: Path | Image, position: int) -> list[Item]:
+    """List a folder's images at any depth, or take a path for an image whatever its ending."""
+    if isinstance(source, Image):
+        return [_in_memory(source, str(position))]
+    if not source.is_dir():
+        return [Item(str(source), 0, str(source))]
+    if not (items := [item._replace(key=str(item.source)) for item in folder_items(source)]):
+        log.warning("%s holds no images.", source)
+    return items
+
+
+def _in_memory(image: Image, key: str) -> Item:
+    """Hold an image as the bytes of a file, so that it is decoded as its file would be. TIFF takes any mode."""
+    stream = io.BytesIO()
+    try:
+        ImageOps.exif_transpose(image).save(stream, "TIFF", compression="raw")
+    except Exception as error:  # Pillow raises many kinds
+        raise RapfError(f"Could not read image {key}: {reason(error)}. Give its path, or open it again.") from error
+    return Item(key, 0, np.frombuffer(stream.getvalue(), np.uint8))
+
+
+def _file_of_features(source: Path | Image) -> Path | None:
+    if isinstance(source, Path) and (source.suffix.lower() == ".npy" or has_format(source, CACHE)):
+        return source
+    return None
+
+
+def _read_array(path: Path) -> Floats:
+    try:
+        rows: Floats = np.lib.format.open_memmap(path, mode="r")  # no pickle, and no more than the file holds
+    except (OSError, ValueError, EOFError) as error:
+        raise RapfError(f"Could not read {path}: {reason(error)}. Save rows of numbers with numpy.save.") from error
+    return rows

@@ -1,0 +1,152 @@
+"""What a model learns from: rows of a folder or a cache, each with the digests by which a repeat is known."""
+
+import hashlib
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rapf.cache.class_file import read_class_names
+from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers
+from rapf.cache.hdf5 import read_cache
+from rapf.classifier.class_matching import identify, match
+from rapf.classifier.encoders import UNPLACED, EncoderLoader
+from rapf.classifier.learners import check_mergeable, method_of, uses_text
+from rapf.classifier.model import KnownClass, Model
+from rapf.classifier.options import ClassifierOptions
+from rapf.errors import RapfError
+from rapf.extract.folders import read_folder
+from rapf.extract.images import Item
+from rapf.extract.pipeline import encode_to_memory
+from rapf.extract.request import DEFAULT_TEMPLATE, EncoderOptions
+from rapf.extract.shards import Shard
+from rapf.files import file_hash
+
+
+@dataclass(frozen=True)
+class HashedRows:
+    features: Floats  # [rows, width]
+    labels: Integers  # [rows], positions in the data's classes
+    digests: Integers  # [rows, 2]: of the image's file, and of the row. A cache's rows have the second twice
+
+    def __getitem__(self, chosen: NDArray[np.bool_]) -> "HashedRows":
+        return HashedRows(self.features[chosen], self.labels[chosen], self.digests[chosen])
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingData:
+    classes: tuple[KnownClass, ...]
+    train: HashedRows
+    test: HashedRows
+    backbone: Backbone | None  # None if no image had to be encoded
+    encoder: EncoderOptions | None  # None for imported features
+    cache: Cache | None = None  # None for a folder
+    skipped: list[tuple[int, int]] = field(default_factory=list)  # (digest, label) of images known before encoding
+    unreadable: tuple[str, ...] = ()
+
+
+def from_cache(source: Path | Cache, class_file: Path | None) -> TrainingData:
+    if isinstance(source, Path) and not source.exists():
+        raise RapfError(f"There is no folder or cache at {source}. Check the path.")
+    if class_file is not None:
+        raise RapfError("A cache has its own class names. Leave out --class-file.")
+    cache = source.identified() if isinstance(source, Cache) else read_cache(source)
+    train, backbone = cache.train, cache.train.backbone
+    imported = backbone.weights_sha256 is None
+    of_folders = cache.provenance.source is not None
+    templates = cache.provenance.templates or (DEFAULT_TEMPLATE,)
+    # A cache names an encoder from this disk by its folder alone, or as `NAME from FILE`.
+    is_local = " from " in backbone.model or not re.search("[:/]", backbone.model)
+    model = UNPLACED + backbone.model if is_local else backbone.model
+    encoder = EncoderOptions(model, None, None if backbone.aligned else backbone.text_model, templates)
+
+    def rows(split: Embeddings) -> HashedRows:
+        return HashedRows(split.features, split.labels, np.stack([_row_digests(split.features)] * 2, axis=1))
+
+    return TrainingData(
+        classes=identify(train.ids, train.names, cache.sha256 if imported else None, folders=of_folders),
+        train=rows(train),
+        test=rows(cache.test),
+        backbone=backbone,
+        encoder=None if imported else encoder,
+        cache=cache,
+    )
+
+
+def from_folder(
+    folder: Path,
+    class_file: Path | None,
+    model: Model | None,
+    options: ClassifierOptions,
+    loader: EncoderLoader,
+    scratch: Path | None,
+) -> TrainingData:
+    """Encode the images that the model has not learned. Whatever can be refused is refused before the encoding."""
+    encoders = loader.get(model.header if model else None)
+    images = read_folder(folder, adding=True)
+    names = read_class_names(class_file, images.ids, spare=True) if class_file else images.names
+    classes = identify(images.ids, names, folders=True)
+    seen = set(model.seen[:, 0].tolist() if model else ())
+    hashed = [(item, _file_digest(item)) for item in images.train]
+    new = [(item, digest) for item, digest in hashed if digest not in seen]
+    skipped = [(digest, item.label) for item, digest in hashed if digest in seen]
+    both = [*new, *((item, _file_digest(item)) for item in images.test)] if new else []
+
+    backbone, encoded = None, Shard(np.empty((0, 0), np.float32), [])
+    if new and model:
+        matched = match(model.header.classes, classes)
+        check_mergeable(model.header.method, (matched[c] for c in sorted({item.label for item, _ in new})))
+        backbone = loader.checked(model.header).backbone()
+    elif new:
+        backbone = encoders.backbone(with_text=uses_text(method_of(None, options), encoders.backbone().aligned))
+    if new:
+        encoded = encode_to_memory([item for item, _ in both], encoders, scratch)
+
+    read = [pair for pair, fault in zip(both, encoded.faults, strict=True) if not fault]
+    labels = np.array([item.label for item, _ in read], np.int64)
+    file_digests = np.array([digest for _, digest in read], np.int64)
+    rows = HashedRows(encoded.features, labels, np.stack([file_digests, _row_digests(encoded.features)], axis=1))
+    is_train = np.arange(len(read)) < encoded.faults[: len(new)].count("")
+    if not is_train.any() and not skipped:
+        raise RapfError(f"No image to learn in {folder} could be read. Replace those images.")
+    return TrainingData(
+        classes=classes,
+        train=rows[is_train],
+        test=rows[~is_train],
+        backbone=backbone,
+        encoder=encoders.options.stored(),
+        skipped=skipped,
+        unreadable=tuple(filter(None, encoded.faults)),
+    )
+
+
+def _file_digest(item: Item) -> int:
+    """Return 64 bits of the SHA-256 of an image's bytes, or 0 if it cannot be read, which decoding will report."""
+    with suppress(OSError):
+        if (path := Path(str(item.source))).is_file():
+            return int.from_bytes(bytes.fromhex(file_hash(path))[:8], "little", signed=True)
+    return 0
+
+
+def _row_digests(features: Floats) -> Integers:
+    """Return 64 bits of the SHA-256 of each row in float32."""
+    return np.frombuffer(
+        b"".join(hashlib.sha256(row.astype("<f4", order="C").data).digest()[:8] for row in features), "<i8"
+    )
+
+
+def find_repeats(
+    rows: HashedRows, known: dict[int, str], ids: list[str]
+) -> tuple[NDArray[np.bool_], list[tuple[int, int]]]:
+    """Mark the rows that are new, and add their digests' class ids to `known`. List the others' (digest, label)."""
+    fresh, repeats = np.ones(len(rows.labels), bool), []
+    for row, (digests, label) in enumerate(zip(rows.digests.tolist(), rows.labels.tolist(), strict=True)):
+        if (met := next((digest for digest in digests if digest in known), None)) is None:
+            known.update(dict.fromkeys(digests, ids[label]))
+        else:
+            fresh[row] = False
+            repeats.append((met, label))
+    return fresh, repeats

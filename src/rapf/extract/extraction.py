@@ -1,0 +1,121 @@
+"""From a dataset's images to a cache, doing no work that an earlier extraction has done."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from rapf.cache.blocks import read_rows, verify_cache
+from rapf.cache.catalog import cache_name, list_caches
+from rapf.cache.embeddings import Provenance
+from rapf.cache.hdf5 import Header, Rows, check_replaceable, read_header, write_cache
+from rapf.cluster import Cluster
+from rapf.errors import RapfError, some
+from rapf.extract.encode import Encoders
+from rapf.extract.images import ImageSet
+from rapf.extract.pipeline import encode_to_shards, samples
+from rapf.extract.remote import RemoteEncoders
+from rapf.extract.request import EncoderOptions
+from rapf.extract.shards import Shards
+from rapf.files import fingerprint
+from rapf.terminal import log
+
+_LIBRARIES = "rapf", "torch", "torchvision", "open_clip_torch", "timm", "pillow"
+
+
+def extract(
+    images: ImageSet,
+    options: EncoderOptions,
+    folder: Path,
+    out: Path | None,
+    skip_unreadable: bool,
+    cluster: Cluster | None,
+) -> Path:
+    """Return the path of a cache of these images: `out`, or else a name in `folder` that is this request's own."""
+    images_digest = images.digest()
+    request_key = fingerprint(
+        [images_digest, images.ids, images.names, images.benchmark, options.digest(skip_unreadable)]
+    )
+    if out is None:
+        out = folder / cache_name(images.dataset, Path(options.model).name, request_key[:8])
+    else:
+        check_replaceable(out)
+    if _first_whole([out], lambda header: header.provenance.request_key == request_key):
+        log.info("%s is up to date, so there is nothing to encode.", out)
+        with suppress(OSError):  # someone else's cache is still of use
+            os.utime(out)  # it is now the one made last
+        return out
+
+    items = [*images.train, *images.test]
+    upright = images.benchmark is None  # the paper's loaders ignore EXIF rotation, so it is for users' folders alone
+    encoders = Encoders(options, upright=upright) if cluster is None else RemoteEncoders(options, cluster, upright)
+    text = encoders.encode_names(images.names)
+    encoders.choose_precision(samples(items))
+    backbone = encoders.backbone(with_text=True)
+    write = partial(write_cache, out, ids=images.ids, names=images.names, text=text, backbone=backbone)
+
+    may_skip = skip_unreadable or images.benchmark is None
+    images_key = fingerprint([images_digest, (*encoders.image.identity, encoders.precision), may_skip])
+    provenance = Provenance(
+        images.dataset,
+        images.benchmark,
+        images.split,
+        images.test_digest(),
+        options.templates,
+        caveats=images.caveats,
+        images_key=images_key,
+        request_key=request_key,
+        versions={name: version(name) for name in _LIBRARIES},
+        source=images.source,
+    )
+    others = [out, *list_caches(out.parent), *list_caches(folder)]
+    if donor := _first_whole(others, lambda header: header.provenance.images_key == images_key):
+        log.info("The image features in %s are reused, so only text was encoded.", donor)
+        splits = {name: read_rows(donor, name) for name in ("train", "test")}
+        write(splits, provenance=_with_unreadable(provenance, read_header(donor).provenance.unreadable))
+        return out
+
+    with encode_to_shards(items, encoders, out.parent, images.source or images.dataset, may_skip) as shards:
+        unreadable = tuple(fault for _, fault in sorted(shards.faults.items()))
+        write(_splits(images, shards), provenance=_with_unreadable(provenance, unreadable))
+    return out
+
+
+def _first_whole(paths: list[Path], wanted: Callable[[Header], bool]) -> Path | None:
+    for path in paths:
+        with suppress(RapfError):  # absent or damaged, so of no use
+            if wanted(read_header(path)):
+                verify_cache(path)
+                return path
+    return None
+
+
+def _splits(images: ImageSet, shards: Shards) -> dict[str, Rows]:
+    splits, start = {}, 0
+    for name, items in ("train", images.train), ("test", images.test):
+        stop = start + len(items)
+        labels = [item.label for image, item in enumerate(items, start) if image not in shards.faults]
+        splits[name] = Rows(np.array(labels, dtype=np.int64), shards.features(start, stop))
+        start = stop
+    if lost := np.setdiff1d(np.arange(len(images.ids)), splits["train"].labels).tolist():
+        raise RapfError(
+            f"No training image of {some(images.ids[c] for c in lost)} could be read. "
+            "Replace those images, or remove the class."
+        )
+    if not len(splits["test"].labels):
+        raise RapfError("No test image could be read. Replace those images.")
+    return splits
+
+
+def _with_unreadable(provenance: Provenance, unreadable: tuple[str, ...]) -> Provenance:
+    caveats = dict(provenance.caveats)
+    if unreadable and provenance.benchmark:
+        caveats["unreadable"] = (
+            f"Unreadable images were left out ({len(unreadable):,} in all), so it is not the paper's set."
+        )
+    return replace(provenance, unreadable=unreadable, caveats=caveats)

@@ -1,0 +1,53 @@
+"""From class names to text features, through prompts."""
+
+import torch
+from torch.nn.functional import normalize
+
+from rapf.cache.embeddings import Floats
+from rapf.errors import RapfError, some
+from rapf.extract.encoders.encoder import TextEncoder
+from rapf.terminal import log
+
+_PROMPTS_AT_ONCE = 256
+
+
+@torch.inference_mode()
+def encode_names(names: tuple[str, ...], templates: tuple[str, ...], encoder: TextEncoder) -> Floats:
+    """Return [classes, text width] unit features: the mean over templates of each prompt's unit feature."""
+    _check_prompts(names, templates, encoder)
+    prompts = [template.replace("{}", name) for name in names for template in templates]
+    parts = [
+        encoder.encode(prompts[start : start + _PROMPTS_AT_ONCE]) for start in range(0, len(prompts), _PROMPTS_AT_ONCE)
+    ]
+    features = normalize(torch.cat(parts).float()).view(len(names), len(templates), -1)
+    if not features.isfinite().all():
+        raise RapfError(
+            f"{encoder.name} gave NaN or infinite text features. Its weights are damaged: fetch them again."
+        )
+    return normalize(features.mean(dim=1)).cpu().numpy()
+
+
+def _check_prompts(names: tuple[str, ...], templates: tuple[str, ...], encoder: TextEncoder) -> None:
+    """Tokenizers cut a long prompt without a word. Warn of that, and refuse to lose any of the class's name."""
+    if encoder.tokens is None:
+        return
+    count, most = encoder.tokens
+
+    def too_long(template: str, among: list[str]) -> list[str]:
+        lengths = count([template.replace("{}", name) for name in among])
+        return [name for name, length in zip(among, lengths, strict=True) if length > most]
+
+    for template in templates:
+        if not (cut := too_long(template, list(names))):
+            continue
+        cause = f"{encoder.name} reads {most} tokens of a prompt, so with the template '{_brief(template)}'"
+        if nameless := too_long(template.partition("{}")[0] + "{}", cut):
+            raise RapfError(
+                f"{cause} these class names would be cut off: {some(map(_brief, nameless))}. "
+                "Shorten the names, or move {} nearer to the start of the template."
+            )
+        log.warning("%s the prompts of these classes are cut after the name: %s.", cause, some(map(_brief, cut)))
+
+
+def _brief(text: str) -> str:
+    return text if len(text) <= 50 else f"{text[:47]}..."
