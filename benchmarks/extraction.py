@@ -23,7 +23,7 @@ from torch.nn.functional import cosine_similarity
 from rapf.devices import pick_device
 from rapf.extract.encode import LEAST_COSINE, Encoders
 from rapf.extract.images import Item
-from rapf.extract.request import EncoderOptions
+from rapf.extract.options import EncoderOptions
 from rapf.extract.shards import Shards, image_states, join
 
 LEAST_SPEED_UP = 2  # on a CPU with bfloat16 instructions

@@ -16,7 +16,7 @@ from rapf.experiment.lab import run_request
 from rapf.experiment.request import Request
 from rapf.experiment.result import Result, Summary
 from rapf.experiment.store import read_result, runs_folder
-from rapf.extract.request import DEFAULT_MODEL, EncoderOptions, given_options
+from rapf.extract.options import DEFAULT_MODEL, EncoderOptions, given_options
 from rapf.files import PathLike, user_path
 from rapf.terminal import log
 

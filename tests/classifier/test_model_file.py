@@ -16,7 +16,7 @@ from helpers import blobs
 import rapf
 from rapf import Classifier, RapfError
 from rapf.classifier.model import read_model, write_model
-from rapf.extract.request import EncoderOptions
+from rapf.extract.options import EncoderOptions
 
 MODEL, ROWS = Path("m.h5"), blobs()["test_x"]
 

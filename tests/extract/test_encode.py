@@ -17,7 +17,7 @@ from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
 from rapf.extract.encoders.loading import load_image_encoder
 from rapf.extract.extraction import extract
 from rapf.extract.images import ImageSet, Item
-from rapf.extract.request import EncoderOptions
+from rapf.extract.options import EncoderOptions
 
 CPU = torch.device("cpu")
 EXACT, HALF = "float32", "bfloat16"
@@ -123,7 +123,7 @@ def test_features_are_never_all_in_memory(monkeypatch):
     monkeypatch.setattr(encode, "load_image_encoder", lambda *_: model)
     monkeypatch.setattr(encode, "load_text_encoder", lambda *_: text)
     monkeypatch.setattr(shards, "_BYTES_A_SHARD", 2**20)
-    monkeypatch.setattr("rapf.cache.blocks._BYTES_A_BLOCK", 2**20)
+    monkeypatch.setattr("rapf.cache.container._BYTES_A_BLOCK", 2**20)
     dataset = ImageSet("wide", ("0", "1"), ("ant", "bee"), images[:900], images[900:], "by hand")
     for template in "a {}", "a {}", "the {}":
         options = EncoderOptions(

@@ -23,7 +23,7 @@ from rapf.experiment.paper.tables import differences
 from rapf.extract.encode import Encoders
 from rapf.extract.encoders import clip
 from rapf.extract.encoders.loading import load_image_encoder
-from rapf.extract.request import DEFAULT_MODEL, EncoderOptions
+from rapf.extract.options import DEFAULT_MODEL, EncoderOptions
 from rapf.extract.text import encode_names
 from rapf.files import file_hash
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import h5py
 
-from rapf.cache.hdf5 import Header, read_header
+from rapf.cache.hdf5 import CacheHeader, read_header
 from rapf.errors import RapfError, some
 from rapf.files import PathLike, user_path
 from rapf.terminal import log
@@ -30,12 +30,12 @@ def list_caches(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: (path.stat().st_mtime_ns, path.name), reverse=True)
 
 
-def headers(folder: Path) -> Iterator[tuple[Path, Header]]:
+def headers(folder: Path) -> Iterator[tuple[Path, CacheHeader]]:
     """Yield the folder's caches, the one made last first, and warn of any that cannot be read."""
     return read_headers(list_caches(folder))
 
 
-def read_headers(paths: list[Path]) -> Iterator[tuple[Path, Header]]:
+def read_headers(paths: list[Path]) -> Iterator[tuple[Path, CacheHeader]]:
     for path in paths:
         try:
             yield path, read_header(path)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from rapf.errors import RapfError, reason
 from rapf.files import publish, remove_leftovers
 
+_BYTES_A_BLOCK = 2**23
 _FAULTS = OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError  # what h5py raises for a damaged file
 
 
@@ -127,7 +128,7 @@ def opened(path: Path, kind: Format) -> Iterator[h5py.File]:
 
 
 def verified_header(file: h5py.File) -> bytes:
-    header = bytes(plain_dataset(file, "header", "S")[()])
+    header = bytes(_plain_dataset(file, "header", "S")[()])
     if hashlib.sha256(header).hexdigest().encode() != _attribute(file, "header_sha256"):
         raise ValueError("its header does not match its checksum")
     return header
@@ -135,17 +136,34 @@ def verified_header(file: h5py.File) -> bytes:
 
 def verified_arrays(file: h5py.File, records: Mapping[str, ArrayRecord]) -> dict[str, NDArray[Any]]:
     """Read the listed arrays. Together they take no more memory than the file takes disk."""
-    datasets = {name: plain_dataset(file, name, "biuf") for name in records}
+    datasets = {name: _listed_dataset(file, name, record) for name, record in records.items()}
     if sum(dataset.nbytes for dataset in datasets.values()) > file.id.get_filesize():
         raise ValueError("its arrays claim more bytes than it has")
     arrays = {}
     for name, dataset in datasets.items():
-        if (dataset.shape, dataset.dtype.name) != (records[name].shape, records[name].dtype):
-            raise ValueError(f"{name} has changed its shape or type")
         arrays[name] = np.asarray(dataset[()], records[name].dtype)
         if ArrayRecord.of(arrays[name]) != records[name]:
             raise ValueError(f"{name} does not match its checksum")
     return arrays
+
+
+def verified_blocks(file: h5py.File, name: str, record: ArrayRecord) -> Iterator[NDArray[Any]]:
+    """Read an array a block of rows at a time, so that its size makes no difference to memory."""
+    dataset, digest = _listed_dataset(file, name, record), hashlib.sha256()
+    rows = max(1, _BYTES_A_BLOCK * len(dataset) // max(dataset.nbytes, 1))
+    for start in range(0, len(dataset), rows):
+        block = np.asarray(dataset[start : start + rows], record.dtype)
+        digest.update(block.data)
+        yield block
+    if digest.hexdigest() != record.sha256:
+        raise ValueError(f"{name} does not match its checksum")
+
+
+def _listed_dataset(file: h5py.File, name: str, record: ArrayRecord) -> h5py.Dataset:
+    dataset = _plain_dataset(file, name, "biuf")
+    if (dataset.shape, dataset.dtype.name) != (record.shape, record.dtype):
+        raise ValueError(f"{name} has changed its shape or type")
+    return dataset
 
 
 def _attribute(file: h5py.File, name: str) -> Any:
@@ -156,7 +174,7 @@ def _attribute(file: h5py.File, name: str) -> Any:
     return file.attrs[name] if stored.shape == () and stored.dtype.kind in "iS" else None
 
 
-def plain_dataset(file: h5py.File, name: str, kinds: str) -> h5py.Dataset:
+def _plain_dataset(file: h5py.File, name: str, kinds: str) -> h5py.Dataset:
     """Return a dataset that lies within this file. HDF5 can point at other files, or declare any size."""
     node = file
     for part in name.split("/"):

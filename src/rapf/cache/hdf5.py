@@ -1,12 +1,14 @@
 """The cache file, as docs/formats.md describes it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from rapf.cache import container, limits
@@ -23,7 +25,7 @@ CACHE = Format(
 
 
 @dataclass(frozen=True)
-class Header:
+class CacheHeader:
     """All of a cache but its arrays."""
 
     ids: tuple[str, ...]
@@ -37,7 +39,7 @@ class Header:
         return content_hash(self.arrays, self.ids, self.names, self.backbone)
 
 
-_HEADER = TypeAdapter(Header)
+_HEADER = TypeAdapter(CacheHeader)
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,10 @@ def write_cache(
         if text is not None:
             arrays["text"] = container.write_array(file, "text", text.astype(np.float32))
         provenance = replace(provenance, created=datetime.now(UTC).isoformat(timespec="seconds"))
-        container.write_header(file, _HEADER.dump_json(Header(ids, names, backbone, provenance, arrays)))
+        container.write_header(file, _HEADER.dump_json(CacheHeader(ids, names, backbone, provenance, arrays)))
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> CacheHeader:
     """Describe a cache without reading its arrays."""
     with container.opened(path, CACHE) as file:
         return _HEADER.validate_json(container.verified_header(file))
@@ -88,7 +90,24 @@ def read_cache(path: Path) -> Cache:
     return Cache(path, header.sha256, train, test, header.provenance)
 
 
-def _check_limits(path: Path, header: Header) -> None:
+def verify_cache(path: Path) -> None:
+    """Check every byte of a cache against its checksums."""
+    for name in read_header(path).arrays:
+        for _ in _blocks(path, name):
+            pass
+
+
+def read_rows(path: Path, split: str) -> Rows:
+    """Return a split whose features are read, and verified, only as they are used."""
+    return Rows(np.concatenate([*_blocks(path, f"{split}/labels")]), _blocks(path, f"{split}/features"))
+
+
+def _blocks(path: Path, name: str) -> Iterator[NDArray[Any]]:
+    with container.opened(path, CACHE) as file:
+        yield from container.verified_blocks(file, name, read_header(path).arrays[name])
+
+
+def _check_limits(path: Path, header: CacheHeader) -> None:
     limits.DATA_FILE.check_file(path)
     limits.CLASSES.check(len(header.ids), path)
     for record in header.arrays.values():

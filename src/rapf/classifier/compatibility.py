@@ -4,13 +4,13 @@ import json
 from contextlib import suppress
 
 from rapf.cache.embeddings import Backbone, Floats
-from rapf.classifier.model import Header
+from rapf.classifier.model import ModelHeader
 from rapf.errors import RapfError
 
 _REMEDY = "Use the encoder that `rapf info` shows for the model, or learn into a new file."
 
 
-def check_images(header: Header, other: Backbone) -> None:
+def check_images(header: ModelHeader, other: Backbone) -> None:
     """Refuse image features from another backbone. Imported features have none, and match only their like."""
     own = header.backbone
     if own.weights_sha256 != other.weights_sha256:
@@ -27,7 +27,7 @@ def check_images(header: Header, other: Backbone) -> None:
     )
 
 
-def check_width(header: Header, features: Floats) -> None:
+def check_width(header: ModelHeader, features: Floats) -> None:
     if features.shape[1] != header.width:
         raise RapfError(
             f"These features are {features.shape[1]} wide and the model's {header.width}, so they come from "
@@ -35,7 +35,7 @@ def check_width(header: Header, features: Floats) -> None:
         )
 
 
-def check_text(header: Header, other: Backbone, text: Floats | None) -> Floats:
+def check_text(header: ModelHeader, other: Backbone, text: Floats | None) -> Floats:
     """Return the text features, unless they could not stand beside the model's."""
     own = header.backbone
     if text is None:

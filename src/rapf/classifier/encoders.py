@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from rapf.classifier.compatibility import check_images, check_text
-from rapf.classifier.model import Header
+from rapf.classifier.model import ModelHeader
 from rapf.errors import RapfError
 from rapf.extract.encode import Encoders
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
-from rapf.extract.request import EncoderOptions, local_path
+from rapf.extract.options import EncoderOptions, local_path
 
 UNPLACED = "local-dir:"  # before the name of a local encoder whose place is not known
 
@@ -47,7 +47,7 @@ class EncoderLoader:
         self._given = given
         self._loaded: Encoders | None = None
 
-    def get(self, header: Header | None) -> Encoders:
+    def get(self, header: ModelHeader | None) -> Encoders:
         """Return the model's encoders, or those of a model that is still to be made."""
         remembered = header.encoder if header else EncoderOptions()
         if remembered is None:
@@ -62,7 +62,7 @@ class EncoderLoader:
             self._loaded = ModelEncoders(options, self._given)
         return self._loaded
 
-    def checked(self, header: Header) -> Encoders:
+    def checked(self, header: ModelHeader) -> Encoders:
         """Return the model's encoders, unless they have turned into others since it was made."""
         encoders = self.get(header)
         check_images(header, encoders.backbone())

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rapf.cache.embeddings import Floats
-from rapf.classifier.model import Header, KnownClass, Model
+from rapf.classifier.model import KnownClass, Model, ModelHeader
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.devices import pick_device
 from rapf.errors import RapfError, reason, some
@@ -29,7 +29,7 @@ def uses_text(method: str, aligned: bool) -> bool:
     return method in NEED_TEXT or (aligned and method not in IGNORE_TEXT)
 
 
-def method_of(header: Header | None, options: ClassifierOptions) -> str:
+def method_of(header: ModelHeader | None, options: ClassifierOptions) -> str:
     return header.method if header else options.method or DEFAULT_METHOD
 
 
@@ -47,7 +47,7 @@ def saved_parameters(learner: Learner) -> dict[str, Any]:
     return {name: value for name, value in learner.parameters().items() if name != _OF_THE_MACHINE}
 
 
-def blank_learner(header: Header | None, options: ClassifierOptions) -> Learner:
+def blank_learner(header: ModelHeader | None, options: ClassifierOptions) -> Learner:
     """Return a learner with the model's settings that has learned nothing. Options that contradict them are refused."""
     device = pick_device(options.device)
     if header is None:
@@ -92,7 +92,7 @@ def restored_learner(model: Model, options: ClassifierOptions) -> Learner:
     return learner
 
 
-def with_learned(header: Header, learner: Learner) -> tuple[Header, Mapping[str, NDArray[Any]]]:
+def with_learned(header: ModelHeader, learner: Learner) -> tuple[ModelHeader, Mapping[str, NDArray[Any]]]:
     """Return the header with the learner's history, and its state in types that any machine has."""
     state = {
         name: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().contiguous().numpy()

@@ -24,7 +24,7 @@ from rapf.classifier.learners import (
     uses_text,
     with_learned,
 )
-from rapf.classifier.model import Header, KnownClass, Model
+from rapf.classifier.model import KnownClass, Model, ModelHeader
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.classifier.outcomes import ClassLesson, Estimate, Lesson
 from rapf.classifier.training_data import HashedRows, TrainingData, find_repeats
@@ -68,7 +68,7 @@ def update(
     return model, lesson
 
 
-def _first_header(data: TrainingData, options: ClassifierOptions, loader: EncoderLoader) -> Header:
+def _first_header(data: TrainingData, options: ClassifierOptions, loader: EncoderLoader) -> ModelHeader:
     if data.backbone is None or not len(data.train.labels):
         raise RapfError("The model was deleted while the images were read. Run the command again.")
     method, learner = method_of(None, options), blank_learner(None, options)
@@ -77,7 +77,7 @@ def _first_header(data: TrainingData, options: ClassifierOptions, loader: Encode
         text = data.cache.train.text if data.cache else loader.get(None).encode_names(("thing",))
     elif "text_model" in options.encoder:
         log.warning("The method %s makes no use of a separate text model, so --text-model has no effect.", method)
-    return Header(
+    return ModelHeader(
         method=method,
         method_version=learner.version,
         params=saved_parameters(learner),
@@ -91,7 +91,7 @@ def _first_header(data: TrainingData, options: ClassifierOptions, loader: Encode
 
 
 def _text_features(
-    header: Header, data: TrainingData, positions: list[int], names: tuple[str, ...], loader: EncoderLoader
+    header: ModelHeader, data: TrainingData, positions: list[int], names: tuple[str, ...], loader: EncoderLoader
 ) -> Floats:
     """Return those of the data's classes at these positions, which the model knows by these names."""
     if data.cache is None:

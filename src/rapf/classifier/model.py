@@ -16,7 +16,7 @@ from rapf.cache import container, limits
 from rapf.cache.container import ArrayRecord, Format
 from rapf.cache.embeddings import Backbone, Integers
 from rapf.errors import RapfError
-from rapf.extract.request import EncoderOptions
+from rapf.extract.options import EncoderOptions
 from rapf.terminal import log
 
 MODEL = Format(
@@ -38,7 +38,7 @@ class KnownClass:
 
 @with_config(ConfigDict(ser_json_inf_nan="constants"))
 @dataclass(frozen=True, kw_only=True)
-class Header:
+class ModelHeader:
     """All of a model but its arrays."""
 
     method: str
@@ -62,19 +62,19 @@ class Header:
         return self.method == CALIBRATED_METHOD
 
 
-_HEADER = TypeAdapter(Header)
+_HEADER = TypeAdapter(ModelHeader)
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
     """A model in memory. It never changes: learning makes another."""
 
-    header: Header
+    header: ModelHeader
     state: dict[str, NDArray[Any]]  # the learner's
     seen: Integers  # [digests, 2]: a digest of an image or a row that was learned, and its class's position
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> ModelHeader:
     """Describe a model without reading its arrays."""
     with container.opened(path, MODEL) as file:
         return _HEADER.validate_json(container.verified_header(file))
@@ -112,7 +112,7 @@ def write_model(path: Path, model: Model) -> str:
     return revision(header)
 
 
-def revision(header: Header) -> str:
+def revision(header: ModelHeader) -> str:
     """Return a text that differs between any two saved models that differ."""
     return _HEADER.dump_json(header).decode()
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rapf.errors import RapfError
-from rapf.extract.request import given_options
+from rapf.extract.options import given_options
 
 DEFAULT_METHOD = "auto"
 

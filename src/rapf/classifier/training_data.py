@@ -20,8 +20,8 @@ from rapf.classifier.options import ClassifierOptions
 from rapf.errors import RapfError
 from rapf.extract.folders import read_folder
 from rapf.extract.images import Item
+from rapf.extract.options import DEFAULT_TEMPLATE, EncoderOptions
 from rapf.extract.pipeline import encode_to_memory
-from rapf.extract.request import DEFAULT_TEMPLATE, EncoderOptions
 from rapf.extract.shards import Shard
 from rapf.files import file_hash
 

@@ -23,7 +23,7 @@ from rapf.cli.common import (
     Workers,
     show,
 )
-from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE
+from rapf.extract.options import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from rapf.files import user_path
 from rapf.report.caches import cache_table, catalog_table
 from rapf.report.models import model_table
@@ -50,9 +50,9 @@ def extract(
     ] = DEFAULT_MODEL,
     weights: Weights = None,
     text_model: TextModel = None,
-    template: Annotated[
+    templates: Annotated[
         list[str] | None,
-        Option(metavar="T", help=f"A prompt; repeat to average several.  [default: {DEFAULT_TEMPLATE}]"),
+        Option("--template", metavar="T", help=f"A prompt; repeat to average several.  [default: {DEFAULT_TEMPLATE}]"),
     ] = None,
     out: Out = None,
     cache_dir: CacheDir = None,
@@ -73,28 +73,7 @@ def extract(
     scheduler: Scheduler = None,
 ) -> None:
     """Encode a dataset's images and class names into a cache."""
-    path = api.extract_features(
-        dataset,
-        root=root,
-        model=model,
-        weights=weights,
-        text_model=text_model,
-        templates=template or (),
-        out=out,
-        cache_dir=cache_dir,
-        split_file=split_file,
-        class_file=class_file,
-        test_fraction=test_fraction,
-        split_seed=split_seed,
-        skip_unreadable=skip_unreadable,
-        device=device,
-        precision=precision,
-        batch_size=batch_size,
-        decoders=decoders,
-        workers=workers,
-        scheduler=scheduler,
-    )
-    _announce(path)
+    _announce(api.extract_features(**locals()))  # each option is the keyword of the same name
 
 
 def import_(

@@ -11,7 +11,7 @@ from rapf.classifier.options import DEFAULT_METHOD
 from rapf.cli.common import BatchSize, ClassFile, Decoders, Device, Precision, TextModel, Weights, parse_settings, show
 from rapf.cli.experiments import METHOD_NAMES, Settings
 from rapf.errors import RapfError
-from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE
+from rapf.extract.options import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from rapf.files import user_path
 from rapf.report.models import UNCALIBRATED, lesson_tables
 from rapf.report.predictions import check_destination, prediction_lines, write_predictions

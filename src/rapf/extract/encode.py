@@ -17,8 +17,8 @@ from rapf.errors import RapfError
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
 from rapf.extract.encoders.loading import load_image_encoder, load_text_encoder
 from rapf.extract.images import Item
+from rapf.extract.options import EncoderOptions
 from rapf.extract.read import ImageBatches, read_ahead
-from rapf.extract.request import EncoderOptions
 from rapf.extract.shards import Shard, Shards, gather
 from rapf.extract.text import encode_names
 from rapf.terminal import log

@@ -10,17 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from rapf.cache.blocks import read_rows, verify_cache
 from rapf.cache.catalog import cache_name, list_caches
 from rapf.cache.embeddings import Provenance
-from rapf.cache.hdf5 import Header, Rows, check_replaceable, read_header, write_cache
+from rapf.cache.hdf5 import CacheHeader, Rows, check_replaceable, read_header, read_rows, verify_cache, write_cache
 from rapf.cluster import Cluster
 from rapf.errors import RapfError, some
 from rapf.extract.encode import Encoders
 from rapf.extract.images import ImageSet
+from rapf.extract.options import EncoderOptions
 from rapf.extract.pipeline import encode_to_shards, samples
 from rapf.extract.remote import RemoteEncoders
-from rapf.extract.request import EncoderOptions
 from rapf.extract.shards import Shards
 from rapf.files import fingerprint
 from rapf.terminal import log
@@ -86,7 +85,7 @@ def extract(
     return out
 
 
-def _first_whole(paths: list[Path], wanted: Callable[[Header], bool]) -> Path | None:
+def _first_whole(paths: list[Path], wanted: Callable[[CacheHeader], bool]) -> Path | None:
     for path in paths:
         with suppress(RapfError):  # absent or damaged, so of no use
             if wanted(read_header(path)):

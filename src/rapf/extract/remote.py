@@ -14,8 +14,8 @@ from rapf.errors import RapfError
 from rapf.extract.encode import Encoders, Watch
 from rapf.extract.encoders.encoder import ImageEncoder
 from rapf.extract.images import Item
+from rapf.extract.options import EncoderOptions
 from rapf.extract.read import readable
-from rapf.extract.request import EncoderOptions
 from rapf.extract.shards import Shard, Shards, States, image_states, join
 
 _BATCHES_A_TASK_ON_A_CPU = 4  # some seconds' work

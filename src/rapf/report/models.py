@@ -5,7 +5,7 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from rapf.classifier.model import Header
+from rapf.classifier.model import ModelHeader
 from rapf.classifier.outcomes import ClassLesson, Estimate, Lesson
 from rapf.errors import some
 from rapf.report.layout import columns, facts_table
@@ -17,7 +17,7 @@ _MOST_CLASSES = 50
 _LIKELY = 0.01
 
 
-def model_table(path: Path, header: Header) -> Table:
+def model_table(path: Path, header: ModelHeader) -> Table:
     """Describe a model that has been verified."""
     backbone, encoder, rows = header.backbone, header.encoder, [c.rows for c in header.classes]
     settings = ", ".join(f"{name}={value}" for name, value in {"seed": header.seed, **header.params}.items())
@@ -44,7 +44,7 @@ def model_table(path: Path, header: Header) -> Table:
     )
 
 
-def lesson_tables(path: Path, header: Header, lesson: Lesson) -> RenderableType:
+def lesson_tables(path: Path, header: ModelHeader, lesson: Lesson) -> RenderableType:
     """Show what was learned, which older classes it may be confused with, and the estimate of accuracy."""
     new = sum(c.new for c in lesson.classes)
     learned = (

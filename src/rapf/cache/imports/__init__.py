@@ -13,7 +13,7 @@ from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
 from rapf.cache.imports.features import is_transposed, read_features, read_text_features, zero_shot_accuracy
 from rapf.cache.imports.labels import Labels, find_classes, read_labels, read_names, same_kind
 from rapf.cache.imports.roles import find_arrays, is_tip_adapter
-from rapf.cache.imports.stored import Entry, memory_entry
+from rapf.cache.imports.stored import StoredArray, memory_entry
 from rapf.errors import RapfError, some
 from rapf.files import file_hash, fingerprint
 from rapf.terminal import log
@@ -62,7 +62,7 @@ def import_values(values: Mapping[str, object], aligned: bool | None, dataset: s
 
 
 def _checked_splits(
-    arrays: dict[str, Entry], source: object, aligned: bool | None, test_fraction: float | None
+    arrays: dict[str, StoredArray], source: object, aligned: bool | None, test_fraction: float | None
 ) -> tuple[Embeddings, Embeddings]:
     train, test = _read_splits(arrays, test_fraction)
     if train.text is None:
@@ -91,7 +91,7 @@ def _check_fraction(source: Path, unsplit: bool, test_fraction: float | None) ->
         raise RapfError(f"The test fraction cannot be {test_fraction}. Give a share between 0 and 1, such as 0.2.")
 
 
-def _read_splits(arrays: dict[str, Entry], test_fraction: float | None) -> tuple[Embeddings, Embeddings]:
+def _read_splits(arrays: dict[str, StoredArray], test_fraction: float | None) -> tuple[Embeddings, Embeddings]:
     """Labels come first, so that every limit is checked before the features are read."""
     prefixes = {"train": ""} if "x" in arrays else {"train": "train_", "test": "test_"}
     names, numbers = read_names(arrays["names"]) if "names" in arrays else (None, None)

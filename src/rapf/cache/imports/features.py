@@ -4,12 +4,12 @@ import numpy as np
 
 from rapf.cache import limits
 from rapf.cache.embeddings import Floats, Integers, check_finite
-from rapf.cache.imports.stored import Entry
+from rapf.cache.imports.stored import StoredArray
 from rapf.errors import RapfError, some
 from rapf.terminal import log
 
 
-def is_transposed(entry: Entry, rows: int) -> bool | None:
+def is_transposed(entry: StoredArray, rows: int) -> bool | None:
     """Say whether the features have a column for each of the `rows` labels. Of a square it cannot be said."""
     shape = _matrix_shape(entry.shape, rows)
     if len(shape) == 2 and rows in shape:
@@ -29,7 +29,7 @@ def _matrix_shape(shape: tuple[int, ...], rows: int) -> tuple[int, ...]:
     return shape if len(shape) <= 2 else (1, *kept) if rows == 1 else kept
 
 
-def read_features(entry: Entry, rows: int, transposed: bool) -> Floats:
+def read_features(entry: StoredArray, rows: int, transposed: bool) -> Floats:
     """Return [rows, width] features."""
     array = _floats(entry).reshape(_matrix_shape(entry.shape, rows))
     array = array.T if transposed else array
@@ -41,7 +41,7 @@ def read_features(entry: Entry, rows: int, transposed: bool) -> Floats:
     return array
 
 
-def read_text_features(entry: Entry, classes: int, image_width: int) -> Floats:
+def read_text_features(entry: StoredArray, classes: int, image_width: int) -> Floats:
     """Return [classes or more, text width] features. Those of several prompts a class are averaged."""
     shape = _matrix_shape(entry.shape, classes)
     if len(shape) == 3 and shape[:2].count(classes) == 1:
@@ -60,7 +60,7 @@ def read_text_features(entry: Entry, classes: int, image_width: int) -> Floats:
     return text.T if transposed else text
 
 
-def _floats(entry: Entry) -> Floats:
+def _floats(entry: StoredArray) -> Floats:
     array = entry.array
     if array.dtype.kind not in "fiu":
         hint = " NumPy saves bfloat16 as raw bytes, so convert it to float32." if array.dtype.kind == "V" else ""

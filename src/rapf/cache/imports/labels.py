@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rapf.cache import limits
 from rapf.cache.embeddings import Integers
 from rapf.cache.imports.pickles import as_text
-from rapf.cache.imports.stored import Entry
+from rapf.cache.imports.stored import StoredArray
 from rapf.errors import RapfError, some
 from rapf.terminal import log
 
@@ -28,7 +28,7 @@ class Classes:
         return order[np.searchsorted(self.values, labels, sorter=order)].astype(np.int64)
 
 
-def read_labels(entry: Entry) -> Labels:
+def read_labels(entry: StoredArray) -> Labels:
     """Return one label a row, from a vector, a column, or one-hot rows."""
     array = entry.array
     if array.ndim == 2 and min(array.shape) > 1 and array.dtype.kind in "fiub":
@@ -53,7 +53,7 @@ def read_labels(entry: Entry) -> Labels:
     return array.astype(np.int64)
 
 
-def read_names(entry: Entry) -> tuple[list[str], list[int] | None]:
+def read_names(entry: StoredArray) -> tuple[list[str], list[int] | None]:
     """Return the class names, and the label of each if they came as a mapping."""
     limits.CLASSES.check(max(entry.shape, default=0), entry.name)
     array = entry.array

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rapf.cache.imports.stored import CLASS_FILE_ENDINGS, ENDINGS, Entry, class_file_entry, entries
+from rapf.cache.imports.stored import CLASS_FILE_ENDINGS, ENDINGS, StoredArray, class_file_entry, entries
 from rapf.errors import RapfError, some
 from rapf.terminal import log
 
@@ -31,11 +31,11 @@ _PATTERNS = {
 _TIP_ADAPTER = re.compile(r"(keys|values)_(\d+shots)")  # its keys are width x rows, and its values one-hot
 
 
-def is_tip_adapter(entry: Entry) -> bool:
+def is_tip_adapter(entry: StoredArray) -> bool:
     return _TIP_ADAPTER.fullmatch(entry.name) is not None
 
 
-def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, Entry]:
+def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, StoredArray]:
     """Return the source's arrays by role. `keys` names the array for any role, in place of the usual names."""
     stored = _list(source, keys)
     holds = f"it holds {some(dict.fromkeys(entry.name for entry in stored), 12) or 'no arrays'}"
@@ -60,7 +60,7 @@ def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, Entry]:
         )
     wanted |= {role: role for role in ("text", "names") if role in claims}
     # People save `classes` beside `class_to_idx`, and the mapping says more.
-    claims["names"] = [entry for entry in claims["names"] if entry.stored.shape[1:] == (2,)] or claims["names"]
+    claims["names"] = [entry for entry in claims["names"] if entry.declared[1:] == (2,)] or claims["names"]
     for role, claim in wanted.items():
         if len(claims[claim]) > 1 and not (role in ("text", "names") and _are_copies(claims[claim])):
             rivals = [entry.name for entry in claims[claim]]
@@ -73,12 +73,12 @@ def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, Entry]:
     return found
 
 
-def _are_copies(rivals: list[Entry]) -> bool:
+def _are_copies(rivals: list[StoredArray]) -> bool:
     """Each split's file may hold the same text features and names."""
     return all(entry.shape == rivals[0].shape and np.array_equal(entry.array, rivals[0].array) for entry in rivals)
 
 
-def _list(source: Path, keys: Mapping[str, str]) -> list[Entry]:
+def _list(source: Path, keys: Mapping[str, str]) -> list[StoredArray]:
     if not source.exists():
         raise RapfError(f"There is no file or folder at {source}. Check the path.")
     shots = _TIP_ADAPTER.fullmatch(source.stem)

@@ -7,7 +7,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
@@ -31,63 +31,55 @@ _MOST_ARRAYS = 10_000
 
 
 @dataclass(frozen=True)
-class Stored:
-    shape: tuple[int, ...]  # empty if only reading will tell
-    size: int  # in bytes, once read
-    load: Callable[[], NDArray[Any]]
-
-
-@dataclass(frozen=True)
-class Entry:
+class StoredArray:
     """An array that is read only once it is wanted."""
 
     name: str
     file: Path | None  # None for a value in memory
-    stored: Stored
+    declared: tuple[int, ...]  # its shape; empty if only reading will tell
+    size: int  # in bytes, once read
+    load: Callable[[], NDArray[Any]]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.stored.shape or self.array.shape
+        return self.declared or self.array.shape
 
     @cached_property
     def array(self) -> NDArray[Any]:
-        limits.check_declared(self.stored.size, self.file)
+        limits.check_declared(self.size, self.file)
         with _reading(f"{self.name} in {self.file}") if self.file else _reading(self.name, _PLAIN):
-            return self.stored.load()
+            return self.load()
 
 
-Named = Iterator[tuple[str, Stored]]
-
-
-def entries(file: Path, prefix: str = "") -> list[Entry]:
+def entries(file: Path, prefix: str = "") -> list[StoredArray]:
     """List a file's arrays. Those within a dict or a tuple are named like `train/features` and `train/0`."""
     limits.DATA_FILE.check_file(file)
     found = []
     with _reading(file):
         is_list = prefix and file.suffix.lower() in (".txt", ".json")  # names, beside the arrays in a folder
-        for name, stored in (_text if is_list else _reader(file))(file):
-            found.append(Entry("/".join(filter(None, [prefix, name])) or file.stem, file, stored))
+        for stored in (_text if is_list else _reader(file))(file):
+            found.append(replace(stored, name="/".join(filter(None, [prefix, stored.name])) or file.stem))
             if len(found) > _MOST_ARRAYS:
                 raise RapfError(f"{file} holds over {_MOST_ARRAYS:,} arrays. Stack the rows of each split into one.")
     return found
 
 
-def memory_entry(name: str, value: Any) -> Entry:
+def memory_entry(name: str, value: Any) -> StoredArray:
     """Return an array, a tensor, a list, or a dict of class names, to be read as it would be from a file."""
     with _reading(name, _PLAIN):
         found = list(_within(name, value if isinstance(value, list | tuple | dict) else as_array(value), None))
-    if [its_name for its_name, _ in found] != [name]:
+    if [stored.name for stored in found] != [name]:
         raise RapfError(f"{name} is empty, or is not one array. {_PLAIN}")
-    return Entry(name, None, found[0][1])
+    return found[0]
 
 
-def class_file_entry(file: Path, name: str) -> Entry:
+def class_file_entry(file: Path, name: str) -> StoredArray:
     """Return a class file as a list of names, or as (label, name) rows."""
     rows = read_rows(file)
     if not all(len(row) == 1 or (len(row) == 2 and row[0].isdecimal()) for row in rows):
         raise RapfError(f"Not every line of {file} begins with a label. Write each as `number<tab>name`, or the name.")
     shape = (len(rows), 2) if len(rows[0]) == 2 else (len(rows),)
-    return Entry(name, file, Stored(shape, 0, partial(_stack, [cell for row in rows for cell in row], file, shape)))
+    return StoredArray(name, file, shape, 0, partial(_stack, [cell for row in rows for cell in row], file, shape))
 
 
 @contextmanager
@@ -100,7 +92,7 @@ def _reading(what: object, remedy: str = _REMEDY) -> Iterator[None]:
         raise RapfError(f"Could not read {what}: {reason(error)}. {remedy}") from error
 
 
-def _reader(file: Path) -> Callable[[Path], Named]:
+def _reader(file: Path) -> Callable[[Path], Iterator[StoredArray]]:
     """Go by the first bytes, since endings are a matter of habit."""
     with file.open("rb") as stream:
         start = stream.read(16)
@@ -129,7 +121,7 @@ def _check_pickle(content: bytes | mmap.mmap) -> None:
         raise ValueError("it asks for bytearray, and rapf runs no code from a file")
 
 
-def _npz(file: Path) -> Named:
+def _npz(file: Path) -> Iterator[StoredArray]:
     @contextmanager
     def member(name: str) -> Iterator[IO[bytes]]:
         with zipfile.ZipFile(file) as archive, archive.open(name) as stream:
@@ -141,7 +133,7 @@ def _npz(file: Path) -> Named:
         yield from _npy(name.removesuffix(".npy"), file, partial(member, name), size)
 
 
-def _npy(name: str, file: Path, opener: Callable[[], Any], size: int) -> Named:
+def _npy(name: str, file: Path, opener: Callable[[], Any], size: int) -> Iterator[StoredArray]:
     def header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         is_first = np.lib.format.read_magic(stream) == (1, 0)
         return (np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(stream)
@@ -159,14 +151,14 @@ def _npy(name: str, file: Path, opener: Callable[[], Any], size: int) -> Named:
     with opener() as stream:
         shape, _, dtype = header(stream)
     if not dtype.hasobject:
-        yield name, Stored(shape, math.prod(shape) * max(dtype.itemsize, 1), numbers)
+        yield StoredArray(name, file, shape, math.prod(shape) * max(dtype.itemsize, 1), numbers)
     elif shape:
-        yield name, Stored((), size, lambda: _stack(objects().reshape(-1).tolist(), file, shape))
+        yield StoredArray(name, file, (), size, lambda: _stack(objects().reshape(-1).tolist(), file, shape))
     else:  # NumPy wraps a dict in an array of no dimensions
         yield from _within(name, objects().item(), file)
 
 
-def _torch(file: Path) -> Named:
+def _torch(file: Path) -> Iterator[StoredArray]:
     import torch
 
     stand_ins: list[Any] = [(stand_in, name) for name, stand_in in NUMPY_STAND_INS.items()]
@@ -182,7 +174,7 @@ def _torch(file: Path) -> Named:
     yield from _within("", content, file)
 
 
-def _safetensors(file: Path) -> Named:
+def _safetensors(file: Path) -> Iterator[StoredArray]:
     from safetensors import safe_open
 
     def load(name: str) -> NDArray[Any]:
@@ -192,13 +184,13 @@ def _safetensors(file: Path) -> Named:
     with safe_open(file, "np") as tensors:
         for name in tensors.keys():  # noqa: SIM118 (it is not a dict)
             shape = tuple(tensors.get_slice(name).get_shape())
-            yield name, Stored(shape, math.prod(shape), partial(load, name))
+            yield StoredArray(name, file, shape, math.prod(shape), partial(load, name))
         for name, text in (tensors.metadata() or {}).items():  # the format's only place for strings
             if re.match(r'\[\s*"|\{\s*"', text):
                 yield from _within(name, json.loads(text), file)
 
 
-def _text(file: Path) -> Named:
+def _text(file: Path) -> Iterator[StoredArray]:
     limits.TEXT_FILE.check_file(file)
     text = read_text(file, "list")
     if file.suffix.lower() == ".json":
@@ -207,31 +199,29 @@ def _text(file: Path) -> Named:
         yield from _within("", [line.strip() for line in text.splitlines() if line.strip()], file)
 
 
-def _within(name: str, value: Any, file: Path | None, depth: int = 0) -> Named:
+def _within(name: str, value: Any, file: Path | None, depth: int = 0) -> Iterator[StoredArray]:
     """Yield the arrays in a Python value: itself, or those in a dict or a short tuple of them."""
     value = unwrap(value)
     if isinstance(value, dict) and (table := _table(value)):
-        yield name, Stored((len(table), 2), 0, partial(_stack, [c for row in table for c in row], file, (-1, 2)))
+        yield StoredArray(
+            name, file, (len(table), 2), 0, partial(_stack, [c for row in table for c in row], file, (-1, 2))
+        )
     elif isinstance(value, dict) or _is_group(value):
         for key, inner in (value.items() if isinstance(value, dict) else enumerate(value)) if depth < _DEEPEST else ():
             yield from _within(f"{name}/{as_text(key)}" if name else as_text(key), inner, file, depth + 1)
     elif isinstance(value, list | tuple):
-        yield from [(name, _listed(value, file))] if value else ()
+        yield from [_listed(name, value, file)] if value else ()
     elif isinstance(value, np.ndarray) and value.dtype == object and value.shape:
-        yield name, Stored((), 0, partial(_stack, value.reshape(-1).tolist(), file, value.shape))
+        yield StoredArray(name, file, (), 0, partial(_stack, value.reshape(-1).tolist(), file, value.shape))
     elif shape := _shape(value):
-        yield name, Stored(shape, math.prod(shape) * value.dtype.itemsize, partial(as_array, value))
+        yield StoredArray(name, file, shape, math.prod(shape) * value.dtype.itemsize, partial(as_array, value))
 
 
-def _listed(items: Any, file: Path | None) -> Stored:
+def _listed(name: str, items: Any, file: Path | None) -> StoredArray:
     """A list of matrices, or of vectors of whole numbers, is a loader's batches. Any other is a list of rows."""
     first = unwrap(items[0])
     is_batch = len(_shape(first)) > 1 or (len(_shape(first)) == 1 and "int" in str(getattr(first, "dtype", "")))
-
-    def load() -> NDArray[Any]:
-        return _stack(items, file, None if is_batch else (len(items),))
-
-    return Stored((), 0, load)
+    return StoredArray(name, file, (), 0, partial(_stack, items, file, None if is_batch else (len(items),)))
 
 
 def _table(mapping: dict[Any, Any]) -> list[tuple[int, str]]:

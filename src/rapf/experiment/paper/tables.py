@@ -8,7 +8,7 @@ from rapf.cache.embeddings import Backbone, Provenance
 from rapf.errors import RapfError
 from rapf.experiment.paper.ablation import STEPS
 from rapf.experiment.result import Summary
-from rapf.extract.request import DEFAULT_MODEL, DEFAULT_TEMPLATE
+from rapf.extract.options import DEFAULT_MODEL, DEFAULT_TEMPLATE
 
 TITLES = {
     "1": "Table 1: CIFAR-100",

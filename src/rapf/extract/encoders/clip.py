@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from rapf.errors import RapfError, some
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, TokenLimit, loading, weights_hash, with_weights
-from rapf.extract.request import DEFAULT_MODEL
+from rapf.extract.options import DEFAULT_MODEL
 from rapf.files import file_hash
 
 OPENAI_VIT_B_16_SHA256 = "5806e77cd80f8b59890b7e101eabd078d9fb84e6937f9e85e4ecb61988df416f"

@@ -8,7 +8,7 @@ import torch
 
 from rapf.errors import RapfError
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, loading
-from rapf.extract.request import DEFAULT_MODEL, local_path
+from rapf.extract.options import DEFAULT_MODEL, local_path
 
 
 def load_text_encoder(model: str, device: torch.device) -> TextEncoder:

@@ -66,7 +66,7 @@ def given_options(*, templates: Any = (), **keywords: Any) -> dict[str, Any]:
         given[name] = str(local_path(str(given[name])) or given[name])
     if "weights" in given:
         given["weights"] = str(user_path(given["weights"]).absolute())
-    if templates := (templates,) if isinstance(templates, str) else tuple(templates):
+    if templates := (templates,) if isinstance(templates, str) else tuple(templates or ()):
         given["templates"] = templates
     EncoderOptions(**given)  # refuses a bad value now, before any work
     return given
