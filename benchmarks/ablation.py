@@ -1,23 +1,28 @@
-"""Run `rapf ablate` on cifar100 at B0 Inc10 over 3 orders. Fails if the last row gains under 2 points of Last."""
+"""Run `rapf ablate` over 3 orders. Fails if the last row gains under 2 points of Last on cifar100."""
 
 import argparse
 import sys
 import tempfile
 
-from settings import ROWS, command, parse, shared_cache
-
-LEAST_GAIN = 2
+from commands import command, flags
+from sets import chosen_sets, parse
 
 
 def main() -> None:
-    args = parse(argparse.ArgumentParser(description=__doc__))
-    with tempfile.TemporaryDirectory() as scratch:
-        cache = shared_cache(args, "cifar100", scratch)
-        rows = command("ablate", cache, args.runs_dir or scratch, ROWS["cifar100"].scenario)["rows"]
-    for row in rows:
-        figures = [row["avg"], row["last"], *row["last_difference"].values()]
-        print("|", row["name"], *(f"| {spread['mean']:.2f} ± {spread['std']:.2f}" for spread in figures), "|")
-    sys.exit(rows[-1]["last_difference"]["from_baseline"]["mean"] < LEAST_GAIN)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs-dir", help="keep the results here, so that a stopped benchmark resumes")
+    args, passed = parse(parser, ["cifar100"]), True
+    for features in chosen_sets(args):
+        with tempfile.TemporaryDirectory() as scratch:
+            printed = command("ablate", features.cache(scratch), args.runs_dir or scratch, *flags(features.scenario))
+        print(f"| {features.name} | Avg | Last | From the baseline | From the row above |")
+        for row in printed["rows"]:
+            differences = row["last_difference"]
+            figures = [row["avg"], row["last"], differences["from_baseline"], differences["from_previous"]]
+            print("|", row["name"], *(f"| {spread['mean']:.2f} ± {spread['std']:.2f}" for spread in figures), "|")
+        if (least := features.recorded.ablation_gain) is not None:
+            passed &= printed["rows"][-1]["last_difference"]["from_baseline"]["mean"] >= least
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
 """Measure the method auto. Fails if a target is missed.
 
-shared: Last and the expected calibration error on the four shared sets, over 3 orders.
+shared: Last and the expected calibration error on each set, over 3 orders.
 others: the same on the bundled sample, scikit-learn's digits and any --cache, beside the other incremental methods.
-speed:  its time on cifar100 as a share of rapf's.
-large:  adding 10 classes to 990, and the size of the state.
+speed:  its time as a share of rapf's, on cifar100 or, if that is not among the sets, on each of them.
+large:  adding 10 classes to 990, and the size of the model file.
 """
 
 import argparse
-import logging
 import statistics
 import sys
 import tempfile
@@ -17,21 +16,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from settings import ROWS, SHARED, require
+from sets import SETS, chosen_sets, parse, positive, tasks_of
 
 import rapf
-from rapf.cache.catalog import SAMPLE
-from rapf.cache.embeddings import Backbone, Embeddings
-from rapf.incremental.auto.method import Auto
-from rapf.incremental.scenario import Scenario, seeded_order, task_sizes
 
-# The file, the base and increment, and the best Last of an incremental method whose settings were tuned on test rows.
-SETS = {
-    "cars": ("cars-clip-b32.npz", (0, 14), 79.1),
-    "dtd": ("dtd-clip-b32.npz", (7, 10), 70.3),
-    "imagenet1k": ("imagenet1k-clip-b32.npz", (0, 100), 65.5),
-    "cifar100": ("cifar100-dinov2.npz", (0, 10), 72.6),
-}
 RIVALS = ["rapf", "ncm", "gda", "fecam", "ranpac"]
 ORDERS, BINS = 3, 15
 LEAST_MEAN, MOST_BEHIND, MOST_ERROR, MOST_SECONDS, MOST_MB = 71.0, 1.5, 0.05, 10, 300
@@ -43,34 +31,44 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
     return np.abs(np.bincount(bins, confidence - right)).sum() / len(right)
 
 
-def measure(cache, sizes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def measure(cache, scenario: dict) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return each order's Last, calibration error and mean confidence."""
-    found = []
-    for number in range(ORDERS):
-        learner, order = Auto(), seeded_order(len(cache.train.ids), number)
-        for classes in Scenario(*sizes, order).tasks():
-            learner.learn(cache.train.select(classes))
-        chances = (learner.logit_scale * learner.scores(cache.test.features)).softmax(dim=1).numpy()
-        right, confidence = np.array(order)[chances.argmax(axis=1)] == cache.test.labels, chances.max(axis=1)
+    train, test, found = cache.train, cache.test, []
+    text = None if train.text is None else dict(enumerate(train.text))
+    for run in rapf.run(cache, method="ncm", orders=ORDERS, save=False, **scenario).runs:  # for its tasks alone
+        estimator = rapf.Estimator("auto", text=text, aligned=train.backbone.aligned)
+        for classes in tasks_of(run):
+            rows = np.isin(train.labels, classes)
+            estimator.partial_fit(train.features[rows], train.labels[rows])
+        chances = estimator.predict_proba(test.features)
+        right, confidence = estimator.classes_[chances.argmax(axis=1)] == test.labels, chances.max(axis=1)
         found.append((100 * right.mean(), calibration_error(confidence, right), 100 * confidence.mean()))
     return tuple(np.array(found).T)
 
 
-def shared_cache(args, name: str):
-    return args.load(require(args.shared / "data" / SETS[name][0]))
-
-
 def shared(args) -> bool:
+    sets = chosen_sets(args)
     print("| Set | Last | Range of orders | Best tuned | Calibration error | Mean confidence |")
-    lasts, passed = [], True
-    for name, (_, sizes, best) in SETS.items():
-        last, error, confidence = measure(shared_cache(args, name), sizes)
-        cells = f"{last.mean():.2f} | {last.min():.2f} to {last.max():.2f} | {best} | {error.mean():.3f}"
-        print(f"| {name} | {cells} | {confidence.mean():.1f} |", flush=True)
-        lasts.append(last.mean())
-        passed &= last.mean() >= best - MOST_BEHIND and error.mean() < MOST_ERROR
-    print(f"Mean Last: {np.mean(lasts):.2f}")
-    return passed and np.mean(lasts) >= LEAST_MEAN
+    compared, passed = [], True
+    for features in sets:
+        last, error, confidence = measure(rapf.load_cache(features.cache(args.scratch)), features.scenario)
+        best = features.recorded.best_tuned
+        cells = f"{last.mean():.2f} | {last.min():.2f} to {last.max():.2f} | {best or 'not run'} | {error.mean():.3f}"
+        print(f"| {features.name} | {cells} | {confidence.mean():.1f} |", flush=True)
+        passed &= error.mean() < MOST_ERROR
+        if best:
+            compared.append((last.mean(), best))
+            passed &= last.mean() >= best - MOST_BEHIND
+    if len(compared) == sum(each.recorded.best_tuned is not None for each in SETS.values()):
+        ours, tuned = np.mean(compared, axis=0)
+        print(f"Mean Last on the {len(compared)} sets that have a tuned figure: {ours:.2f}, against {tuned:.2f}")
+        passed &= ours >= LEAST_MEAN
+    return passed
+
+
+def load(args, name: str, **arrays):
+    np.savez(args.scratch / f"{name}.npz", **arrays)
+    return rapf.load_cache(rapf.import_features(args.scratch / f"{name}.npz", cache_dir=args.scratch))
 
 
 def digits(args):
@@ -78,17 +76,17 @@ def digits(args):
     from sklearn.datasets import load_digits
 
     x, y = load_digits(return_X_y=True)
-    test, file = np.arange(len(y)) % 3 == 0, args.scratch / "digits.npz"
-    np.savez(file, train_x=x[~test], train_y=y[~test], test_x=x[test], test_y=y[test], names=list("0123456789"))
-    return args.load(file)
+    test = np.arange(len(y)) % 3 == 0
+    return load(args, "digits", train_x=x[~test], train_y=y[~test], test_x=x[test], test_y=y[test])
 
 
 def others(args) -> bool:
     print(f"| Last | auto | {' | '.join(RIVALS)} | auto's calibration error |")
-    caches = {"sample": rapf.load_cache(SAMPLE), "digits": digits(args)}
+    caches = {"sample": rapf.load_cache(cache_dir=args.scratch / "no caches"), "digits": digits(args)}
+    caches |= {features.name: rapf.load_cache(features.cache(args.scratch)) for features in args.cache}
     passed = True
-    for name, cache in (caches | {path.stem: rapf.load_cache(path) for path in args.cache}).items():
-        last, error, _ = measure(cache, task_sizes(len(cache.train.ids), None, None))
+    for name, cache in caches.items():
+        last, error, _ = measure(cache, {})
         rivals = {
             method: rapf.run(cache, method=method, orders=ORDERS, device="cpu", save=False).last.mean
             for method in RIVALS
@@ -101,31 +99,39 @@ def others(args) -> bool:
 
 
 def speed(args) -> bool:
-    row = ROWS["cifar100"]
-    run = partial(rapf.run, shared_cache(args, "cifar100"), device="cpu", save=False, **row.scenario)
-    rounds = [(run(method="auto").runs[0].seconds, run(**row.params).runs[0].seconds) for _ in range(args.rounds)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    ratios = [auto / paper for auto, paper in rounds]
-    print(
-        f"cifar100: auto {ours:.2f} s, rapf {theirs:.2f} s, a ratio of {statistics.median(ratios):.2f} "
-        f"({min(ratios):.2f} to {max(ratios):.2f}) in {args.rounds} rounds"
-    )
-    return statistics.median(ratios) <= 1
+    sets, passed = chosen_sets(args), True
+    for features in [each for each in sets if each.name == "cifar100"] or sets:
+        cache = rapf.load_cache(features.cache(args.scratch))
+        run = partial(rapf.run, cache, device="cpu", save=False, **features.scenario)
+        rounds = [
+            (run(method="auto").runs[0].seconds, run(**features.params).runs[0].seconds) for _ in range(args.rounds)
+        ]
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        ratios = [auto / paper for auto, paper in rounds]
+        print(
+            f"{features.name}: auto {ours:.2f} s, rapf {theirs:.2f} s, a ratio of {statistics.median(ratios):.2f} "
+            f"({min(ratios):.2f} to {max(ratios):.2f}) in {args.rounds} rounds"
+        )
+        passed &= statistics.median(ratios) <= 1
+    return passed
 
 
 def large(args) -> bool:
     """Use random rows of width 512. With 80 a class, every class has all its directions and every fold is run."""
-    random, learner = np.random.default_rng(0), Auto()
+    random, classifier = np.random.default_rng(0), rapf.Classifier(device="cpu")
     for start, stop in (0, 990), (990, 1000):
-        ids, centres = tuple(map(str, range(start, stop))), random.standard_normal((stop - start, 512), "f4")
-        labels = np.arange(len(ids)).repeat(80)
+        classes, centres = np.arange(stop - start), random.standard_normal((stop - start, 512), "f4")
+        labels, names = classes.repeat(80), [f"class {number}" for number in range(start, stop)]
         rows = centres[labels] + 5 * random.standard_normal((len(labels), 512), "f4")
+        splits = {"train_x": rows, "train_y": labels, "test_x": centres, "test_y": classes}
+        cache = load(args, f"from-{start}", text=centres, names=names, **splits)
         began = time.perf_counter()
-        learner.learn(Embeddings(rows, labels, ids, ids, centres, Backbone("random", aligned=True)))
+        classifier.learn(cache)
         seconds = time.perf_counter() - began
         print(f"Adding {stop - start} classes to {start}: {seconds:.2f} s")
-    size = sum(tensor.nbytes for tensor in learner.state().values()) / 1e6
-    print(f"The state of 1,000 classes: {size:.1f} MB")
+    classifier.save(args.scratch / "model.h5")
+    size = (args.scratch / "model.h5").stat().st_size / 1e6
+    print(f"The model file of 1,000 classes: {size:.1f} MB")
     return seconds < MOST_SECONDS and size < MOST_MB
 
 
@@ -134,16 +140,12 @@ PARTS = {part.__name__: part for part in (shared, others, speed, large)}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shared", type=Path, default=SHARED)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
-    parser.add_argument("--cache", type=Path, action="append", default=[], help="another set for `others`")
-    parser.add_argument("--rounds", type=int, default=5, help="rounds for `speed`")
-    args = parser.parse_args()
-    logging.getLogger("rapf").setLevel(logging.ERROR)
+    parser.add_argument("--rounds", type=positive, default=5, help="rounds for `speed`")
+    args = parse(parser, SETS)
     print(f"{torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as scratch:
         args.scratch = Path(scratch)
-        args.load = lambda file: rapf.load_cache(rapf.import_features(file, cache_dir=scratch))
         missed = [part for part in args.parts if not PARTS[part](args)]
     sys.exit(f"A target was missed in: {', '.join(missed)}" if missed else 0)
 

@@ -4,13 +4,11 @@ Each seed holds out another quarter of every class's training rows. Test rows ar
 """
 
 import argparse
-import logging
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from settings import ROWS, SHARED, require
+from sets import WITH_PARAMS, chosen_sets, parse
 
 import rapf
 
@@ -18,30 +16,25 @@ FOLDS = 4
 CHOICES = [{}, {"hinge_rows": 256}, {"fusion_bias": 0.8}]
 
 
-def held_out(cache, fold: int):
-    rows = cache.train
-    held = rows.labels.argsort(kind="stable").argsort() % FOLDS == fold
-    train, validation = (
-        replace(rows, features=rows.features[side], labels=rows.labels[side]) for side in (~held, held)
-    )
-    return replace(cache, train=train, test=validation)
+def held_out(train, fold: int, scratch: str):
+    """Return a cache whose test rows are one fold of these training rows."""
+    x, y, file = train.features, train.labels, Path(scratch, "fold.npz")
+    held = y.argsort(kind="stable").argsort() % FOLDS == fold
+    np.savez(file, train_x=x[~held], train_y=y[~held], test_x=x[held], test_y=y[held], text=train.text)
+    return rapf.load_cache(rapf.import_features(file, cache_dir=scratch, aligned=train.backbone.aligned))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shared", type=Path, default=SHARED)
-    args = parser.parse_args()
-    logging.getLogger("rapf").setLevel(logging.ERROR)
+    sets = chosen_sets(parse(argparse.ArgumentParser(description=__doc__), WITH_PARAMS))
     print("| Validation Last |", " | ".join(str(choice or "defaults") for choice in CHOICES), "|")
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, row in ROWS.items():
-            cache = rapf.load_cache(rapf.import_features(require(args.shared / "data" / row.file), cache_dir=scratch))
-            options = {"alpha": row.params["alpha"], "preset": "none", "save": False, **row.scenario}
-            lasts = [
-                [rapf.run(held_out(cache, fold), seed=fold, **options, **choice).last.mean for choice in CHOICES]
-                for fold in range(FOLDS)
-            ]
-            print(f"| {name} |", " | ".join(f"{last:.2f}" for last in np.mean(lasts, axis=0)), "|", flush=True)
+    for features in sets:
+        options, lasts = {"preset": "none", "save": False, **features.alpha, **features.scenario}, []
+        with tempfile.TemporaryDirectory() as scratch:
+            train = rapf.load_cache(features.cache(scratch)).train
+            for fold in range(FOLDS):
+                cache = held_out(train, fold, scratch)
+                lasts.append([rapf.run(cache, seed=fold, **options, **choice).last.mean for choice in CHOICES])
+        print(f"| {features.name} |", " | ".join(f"{last:.2f}" for last in np.mean(lasts, axis=0)), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,10 @@ from pathlib import Path
 import numpy as np
 import open_clip
 import torch
+from commands import measure
 from PIL import Image
 from safetensors.torch import save_file
-from settings import measure
+from sets import positive
 from torch.nn.functional import cosine_similarity
 
 from rapf.devices import pick_device
@@ -147,7 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--images", type=int, help="to time (default: 32 on a CPU, else 65,536)")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--emulate", type=int, default=2, help="images in bfloat16 where it is not native (slow)")
     parser.add_argument("--sizes", type=int, nargs=2, default=[2000, 20_000], help="images, for memory")
     parser.add_argument("--only", choices=["speed", "memory"])

@@ -5,7 +5,9 @@ Each time is that of a whole process, imports included.
 """
 
 import argparse
+import hashlib
 import itertools
+import json
 import statistics
 import subprocess
 import sys
@@ -15,50 +17,50 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-
-from rapf.cache.embeddings import Backbone
-from rapf.experiment.result import DISTANCE_BINS, Result, Source, Validation
-from rapf.experiment.store import save_result
-from rapf.incremental.scenario import seeded_order
+from sets import positive
 
 MOST_SECONDS = 10
 CLASSES, TASKS, TEST_ROWS, PAIRS = 100, 10, 10_000, 1000
+DISTANCE_BINS = 100
 
 
-def made_up(params: dict, order_number: int, validated: bool, random: np.random.Generator) -> Result:
+def made_up(params: dict, order_number: int, validated: bool, random: np.random.Generator) -> dict:
+    """Return the fields of a result, as version 1 of its format has them."""
+
     def correct(rows: int) -> list[list[int]]:
         return [random.binomial(rows, 0.9 - 0.02 * task, task + 1).tolist() for task in range(TASKS)]
 
-    order, labels = seeded_order(CLASSES, order_number), np.arange(TEST_ROWS) % CLASSES
+    order = np.random.RandomState(1993 + order_number).permutation(CLASSES).tolist()
+    labels = np.arange(TEST_ROWS) % CLASSES
     pairs = np.sort(random.integers(CLASSES, size=(PAIRS, 2))) if params["pairs"] == "text" else []
-    return Result(
-        method="rapf",
-        method_version=1,
-        params={"alpha": 0.55, "fusion_bias": 0.6, "lr": 1e-3, "fusion": "svd", **params},
-        preset=None,
-        seed=0,
-        base=0,
-        increment=CLASSES // TASKS,
-        order=order,
-        cache=Source("made-up.h5", "0" * 64, "made-up", Backbone("none")),
-        device="cpu",
-        versions={},
-        seconds=random.uniform(8, 12),
-        test_rows=[TEST_ROWS // TASKS] * TASKS,
-        correct=correct(TEST_ROWS // TASKS),
-        tasks=[{"pairs": PAIRS // TASKS, "loss": random.random()} for _ in range(TASKS)],
-        warnings={},
-        names=tuple(f"class {number}" for number in range(CLASSES)),
-        labels=labels.tolist(),
-        predictions=np.where(random.random(TEST_ROWS) < 0.7, labels, random.permutation(labels)).tolist(),
-        validation=Validation(0.1, [500] * TASKS, correct(500)) if validated else None,
-        trained_weights=512 * 512,
-        neighbours=[(order[old], order[new], round(random.uniform(0.3, 0.55), 4)) for old, new in pairs],
-        text_distances=np.histogram(random.normal(0.7, 0.1, 4500), DISTANCE_BINS, (0, 2))[0].tolist(),
-    )
+    return {
+        "method": "rapf",
+        "method_version": 1,
+        "params": {"alpha": 0.55, "fusion_bias": 0.6, "lr": 1e-3, "fusion": "svd", **params},
+        "preset": None,
+        "seed": 0,
+        "base": 0,
+        "increment": CLASSES // TASKS,
+        "order": order,
+        "cache": {"path": "made-up.h5", "sha256": "0" * 64, "dataset": "made-up", "backbone": {"model": "none"}},
+        "device": "cpu",
+        "versions": {},
+        "seconds": random.uniform(8, 12),
+        "test_rows": [TEST_ROWS // TASKS] * TASKS,
+        "correct": correct(TEST_ROWS // TASKS),
+        "tasks": [{"pairs": PAIRS // TASKS, "loss": random.random()} for _ in range(TASKS)],
+        "warnings": {},
+        "names": tuple(f"class {number}" for number in range(CLASSES)),
+        "labels": labels.tolist(),
+        "predictions": np.where(random.random(TEST_ROWS) < 0.7, labels, random.permutation(labels)).tolist(),
+        "validation": {"fraction": 0.1, "rows": [500] * TASKS, "correct": correct(500)} if validated else None,
+        "trained_weights": 512 * 512,
+        "neighbours": [(order[old], order[new], round(random.uniform(0.3, 0.55), 4)) for old, new in pairs],
+        "text_distances": np.histogram(random.normal(0.7, 0.1, 4500), DISTANCE_BINS, (0, 2))[0].tolist(),
+    }
 
 
-def runs() -> Iterator[Result]:
+def runs() -> Iterator[dict]:
     random = np.random.default_rng(0)
     alphas, biases = [*(n / 100 for n in range(30, 80, 5)), "auto"], [n / 10 for n in range(1, 11)]
     for alpha, bias, lr, order in itertools.product(alphas, biases, [1e-4, 1e-3, 1e-2], range(3)):
@@ -68,15 +70,22 @@ def runs() -> Iterator[Result]:
         yield made_up({"pairs": pairs, "fusion": fusion}, order, False, random)
 
 
+def save(result: dict, path: Path) -> Path:
+    content = json.dumps(result, sort_keys=True)
+    checksum = hashlib.sha256(content.encode()).hexdigest()
+    path.write_text(f'{{"format": "rapf-result", "format_version": 1, "sha256": "{checksum}", "result": {content}}}')
+    return path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--endings", nargs="+", default=["html", "tex", "md", "csv"])
     args = parser.parse_args()
 
     medians = []
     with tempfile.TemporaryDirectory() as scratch:
-        files = [save_result(run, Path(scratch, f"{number}.json")) for number, run in enumerate(runs())]
+        files = [save(run, Path(scratch, f"{number}.json")) for number, run in enumerate(runs())]
         print(f"{len(files):,} runs, {sum(file.stat().st_size for file in files) / 1e6:.0f} MB")
         for ending in args.endings:
             out, seconds = Path(scratch, f"report.{ending}"), []

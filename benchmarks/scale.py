@@ -9,27 +9,29 @@ import sys
 import tempfile
 from pathlib import Path
 
-from settings import measure, parse, require
-from synthetic import WIDTH, write_synthetic
+from commands import measure
+from sets import positive
+from synthetic import write_synthetic
 
 SHAPES = (100, 1280), (1000, 128), (1000, 1280)  # classes, and rows a class
-TASKS, BATCH = 10, 128
+FLOOR = Path(__file__).with_name("floor.py")
+TASKS = 10
 MOST_GB = 5
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--epochs", type=positive, default=15)
     parser.add_argument("--dtype", default="float16", choices=["float16", "float32"])
-    args, found = parse(parser), []
+    args, found = parser.parse_args(), []
     for classes, rows in SHAPES:
         with tempfile.TemporaryDirectory() as scratch:
             cache = write_synthetic(Path(scratch, "made-up.h5"), classes, rows, args.dtype)
-            shape = f"--steps={classes * rows // TASKS // BATCH}", f"--batch={BATCH}", f"--image-width={WIDTH}"
-            floor = float(measure(require(args.shared / "yardstick.py"), f"--epochs={args.epochs}", *shape)[0])
             options = f"--increment={classes // TASKS}", f"--set=epochs={args.epochs}", "--device=cpu", "--json"
             printed, peak = measure("-m", "rapf", "run", "--cache", cache, "--runs-dir", scratch, *options)
-        seconds = json.loads(printed)["runs"][0]["seconds"]
+            summary = json.loads(printed)
+            floor = float(measure(FLOOR, summary["files"][0])[0])
+        seconds = summary["runs"][0]["seconds"]
         found.append((seconds / floor, peak))
         print(
             f"{classes:,} classes of {rows:,} rows: {seconds:.1f} s, {1e6 * seconds / classes / rows:.0f} µs a row, "

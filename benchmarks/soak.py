@@ -4,11 +4,15 @@ Every command runs in a fork of this process, so that its time goes on its work 
 """
 
 import argparse
+import contextlib
+import importlib
 import json
 import multiprocessing
 import os
+import pkgutil
 import random
 import resource
+import runpy
 import shutil
 import signal
 import sys
@@ -18,19 +22,15 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+from sets import positive
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from helpers import blobs, image_tree, save_tiny_clip
 
 import rapf
-import rapf.classifier.learning
-import rapf.classifier.prediction
-import rapf.experiment.runner
-import rapf.extract.encoders.clip
-import rapf.extract.extraction
-from rapf.cli import main as rapf_main
 
 HANG_SECONDS = 120
 REFUSED = 3
@@ -79,7 +79,7 @@ def writing() -> bool:
 def command(words: str) -> Callable[[], None]:
     def work() -> None:
         sys.argv = ["rapf", *words.split()]
-        rapf_main()
+        runpy.run_module("rapf", run_name="__main__")
 
     return work
 
@@ -137,6 +137,14 @@ CASES = {
     "sweep": Case(f"{SWEEP} --alpha 0.5", f"{SWEEP} --alpha 0.5,1,2 --orders 6", result_contents),
     "learn": Case("learn out.h5 ../small.h5", "learn out.h5 ../more.h5", model_contents),
 }
+
+
+def import_everything() -> None:
+    """Import each of rapf's modules, and so the libraries behind them, before the first fork."""
+    for module in pkgutil.walk_packages(rapf.__path__, "rapf."):
+        if module.name != "rapf.__main__":
+            with contextlib.suppress(ImportError, rapf.RapfError):  # it needs an extra
+                importlib.import_module(module.name)
 
 
 def prepare() -> None:
@@ -222,16 +230,17 @@ def flip_bits(name: str, template: Path, count: int, chance: random.Random) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commands", nargs="*", default=list(CASES))
-    parser.add_argument("--kills", type=int, default=20, help="for each command")
-    parser.add_argument("--interrupts", type=int, default=3, help="for each command")
-    parser.add_argument("--flips", type=int, default=250, help="in a cache, and in a model")
+    parser.add_argument("--kills", type=positive, default=20, help="for each command")
+    parser.add_argument("--interrupts", type=positive, default=3, help="for each command")
+    parser.add_argument("--flips", type=positive, default=250, help="in a cache, and in a model")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     chance, scratch = random.Random(args.seed), Path(tempfile.mkdtemp())  # kept after a failure
     os.chdir(scratch)
+    import_everything()
     status, printed = in_fork(prepare)
     require(status == 0, printed)
-    rapf.extract.shards._SECONDS_A_SHARD = 0.05  # so that kills fall between shards
+    mock.patch("rapf.extract.shards._SECONDS_A_SHARD", 0.05).start()  # so that kills fall between shards
     for name in args.commands:
         soak(name, CASES[name], scratch / name, args, chance)
         if name in ("import", "learn"):

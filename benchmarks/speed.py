@@ -1,6 +1,6 @@
-"""Time the cifar100 row against the arithmetic floor, and take its peak memory. Fails if a limit is passed.
+"""Time RAPF against the arithmetic floor, and take its peak memory. Fails if a limit is passed.
 
-Each round measures the floor and then `rapf run` in each precision that the CPU has, each in a process of its own.
+Each round runs `rapf run` in each precision that the CPU has, and then floor.py, each in a process of its own.
 """
 
 import argparse
@@ -8,46 +8,52 @@ import json
 import statistics
 import sys
 import tempfile
+from collections import defaultdict
+from pathlib import Path
 
-import torch
-from settings import ROWS, measure, parse, require, shared_cache
+from commands import flags, measure
+from sets import Set, chosen_sets, parse, positive
 
-from rapf.devices import has_bfloat16
-
+FLOOR = Path(__file__).with_name("floor.py")
 MOST_TIMES_THE_FLOOR = {"bfloat16": 1.5, "float32": 2.5}
 MOST_GB = 2
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parse(parser)
-    precisions = ["bfloat16", "float32"] if has_bfloat16(torch.device("cpu")) else ["float32"]
-    row, yardstick = ROWS["cifar100"], require(args.shared / "yardstick.py")
+def time_set(features: Set, scratch: str, rounds: int) -> bool:
+    words = ["-m", "rapf", "run", "--cache", features.cache(scratch), "--runs-dir", scratch, "--device=cpu", "--json"]
+    words += flags(features.scenario, features.params)
+    floors, timings = [], defaultdict(list)
+    for _ in range(rounds):
+        for asked in "auto", "float32":
+            printed, peak = measure(*words, f"--set=precision={asked}")
+            summary = json.loads(printed)
+            precision = summary["params"]["precision"]
+            timings[precision].append((summary["runs"][0]["seconds"], peak))
+            if precision == "float32":
+                break
+        floors.append(float(measure(FLOOR, summary["files"][0])[0]))
 
-    floors, timings = [], {precision: [] for precision in precisions}
-    with tempfile.TemporaryDirectory() as scratch:
-        cache = shared_cache(args, "cifar100", scratch)
-        command = ["-m", "rapf", "run", "--cache", cache, "--runs-dir", scratch, "--device", "cpu", "--json"]
-        command += [f"--{name}={value}" for name, value in row.scenario.items()]
-        command += [f"--set={name}={value}" for name, value in row.params.items()]
-        for _ in range(args.rounds):
-            floors.append(float(measure(yardstick)[0]))
-            for precision, found in timings.items():
-                printed, peak = measure(*command, f"--set=precision={precision}")
-                found.append((json.loads(printed)["runs"][0]["seconds"], peak))
-
-    print(f"floor: {statistics.median(floors):.2f} s, the median of {args.rounds} rounds")
+    print(f"{features.name}: the floor is {statistics.median(floors):.2f} s, the median of {rounds} rounds")
     passed = True
     for precision, found in timings.items():
         seconds, peaks = zip(*found, strict=True)
         ratios = [time / floor for time, floor in zip(seconds, floors, strict=True)]
-        ratio = statistics.median(ratios)
+        ratio, limit = statistics.median(ratios), MOST_TIMES_THE_FLOOR[precision]
         print(
             f"{precision}: {statistics.median(seconds):.2f} s, {ratio:.2f} times the floor "
-            f"({min(ratios):.2f} to {max(ratios):.2f}), peak memory {max(peaks):.2f} GB"
+            f"({min(ratios):.2f} to {max(ratios):.2f}; the limit is {limit}), peak memory {max(peaks):.2f} GB"
         )
-        passed &= max(peaks) < MOST_GB and ratio <= MOST_TIMES_THE_FLOOR[precision]
+        passed &= max(peaks) < MOST_GB and ratio <= limit
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=positive, default=5)
+    args, passed = parse(parser, ["cifar100"]), True
+    with tempfile.TemporaryDirectory() as scratch:
+        for features in chosen_sets(args):
+            passed &= time_set(features, scratch, args.rounds)
     sys.exit(not passed)
 
 

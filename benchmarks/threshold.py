@@ -7,26 +7,26 @@ import argparse
 import sys
 import tempfile
 
-from settings import ROWS, command, parse, shared_cache
+from commands import command, flags
+from sets import WITH_PARAMS, chosen_sets, parse
 
-FIXED = {"cars": "0.35,0.45,0.55,0.65,0.75", "dtd": "0.35,0.4,0.45,0.55,0.65", "cifar100": "0.45,0.5,0.55,0.65,0.75"}
 TOLERANCE = 0.5
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sets", nargs="*", default=list(ROWS))
     parser.add_argument("--validation", type=float, default=0)
-    args, passed = parse(parser), True
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in args.sets:
-            options = [f"--alpha={FIXED[name]},auto", "--orders=3", f"--validation={args.validation}"]
-            cache = shared_cache(args, name, scratch)
-            rows = command("sweep", cache, args.runs_dir or scratch, ROWS[name].scenario, *options)["rows"]
-            lasts = {row["params"]["alpha"]: (row["validation"] or row)["last"]["mean"] for row in rows}
-            gap = lasts["auto"] - max(last for alpha, last in lasts.items() if alpha != "auto")
-            print(name, *(f"{alpha}: {last:.2f}" for alpha, last in lasts.items()), f"gap {gap:+.2f}", sep=" | ")
-            passed &= gap >= -TOLERANCE
+    parser.add_argument("--runs-dir", help="keep the results here, so that a stopped benchmark resumes")
+    args, passed = parse(parser, WITH_PARAMS), True
+    for features in chosen_sets(args):
+        alphas = ",".join(map(str, [*features.alphas, "auto"]))
+        options = flags({"alpha": alphas, "orders": 3, "validation": args.validation, **features.scenario})
+        with tempfile.TemporaryDirectory() as scratch:
+            rows = command("sweep", features.cache(scratch), args.runs_dir or scratch, *options)["rows"]
+        lasts = {row["params"]["alpha"]: (row["validation"] or row)["last"]["mean"] for row in rows}
+        gap = lasts["auto"] - max(last for alpha, last in lasts.items() if alpha != "auto")
+        print(features.name, *(f"{alpha}: {last:.2f}" for alpha, last in lasts.items()), f"gap {gap:+.2f}", sep=" | ")
+        passed &= gap >= -TOLERANCE
     sys.exit(not passed)
 
 
