@@ -17,8 +17,7 @@ def main() -> None:
             printed = command("ablate", features.cache(scratch), args.runs_dir or scratch, *flags(features.scenario))
         print(f"| {features.name} | Avg | Last | From the baseline | From the row above |")
         for row in printed["rows"]:
-            differences = row["last_difference"]
-            figures = [row["avg"], row["last"], differences["from_baseline"], differences["from_previous"]]
+            figures = [row["avg"], row["last"], *row["last_difference"].values()]
             print("|", row["name"], *(f"| {spread['mean']:.2f} ± {spread['std']:.2f}" for spread in figures), "|")
         if (least := features.recorded.ablation_gain) is not None:
             passed &= printed["rows"][-1]["last_difference"]["from_baseline"]["mean"] >= least
