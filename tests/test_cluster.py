@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import blobs, image_tree, save_image
+from rapf.experiment.lab import Lab
 
 import rapf
 from rapf import RapfError, cluster
 from rapf.cluster import open_cluster
-from rapf.experiment.lab import Lab
 from rapf.extract.datasets import BENCHMARKS, Benchmark
 from rapf.extract.folders import read_folder
 from rapf.extract.shards import Shards

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypeVar
-
-from pydantic import TypeAdapter, ValidationError
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from rapf.cache.catalog import cache_folder, find_cache, list_caches
 from rapf.cache.embeddings import Cache
@@ -12,15 +10,25 @@ from rapf.cache.hdf5 import read_cache
 from rapf.cache.imports import import_arrays, import_values
 from rapf.cluster import open_cluster
 from rapf.errors import RapfError
-from rapf.experiment.lab import run_request
-from rapf.experiment.request import Request
+from rapf.experiment.execution import Executor, OnTask
+from rapf.experiment.grid import Grid, own_params, parse_list, parse_methods, parse_values
+from rapf.experiment.ranking import ranking_metric
+from rapf.experiment.request import Request, number, paths
 from rapf.experiment.result import Result, Summary
+from rapf.experiment.runner import open_runner, run_afresh
 from rapf.experiment.store import read_result, runs_folder
+from rapf.experiment.sweep import run_sweep
 from rapf.extract.options import DEFAULT_MODEL, EncoderOptions, given_options
 from rapf.files import PathLike, user_path
+from rapf.incremental.methods import find_method
+from rapf.report.interface import Results
 from rapf.terminal import log
 
-Number = TypeVar("Number", int, float)
+if TYPE_CHECKING:
+    from rapf.incremental.learner import Learner
+
+Value = TypeVar("Value")
+Several: TypeAlias = Value | Iterable[Value] | str
 
 
 def extract_features(
@@ -115,7 +123,7 @@ def load_cache(path: PathLike | None = None, *, dataset: str | None = None, cach
 def run(
     cache: Cache | PathLike | None = None,
     *,
-    method: str = "rapf",
+    method: "str | type[Learner]" = "rapf",
     orders: int | None = None,
     order_files: PathLike | Iterable[PathLike] = (),
     base: int | None = None,
@@ -126,25 +134,81 @@ def run(
     device: str = "auto",
     runs_dir: PathLike | None = None,
     save: bool = True,
-    **params: object,
+    params: Mapping[str, object] | None = None,
+    on_task: OnTask | None = None,
+    **more_params: object,
 ) -> Summary:
-    """Learn the cache's classes task by task, as `rapf run` does. Other keywords are the method's parameters."""
-    files = order_files if isinstance(order_files, Iterable) and not isinstance(order_files, str) else [order_files]
+    """Learn the cache's classes task by task, as `rapf run` does. Other keywords are the method's parameters.
+
+    `on_task(learner, figures)` is called after each task.
+    """
+    found = find_method(method)
     request = Request(
-        method=method,
-        params=params,
-        orders=None if orders is None else _number("orders", orders, int),
-        order_files=tuple(map(user_path, files)),
-        base=None if base is None else _number("base", base, int),
-        increment=None if increment is None else _number("increment", increment, int),
-        seeds=(_number("seed", seed, int),),
+        method=found,
+        params=own_params(found, _joined(params, more_params), [found]),
+        orders=number("orders", orders, int),
+        order_files=paths(order_files),
+        base=number("base", base, int),
+        increment=number("increment", increment, int),
+        seeds=(number("seed", seed, int),),
         preset=preset,
         device=device,
-        label_noise=_number("label_noise", label_noise, float),
+        label_noise=number("label_noise", label_noise, float),
     )
-    return run_request(
-        cache if isinstance(cache, Cache) else load_cache(cache), request, runs_folder(runs_dir) if save else None
+    return run_afresh(_cache(cache), request, runs_folder(runs_dir) if save else None, Executor(on_task))
+
+
+def sweep(
+    cache: Cache | PathLike | Iterable[Cache | PathLike] | None = None,
+    *,
+    dataset: Several[str] | None = None,
+    method: "Several[str | type[Learner]]" = "rapf",
+    orders: int | None = None,
+    order_files: PathLike | Iterable[PathLike] = (),
+    base: Several[int] | None = None,
+    increment: Several[int] | None = None,
+    seed: Several[int] = 0,
+    preset: Several[str] | None = None,
+    label_noise: Several[float] = 0.0,
+    validation: float = 0.1,
+    choose: str = "last",
+    trials: int | None = None,
+    large: bool = False,
+    device: str = "auto",
+    cache_dir: PathLike | None = None,
+    runs_dir: PathLike | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    params: Mapping[str, object] | None = None,
+    on_task: OnTask | None = None,
+    **more_params: object,
+) -> Results:
+    """Run a grid of settings, or search ranges, as `rapf sweep` does. Other keywords are the methods' parameters.
+
+    Where the command takes several values, give a list, or the command's own text, such as "0.4:0.7".
+    """
+    metric = ranking_metric(choose)
+    if trials is not None and (workers is not None or scheduler is not None):
+        raise RapfError("A search runs in one process. Leave out --workers and --scheduler, or leave out --trials.")
+    grid = Grid(
+        common=Request(
+            orders=number("orders", orders, int),
+            order_files=paths(order_files),
+            seeds=tuple(parse_list("--seed", seed, int)),
+            device=device,
+            validation=number("validation", validation, float),
+        ),
+        bases=parse_list("--base", base, int),
+        increments=parse_list("--increment", increment, int),
+        label_noises=parse_list("--label-noise", label_noise, float),
+        methods=parse_methods(method),
+        presets=parse_list("--preset", preset, str),
+        params={name: parse_values(name, values) for name, values in _joined(params, more_params).items()},
     )
+    several = cache if isinstance(cache, Iterable) and not isinstance(cache, str) else [cache]
+    caches = [_cache(each, name, cache_dir) for each in several for name in parse_list("--dataset", dataset, str)]
+    with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task) as runner:
+        return Results.of_sweep(run_sweep(runner, caches, grid, metric, trials, large))
 
 
 def load_result(path: PathLike) -> Result:
@@ -152,12 +216,14 @@ def load_result(path: PathLike) -> Result:
     return read_result(user_path(path))
 
 
-def _number(name: str, value: object, kind: type[Number]) -> Number:
-    """Return a plain Python number, given any kind, such as NumPy's."""
-    try:
-        return TypeAdapter(kind).validate_python(value)
-    except ValidationError as error:
-        raise RapfError(f"{name} cannot be {value!r}. Give a {'whole ' * (kind is int)}number.") from error
+def _cache(given: Cache | PathLike | None, dataset: str | None = None, cache_dir: PathLike | None = None) -> Cache:
+    return given.identified() if isinstance(given, Cache) else load_cache(given, dataset=dataset, cache_dir=cache_dir)
+
+
+def _joined(params: Mapping[str, object] | None, keywords: Mapping[str, object]) -> dict[str, object]:
+    for name in keywords.keys() & (params or {}).keys():
+        raise RapfError(f"{name} is given both as a keyword and in params. Keep one.")
+    return {**keywords, **(params or {})}
 
 
 def _listed(path: Path, folder: Path) -> Path:

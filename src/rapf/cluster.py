@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from unittest.mock import patch
 from uuid import uuid4
 
-from rapf.errors import RapfError, missing_extra, reason, some
+from rapf.errors import RapfError, is_methods_fault, missing_extra, reason, some
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -113,6 +113,8 @@ class Cluster:
         try:
             future.result()
         except OSError as error:
+            if is_methods_fault(error):
+                raise
             raise RapfError(
                 f"A worker of {self._name} failed: {reason(error)}. Check its disks and its network. {_KEPT}"
             ) from error
@@ -166,17 +168,19 @@ class Cluster:
 
         try:
             yield
-        except ImportError as error:
-            raise RapfError(
-                f"A worker of {self._name} is not set up like this machine: {reason(error)}. "
-                "Install the same versions of rapf, torch and dask everywhere."
-            ) from error
         except KilledWorker as error:
             raise RapfError(
                 "Worker after worker died on the same piece of work, most likely for lack of memory. "
                 f"Use fewer workers on a machine, or give each more memory. {_KEPT}"
             ) from error
-        except (OSError, CancelledError, ClosedClientError) as error:
+        except (ImportError, OSError, CancelledError, ClosedClientError) as error:
+            if is_methods_fault(error):
+                raise
+            if isinstance(error, ImportError):
+                raise RapfError(
+                    f"A worker of {self._name} is not set up like this machine: {reason(error)}. "
+                    "Install the same versions of rapf, torch and dask everywhere."
+                ) from error
             raise RapfError(f"The connection to {self._name} was lost: {reason(error)}. {_KEPT}") from error
 
 

@@ -1,10 +1,28 @@
-"""The one exception that users are meant to see."""
+"""The one exception that users are meant to see. Any other is a fault in code, and keeps its traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+_FAULT = "The fault arose in "
 
 
 class RapfError(Exception):
     """A fault that the user can put right. Its message gives the cause, then the remedy."""
+
+
+@contextmanager
+def faults_of(code: str) -> Iterator[None]:
+    """Mark what a method's code raises, lest it be taken for a full disk or a lost connection."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, RapfError):
+            error.add_note(f"{_FAULT}{code}.")
+        raise
+
+
+def is_methods_fault(error: BaseException) -> bool:
+    return any(note.startswith(_FAULT) for note in getattr(error, "__notes__", ()))
 
 
 def missing_extra(feature: str, extra: str) -> RapfError:

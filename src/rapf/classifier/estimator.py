@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from rapf.cache.embeddings import Backbone, Embeddings, Floats, check_finite
 from rapf.cache.imports.stored import as_array
-from rapf.classifier.learners import NEED_TEXT, blank_learner, log_confidences
+from rapf.classifier.learners import blank_trainer, log_confidences
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.errors import RapfError, missing_extra, some
+from rapf.incremental.learner import Learner
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin
@@ -29,7 +30,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def __init__(
         self,
-        method: str = DEFAULT_METHOD,
+        method: str | type[Learner] = DEFAULT_METHOD,
         *,
         params: Mapping[str, object] | None = None,
         text: Mapping[Any, ArrayLike] | None = None,
@@ -56,12 +57,12 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         every = unique_labels(present, *others) if others else present
         if first:
             options = ClassifierOptions(method=self.method, params=self.params, seed=self.seed, device=self.device)
-            self._learner, self._numbers = blank_learner(None, options), dict[Any, int]()
+            self._trainer, self._numbers = blank_trainer(None, options), dict[Any, int]()
         arrivals = dict.fromkeys([*self._numbers, *present.tolist()])
         numbers = {label: number for number, label in enumerate(arrivals)}
         ids, text = tuple(str(numbers[label]) for label in present.tolist()), self._text(present.tolist())
         backbone = Backbone("imported", aligned=self.aligned and text is not None)
-        self._learner.learn(Embeddings(rows, labels.astype(np.int64), ids, ids, text, backbone))
+        self._trainer.learn(Embeddings(rows, labels.astype(np.int64), ids, ids, text, backbone))
         self._numbers, self.classes_ = numbers, every
         return self
 
@@ -71,7 +72,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         rows = validate_data(self, _plain(X), reset=False, dtype=np.float32)
         columns = {label: column for column, label in enumerate(self.classes_.tolist())}
         confidences = np.zeros((len(rows), len(columns)))
-        learned = torch.cat(list(log_confidences(self._learner, rows))).exp().numpy()
+        learned = torch.cat(list(log_confidences(self._trainer, rows))).exp().numpy()
         confidences[:, [columns[label] for label in self._numbers]] = learned
         return confidences
 
@@ -81,7 +82,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return labels
 
     def _text(self, labels: list[Any]) -> Floats | None:
-        if self.text is None and self.method not in NEED_TEXT:
+        if self.text is None and self._trainer.learner.uses_text != "always":
             return None
         known = {} if self.text is None else self.text
         if not isinstance(known, Mapping):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rapf.cache.embeddings import Embeddings, Floats, Integers
-from rapf.classifier.learners import Learner, log_confidences
+from rapf.classifier.learners import log_confidences
+from rapf.incremental.trainer import Trainer
 
 _MOST_RIVALS = 3
 _LEAST_CONFIDENCE = 0.01
@@ -20,12 +21,12 @@ class Evaluation:
     confidence: Floats  # [classes, the learner's classes]: the mean over the class's rows
 
 
-def evaluate(learner: Learner, rows: Embeddings) -> Evaluation:
+def evaluate(trainer: Trainer, rows: Embeddings) -> Evaluation:
     """Score rows of classes that the learner knows, against all of its classes."""
-    numbers = {class_id: number for number, class_id in enumerate(learner.ids)}
+    numbers = {class_id: number for number, class_id in enumerate(trainer.ids)}
     truth = np.array([numbers[class_id] for class_id in rows.ids])[rows.labels]
     sums, answers, start = np.zeros((len(rows.ids), len(numbers)), np.float32), [], 0
-    for block in log_confidences(learner, rows.features):
+    for block in log_confidences(trainer, rows.features):
         np.add.at(sums, rows.labels[start : start + len(block)], block.exp().float().numpy())
         answers.append(block.argmax(dim=1).numpy())
         start += len(block)

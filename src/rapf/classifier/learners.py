@@ -1,11 +1,10 @@
-"""Between a saved model and a live learner: all that a classifier uses of `rapf.incremental`."""
+"""Between a saved model and a live learner."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -14,97 +13,112 @@ from rapf.classifier.model import KnownClass, Model, ModelHeader
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.devices import pick_device
 from rapf.errors import RapfError, reason, some
-from rapf.incremental.learner import Learner as Learner
-from rapf.incremental.methods import METHODS, create_learner
-from rapf.incremental.rows import held_out_rows as held_out_rows
+from rapf.incremental.methods import METHODS, Method, find_method
+from rapf.incremental.state import Saved
+from rapf.incremental.trainer import Trainer
+from rapf.terminal import log
 
-NEED_TEXT = "rapf", "zero-shot", "proof"
-IGNORE_TEXT = "ncm", "fecam", "ranpac", "ranpac-star", "joint"  # the rest use text that is aligned
-
-_OF_THE_MACHINE = "precision"  # this parameter is chosen anew wherever the model is opened
 _ROWS_AT_ONCE = 2048
 
 
-def uses_text(method: str, aligned: bool) -> bool:
-    return method in NEED_TEXT or (aligned and method not in IGNORE_TEXT)
+def method_of(header: ModelHeader | None, options: ClassifierOptions) -> Method:
+    """Return the model's method. A user's own must be given again: no code is imported on a file's word."""
+    given = options.method
+    if header is None:
+        return given or find_method(DEFAULT_METHOD)
+    if given and given.name != header.method:
+        raise _contradiction(f"--method {header.method}", f"--method {given}")
+    if given or (header.method in METHODS and header.method_source is None):
+        return given or find_method(header.method)
+    if header.method_source is None:
+        raise RapfError(f"This rapf cannot run the model, so upgrade it. There is no method '{header.method[:80]}'.")
+    raise RapfError(
+        f"The model was made with the method {header.method_source[:200]}, and opening a model never runs code that "
+        "it names. Give the class again, with --method FILE.py:Class or, in Python, method=Class."
+    )
 
 
-def method_of(header: ModelHeader | None, options: ClassifierOptions) -> str:
-    return header.method if header else options.method or DEFAULT_METHOD
+def uses_text(options: ClassifierOptions, aligned: bool, at_hand: bool) -> bool:
+    """Say whether a new model gets text features: `aligned` ones, or others that are `at_hand` or can be made."""
+    wanted = method_of(None, options).load().uses_text
+    return {"always": True, "optional": aligned or at_hand, "aligned": aligned, "never": False}[wanted]
 
 
-def check_mergeable(method: str, classes: Iterable[KnownClass]) -> None:
+def check_mergeable(method: Method, classes: Iterable[KnownClass]) -> None:
     """Refuse more rows of known classes if the method cannot take them."""
-    if not METHODS[method].merges and (known := [c.label for c in classes if c.rows]):
+    if not method.load().merges and (known := [c.label for c in classes if c.rows]):
         raise RapfError(
             f"The method {method} cannot add images to classes that it knows: {some(known)}. Nothing was learned. "
             "Leave those classes out, or make a model with a method that can: "
-            f"{', '.join(name for name, kind in METHODS.items() if kind.merges)}."
+            f"{', '.join(name for name in METHODS if find_method(name).load().merges)}."
         )
 
 
-def saved_parameters(learner: Learner) -> dict[str, Any]:
-    return {name: value for name, value in learner.parameters().items() if name != _OF_THE_MACHINE}
+def saved_parameters(trainer: Trainer) -> dict[str, Any]:
+    """RAPF's precision is chosen anew wherever the model is opened."""
+    return {name: value for name, value in trainer.params.items() if name != "precision" or not trainer.method.is_rapf}
 
 
-def blank_learner(header: ModelHeader | None, options: ClassifierOptions) -> Learner:
+def blank_trainer(header: ModelHeader | None, options: ClassifierOptions) -> Trainer:
     """Return a learner with the model's settings that has learned nothing. Options that contradict them are refused."""
-    device = pick_device(options.device)
+    device, method = pick_device(options.device), method_of(header, options)
+    params = {name.removeprefix(f"{method}."): value for name, value in options.params.items()}
     if header is None:
-        return create_learner(method_of(header, options), options.params, options.seed or 0, device)
-    for flag, given, own in ("method", options.method, header.method), ("seed", options.seed, header.seed):
-        if given not in (None, own):
-            raise _contradiction(f"--{flag} {own}", f"--{flag} {given}")
+        return Trainer(method, params, options.seed or 0, device)
+    if options.seed not in (None, header.seed):
+        raise _contradiction(f"--seed {header.seed}", f"--seed {options.seed}")
+    remedy = "Give the class as it was when it made the model." if method.source else "Upgrade rapf."
     try:
-        remembered = create_learner(header.method, header.params, header.seed, device)
+        remembered = Trainer(method, header.params, header.seed, device)
     except RapfError as error:
-        raise RapfError(f"This rapf cannot run the model, so upgrade it. {error}") from error
-    if header.method_version > remembered.version:
-        raise RapfError(f"The model was made by a newer version of the method {header.method}. Upgrade rapf.")
-    learner = create_learner(header.method, {**header.params, **options.params}, header.seed, device)
-    for name, value in saved_parameters(learner).items():
-        if value != getattr(remembered, name):
-            raise _contradiction(f"{name}={getattr(remembered, name)}", f"--set {name}={value}")
-    return learner
+        raise RapfError(f"This version of {method} cannot run the model. {remedy} {error}") from error
+    if header.method_version > remembered.learner.version:
+        raise RapfError(f"The model was made by a newer version of the method {method}. {remedy}")
+    trainer = Trainer(method, {**header.params, **params}, header.seed, device)
+    for name, value in saved_parameters(trainer).items():
+        if value != remembered.params[name]:
+            raise _contradiction(f"{name}={remembered.params[name]}", f"--set {name}={value}")
+    return trainer
 
 
 def _contradiction(own: str, given: str) -> RapfError:
     return RapfError(f"The model was made with {own}, and that cannot change. Leave out {given}, or use a new file.")
 
 
-def restored_learner(model: Model, options: ClassifierOptions) -> Learner:
+def restored_trainer(model: Model, options: ClassifierOptions) -> Trainer:
     """Return a learner that goes on from the model, and shares no memory with it."""
     header = model.header
-    learner = blank_learner(header, options)
+    trainer = blank_trainer(header, options)
     if not header.classes:
-        return learner
-    learner.ids, learner.history = [c.id for c in header.classes], [dict(task) for task in header.history]
+        return trainer
+    method = trainer.method
+    if method.source and method.code != header.method_code:
+        log.warning("The code of %s is not the code that made this model, so its answers may differ.", method)
     try:
-        learner.restore({name: torch.tensor(array) for name, array in model.state.items()})
-        probe = learner.scores(np.ones((1, header.width), np.float32))
-        if probe.shape != (1, len(header.classes)) or not probe.isfinite().all():
+        trainer.restore(Saved(model.state, header.layout), [c.id for c in header.classes], header.history)
+        if not trainer.scores(np.ones((1, header.width), np.float32)).isfinite().any():
             raise ValueError("it does not give a score for each class")
-    except (LookupError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
+    except (LookupError, ValueError, TypeError, RuntimeError, ArithmeticError, AttributeError, RapfError) as error:
+        if method.source:  # the fault is as likely to be in the user's code
+            raise
         raise RapfError(
-            f"The model is damaged: its arrays do not fit the method {header.method} ({reason(error)}). "
+            f"The model is damaged: its arrays do not fit the method {method} ({reason(error)}). "
             "Copy it again, or make it anew."
         ) from error
-    return learner
+    return trainer
 
 
-def with_learned(header: ModelHeader, learner: Learner) -> tuple[ModelHeader, Mapping[str, NDArray[Any]]]:
-    """Return the header with the learner's history, and its state in types that any machine has."""
-    state = {
-        name: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().contiguous().numpy()
-        for name, tensor in learner.state().items()
-    }
-    if any(np.isnan(array).any() for array in state.values()):
+def with_learned(header: ModelHeader, trainer: Trainer) -> tuple[ModelHeader, Mapping[str, NDArray[Any]]]:
+    """Return the header with what the trainer has recorded, and the learner's arrays."""
+    arrays, layout = trainer.save()
+    if any(np.isnan(array).any() for array in arrays.values()):
         raise RapfError("Learning gave NaN, so the model was left as it is. Scale the features down.")
-    return replace(header, history=tuple(learner.history), method_version=learner.version), state
+    header = replace(header, method_version=trainer.learner.version, method_code=trainer.method.code)
+    return replace(header, method_source=trainer.method.source, history=tuple(trainer.history), layout=layout), arrays
 
 
-def log_confidences(learner: Learner, features: Floats) -> Iterator[Tensor]:
+def log_confidences(trainer: Trainer, features: Floats) -> Iterator[Tensor]:
     """Yield [rows, classes] logarithms of confidences, a block of rows at a time."""
     for start in range(0, len(features), _ROWS_AT_ONCE):
-        rows = np.array(features[start : start + _ROWS_AT_ONCE], np.float32)  # torch wants a writable array
-        yield (learner.logit_scale * learner.scores(rows).cpu().double()).log_softmax(dim=1)
+        scores = trainer.scores(features[start : start + _ROWS_AT_ONCE])
+        yield (trainer.learner.logit_scale * scores.cpu().double()).log_softmax(dim=1)

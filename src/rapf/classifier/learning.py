@@ -15,11 +15,10 @@ from rapf.classifier.compatibility import check_images, check_text, check_width
 from rapf.classifier.encoders import EncoderLoader
 from rapf.classifier.evaluation import Evaluation, evaluate, rivals
 from rapf.classifier.learners import (
-    blank_learner,
+    blank_trainer,
     check_mergeable,
-    held_out_rows,
     method_of,
-    restored_learner,
+    restored_trainer,
     saved_parameters,
     uses_text,
     with_learned,
@@ -29,6 +28,7 @@ from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.classifier.outcomes import ClassLesson, Estimate, Lesson
 from rapf.classifier.training_data import HashedRows, TrainingData, find_repeats
 from rapf.errors import RapfError, some
+from rapf.incremental.rows import held_out_rows
 from rapf.terminal import log
 
 _HELD_OUT = 0.2
@@ -37,7 +37,7 @@ _HOW_MATCHED = "To be one class, they need the same folder name or, if imported,
 
 def check_options(model: Model | None, options: ClassifierOptions) -> None:
     """Refuse options that are wrong, or that contradict what the model remembers."""
-    blank_learner(model.header if model else None, options)
+    blank_trainer(model.header if model else None, options)
     remembered, given = model.header.encoder if model else None, options.encoder.get("templates")
     if remembered and given and set(given) != set(remembered.templates):
         raise RapfError(
@@ -71,18 +71,20 @@ def update(
 def _first_header(data: TrainingData, options: ClassifierOptions, loader: EncoderLoader) -> ModelHeader:
     if data.backbone is None or not len(data.train.labels):
         raise RapfError("The model was deleted while the images were read. Run the command again.")
-    method, learner = method_of(None, options), blank_learner(None, options)
+    trainer = blank_trainer(None, options)
+    method = trainer.method.name
     text = None
-    if uses_text(method, data.backbone.aligned):
+    if uses_text(options, data.backbone.aligned, bool(data.cache) or "text_model" in options.encoder):
         text = data.cache.train.text if data.cache else loader.get(None).encode_names(("thing",))
     elif "text_model" in options.encoder:
         log.warning("The method %s makes no use of a separate text model, so --text-model has no effect.", method)
     return ModelHeader(
         method=method,
-        method_version=learner.version,
-        params=saved_parameters(learner),
-        seed=learner.seed,
-        keeps_rows=learner.keeps_rows,
+        method_version=trainer.learner.version,
+        method_source=trainer.method.source,
+        params=saved_parameters(trainer),
+        seed=trainer.seed,
+        keeps_rows=trainer.learner.keeps_rows,
         backbone=data.backbone,
         width=data.train.features.shape[1],
         text_width=None if text is None else text.shape[1],
@@ -125,7 +127,7 @@ def _learn_new_rows(
         return model, Lesson((), None, len(repeats), data.unreadable)
 
     present: list[int] = np.unique(train.labels).tolist()
-    check_mergeable(header.method, (classes[c] for c in present))
+    check_mergeable(method_of(header, options), (classes[c] for c in present))
     added = [classes[c] for c in present if not classes[c].rows]
     limits.CLASSES.check(len(header.classes) + len(added), "With these, the model")
     for label, other in look_alikes(header.classes, added):
@@ -154,15 +156,15 @@ def _learn_new_rows(
         scores = _evaluate_a_copy(model, task, options)
         how = "on a fifth of the new images, held out from a trial copy; the model itself learns them all"
 
-    learner = restored_learner(model, options)
-    learner.learn(task)
-    for warning in learner.warnings().values():
+    trainer = restored_trainer(model, options)
+    trainer.learn(task)
+    for warning in trainer.diagnosis().warnings.values():
         log.warning("%s", warning)
-    scores, on_own_rows = scores or evaluate(learner, test), evaluate(learner, task)
+    scores, on_own_rows = scores or evaluate(trainer, test), evaluate(trainer, task)
     _warn_if_unlearned(on_own_rows, header.method)
     estimate = Estimate(int(scores.correct.sum()), int(scores.rows.sum()), how)
 
-    numbers = {class_id: number for number, class_id in enumerate(learner.ids)}
+    numbers = {class_id: number for number, class_id in enumerate(trainer.ids)}
     old_labels, counts = [c.label for c in header.classes], task.counts().tolist()
     lessons = tuple(
         ClassLesson(
@@ -177,7 +179,7 @@ def _learn_new_rows(
     )
     more = dict(zip(task.ids, counts, strict=True))
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    header, state = with_learned(header, learner)
+    header, state = with_learned(header, trainer)
     header = replace(
         header,
         classes=tuple(replace(c, rows=c.rows + more.get(c.id, 0)) for c in (*header.classes, *added)),
@@ -196,7 +198,7 @@ def _evaluate_a_copy(model: Model, task: Embeddings, options: ClassifierOptions)
     held, classes = held_out_rows(task.labels, _HELD_OUT, (model.header.seed,)), range(len(task.ids))
     if not held.any():
         return None
-    copy = restored_learner(model, options)
+    copy = restored_trainer(model, options)
     copy.learn(task.select(classes, among=~held))
     return evaluate(copy, task.select(classes, among=held))
 

@@ -21,7 +21,7 @@ from rapf.terminal import log
 
 MODEL = Format(
     "model",
-    version=1,
+    version=2,
     if_absent="Check the path, or make one with `rapf learn`.",
     if_foreign="It was left as it is. Name a file that `rapf learn` made, or a new one for it to make.",
 )
@@ -43,6 +43,8 @@ class ModelHeader:
 
     method: str
     method_version: int
+    method_source: str | None = None  # how a user's own class was named. It is shown, and never imported
+    method_code: str | None = None
     params: dict[str, Any]
     seed: NonNegativeInt
     keeps_rows: bool
@@ -55,6 +57,7 @@ class ModelHeader:
     created: str = ""
     updated: str = ""
     versions: dict[str, str] = field(default_factory=dict)
+    layout: dict[str, Any] | None = None  # how the arrays make up the learner. Version 1 has none
     arrays: dict[str, ArrayRecord] = field(default_factory=dict)
 
     @property

@@ -5,6 +5,7 @@ from typing import Any
 
 from rapf.errors import RapfError
 from rapf.extract.options import given_options
+from rapf.incremental.methods import find_method
 
 DEFAULT_METHOD = "auto"
 
@@ -15,7 +16,7 @@ class ClassifierOptions:
     def __init__(
         self,
         *,
-        method: str | None = None,
+        method: str | type | None = None,
         params: Mapping[str, object] | None = None,
         seed: int | None = None,
         device: str = "auto",
@@ -23,6 +24,7 @@ class ClassifierOptions:
     ) -> None:
         if seed is not None and seed < 0:
             raise RapfError(f"The seed cannot be {seed}. Give a whole number from 0 up.")
-        self.method, self.params, self.seed, self.device = method, params or {}, seed, device
+        self.method = find_method(method) if method else None
+        self.params, self.seed, self.device = params or {}, seed, device
         encoder |= {name: None for name in ("model", "text_model") if not encoder.get(name)}
         self.encoder = given_options(device=device, **encoder)  # fields of EncoderOptions

@@ -18,7 +18,7 @@ from rapf.cache.hdf5 import CACHE, read_cache
 from rapf.cache.imports.stored import as_array
 from rapf.classifier.compatibility import check_images, check_width
 from rapf.classifier.encoders import EncoderLoader
-from rapf.classifier.learners import Learner, log_confidences, restored_learner
+from rapf.classifier.learners import log_confidences, restored_trainer
 from rapf.classifier.model import Model
 from rapf.classifier.options import ClassifierOptions
 from rapf.classifier.outcomes import Prediction
@@ -27,6 +27,7 @@ from rapf.extract.folders import folder_items
 from rapf.extract.images import Item
 from rapf.extract.pipeline import encode_batches
 from rapf.files import user_path
+from rapf.incremental.trainer import Trainer
 from rapf.terminal import log
 
 
@@ -35,8 +36,8 @@ class Predictor:
         self.model, self._options, self._loader = model, options, loader
 
     @cached_property
-    def _learner(self) -> Learner:
-        return restored_learner(self.model, self._options)
+    def _trainer(self) -> Trainer:
+        return restored_trainer(self.model, self._options)
 
     def predict(self, inputs: Any, top: int) -> Iterator[Prediction]:
         if top < 1:
@@ -81,7 +82,7 @@ class Predictor:
             return
         check_width(self.model.header, rows)
         classes = self.model.header.classes
-        for block in log_confidences(self._learner, rows):
+        for block in log_confidences(self._trainer, rows):
             best = block.topk(min(top, len(classes)))
             for numbers, confidences in zip(best.indices.tolist(), best.values.exp().tolist(), strict=True):
                 yield tuple(classes[number].label for number in numbers), tuple(confidences)

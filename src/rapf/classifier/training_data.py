@@ -98,10 +98,11 @@ def from_folder(
     backbone, encoded = None, Shard(np.empty((0, 0), np.float32), [])
     if new and model:
         matched = match(model.header.classes, classes)
-        check_mergeable(model.header.method, (matched[c] for c in sorted({item.label for item, _ in new})))
+        check_mergeable(method_of(model.header, options), (matched[c] for c in sorted({item.label for item, _ in new})))
         backbone = loader.checked(model.header).backbone()
     elif new:
-        backbone = encoders.backbone(with_text=uses_text(method_of(None, options), encoders.backbone().aligned))
+        with_text = uses_text(options, encoders.backbone().aligned, "text_model" in options.encoder)
+        backbone = encoders.backbone(with_text=with_text)
     if new:
         encoded = encode_to_memory([item for item, _ in both], encoders, scratch)
 

@@ -11,7 +11,7 @@ from typer import Option
 
 from rapf import __version__
 from rapf.cli import caches, classifier, experiments, report, sweep
-from rapf.errors import RapfError, reason
+from rapf.errors import RapfError, is_methods_fault, reason
 from rapf.terminal import StderrHandler, log
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -59,5 +59,7 @@ def main() -> None:
     except KeyboardInterrupt:  # typer ends a command in the same way, once it has started one
         sys.exit(130)
     except OSError as error:
+        if is_methods_fault(error):
+            raise
         log.error("%s. Check that path, its permissions and the free space, then run the command again.", reason(error))
         sys.exit(1)

@@ -74,6 +74,7 @@ def predict(
     ],
     top: Annotated[int, Option(metavar="K", help="How many classes to give for each image.")] = 1,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write a .csv or .jsonl file, and print nothing.")] = None,
+    method: Annotated[str | None, Option(metavar="M", help="Your own class, if it made the model.")] = None,
     model: Encoder = None,
     weights: Weights = None,
     device: Device = "auto",
@@ -85,7 +86,14 @@ def predict(
     if out is not None:
         check_destination(out := user_path(out), user_path(file))
     classifier = rapf.Classifier.load(
-        file, model=model, weights=weights, device=device, precision=precision, batch_size=batch_size, decoders=decoders
+        file,
+        method=method,
+        model=model,
+        weights=weights,
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        decoders=decoders,
     )
     predictions = classifier.predict(inputs, top=top)
     if not (labelled := sum(p.error is None for p in predictions)):

@@ -9,14 +9,14 @@ from typer import Argument, Option
 from rapf import api
 from rapf.cache.catalog import cache_folder
 from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show
-from rapf.experiment.lab import run_request
+from rapf.experiment.grid import own_params
 from rapf.experiment.paper.ablation import Ablation, step_requests
 from rapf.experiment.paper.reproduce import reproduce as reproduce_tables
 from rapf.experiment.paper.tables import TITLES, table_key
-from rapf.experiment.remote import open_lab
-from rapf.experiment.request import Request
+from rapf.experiment.request import Request, paths
+from rapf.experiment.runner import open_runner
 from rapf.experiment.store import runs_folder
-from rapf.files import user_path
+from rapf.incremental.methods import METHODS, find_method
 from rapf.report.paper import paper_dict, paper_tables
 from rapf.report.results import summary_tables
 from rapf.report.sweeps import ablation_tables
@@ -39,7 +39,7 @@ Settings = Annotated[
 ]
 LabelNoise = Annotated[float, Option(metavar="P", help="Give this share of training rows a wrong label.")]
 
-METHOD_NAMES = "rapf, auto, zero-shot, ncm, gda, fecam, ranpac, ranpac-star, proof or joint"
+METHOD_NAMES = f"{', '.join(METHODS)}, or your own: FILE.py:Class or module:Class"
 
 
 def run(
@@ -61,19 +61,20 @@ def run(
     runs_dir: RunsDir = None,
 ) -> None:
     """Learn a cache's classes task by task, and report the accuracy."""
-    request = Request(
+    summary = api.run(
+        api.load_cache(cache, dataset=dataset, cache_dir=cache_dir),
         method=method,
         params=parse_settings(settings, alpha),
         orders=orders,
-        order_files=tuple(map(user_path, order_file or [])),
+        order_files=order_file or (),
         base=base,
         increment=increment,
-        seeds=(seed,),
+        seed=seed,
         preset=preset,
         device=device,
         label_noise=label_noise,
+        runs_dir=runs_dir,
     )
-    summary = run_request(api.load_cache(cache, dataset=dataset, cache_dir=cache_dir), request, runs_folder(runs_dir))
     if as_json:
         print(json.dumps(summary.to_dict()))
     else:
@@ -83,6 +84,7 @@ def run(
 def ablate(
     dataset: Dataset = None,
     cache: CacheFile = None,
+    method: Annotated[str, Option(metavar="M", help="rapf, or your subclass of it: FILE.py:Class.")] = "rapf",
     alpha: Alpha = None,
     orders: Annotated[
         int | None, Option(metavar="N", help="How many seeded class orders to run.  [default: 3]")
@@ -102,10 +104,12 @@ def ablate(
     scheduler: Scheduler = None,
 ) -> None:
     """Run the paper's Table 5 on any cache: RAPF's parts, added one at a time."""
+    found = find_method(method)
     request = Request(
-        params=parse_settings(settings, alpha),
+        method=found,
+        params=own_params(found, parse_settings(settings, alpha), [found]),
         orders=3 if orders is None and not order_file else orders,
-        order_files=tuple(map(user_path, order_file or [])),
+        order_files=paths(order_file),
         base=base,
         increment=increment,
         seeds=(seed,),
@@ -114,8 +118,8 @@ def ablate(
         label_noise=label_noise,
     )
     features = api.load_cache(cache, dataset=dataset, cache_dir=cache_dir)
-    with open_lab(runs_folder(runs_dir), workers, scheduler, device) as lab:
-        ablation = Ablation(lab.complete(features, step_requests(request)))
+    with open_runner(runs_folder(runs_dir), workers, scheduler, device) as runner:
+        ablation = Ablation(runner.complete(features, step_requests(request)))
     if as_json:
         print(json.dumps(ablation.to_dict()))
     else:
@@ -138,10 +142,10 @@ def reproduce(
 ) -> None:
     """Run a table of the paper, and show ours beside the published figures."""
     tables = list(TITLES) if table is None else [table_key(table)]
-    common = Request(orders=orders, order_files=tuple(map(user_path, order_file or [])), seeds=(seed,), device=device)
+    common = Request(orders=orders, order_files=paths(order_file), seeds=(seed,), device=device)
     features = api.load_cache(cache) if cache else None
-    with open_lab(runs_folder(runs_dir), workers, scheduler, device) as lab:
-        parts = reproduce_tables(lab, tables, common, cache_folder(cache_dir), features, dataset)
+    with open_runner(runs_folder(runs_dir), workers, scheduler, device) as runner:
+        parts = reproduce_tables(runner, tables, common, cache_folder(cache_dir), features, dataset)
     if as_json:
         print(json.dumps(paper_dict(parts)))
     else:

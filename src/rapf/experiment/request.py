@@ -1,19 +1,25 @@
-"""What a user asks for, and the fully settled runs that come of it."""
+"""What a user asks for, and the runs that come of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from rapf.errors import RapfError
+from rapf.files import PathLike, user_path
+from rapf.incremental.methods import Method, find_method
 from rapf.incremental.scenario import Scenario
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One setting, on some orders and seeds. None leaves the choice to rapf."""
 
-    method: str = "rapf"
+    method: Method = field(default_factory=lambda: find_method("rapf"))
     params: Mapping[str, object] = field(default_factory=dict)
     orders: int | None = None
     order_files: tuple[Path, ...] = ()
@@ -44,20 +50,32 @@ class Request:
         return (len(self.order_files) or self.orders or 1) * len(self.seeds)
 
 
+def number(name: str, value: object, kind: type[Value]) -> Any:
+    """Return a plain Python number, given any kind, such as NumPy's, or its text. None stays None."""
+    try:
+        return None if value is None else TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise RapfError(f"{name} cannot be {value!r}. Give a {'whole ' * (kind is int)}number.") from error
+
+
+def paths(given: PathLike | Iterable[PathLike] | None) -> tuple[Path, ...]:
+    several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given] if given else []
+    return tuple(map(user_path, several))
+
+
 @dataclass(frozen=True)
 class Setting:
-    """A method with every parameter filled in, for one kind of device."""
+    """Every parameter of a method, filled in for one kind of device."""
 
-    method: str
-    version: int
     params: dict[str, Any]
+    version: int
     device: str
-    trains_together: bool  # with other settings of its method, it takes less time
+    accelerated: bool  # with other such settings, it takes less time
 
 
 @dataclass(frozen=True)
-class Course:
-    """What a learner is taken through. Runs on one course see the same rows, and can share work."""
+class Conditions:
+    """What a learner is taken through. Runs under equal conditions see the same rows, and can share work."""
 
     scenario: Scenario
     seed: int
@@ -69,6 +87,11 @@ class Course:
 class Job:
     """One run."""
 
+    method: Method
     setting: Setting
-    course: Course
+    conditions: Conditions
     preset: str | None
+
+    @property
+    def tasks(self) -> int:
+        return len(self.conditions.scenario.tasks())

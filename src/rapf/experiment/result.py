@@ -9,8 +9,6 @@ from typing import Any
 
 from rapf.cache.embeddings import Backbone, Cache
 
-DISTANCE_BINS = 100  # equal bins from 0 to 2, the range of distances between unit vectors
-
 
 @dataclass(frozen=True)
 class Source:
@@ -24,7 +22,7 @@ class Source:
 
     @classmethod
     def of(cls, cache: Cache) -> "Source":
-        return cls(str(cache.path), cache.sha256, cache.provenance.dataset, cache.train.backbone)
+        return cls(str(cache.path), cache.sha256, cache.provenance.dataset, cache.train.backbone, cache.in_memory)
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Result:
     keeps_rows: bool = False  # the method stores exemplars
     caveat: str | None = None  # how the method differs from the published one
     neighbours: list[tuple[int, int, float]] = field(default_factory=list, repr=False)  # (old, new, text distance)
-    text_distances: list[int] = field(default_factory=list, repr=False)  # all (old, new) pairs, in DISTANCE_BINS
+    text_distances: list[int] = field(default_factory=list, repr=False)  # all (old, new) pairs: a histogram from 0 to 2
     runs_together: int = 1  # how many runs were trained at once. They divide their time by the rows each trained on
     # A digest of the method's code: None in results of rapf's first release, and "unidentified-..." if none was found.
     method_code: str | None = None

@@ -1,76 +1,135 @@
-"""Training: from jobs to results. This is where an experiment first needs torch."""
+"""Getting results: stored ones where there are any, and else trained and stored at once."""
 
-import platform
-import time
-from collections.abc import Callable, Mapping, Sequence
-from importlib.metadata import version
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 
 from rapf.cache.embeddings import Cache
-from rapf.devices import pick_device
-from rapf.experiment.loop import Exam, divide, teach
-from rapf.experiment.request import Job, Setting
-from rapf.experiment.result import DISTANCE_BINS, Result, Source, Validation
-from rapf.incremental.methods import create_learner
-
-Watch = Callable[[Validation | None], None]  # called after each task of each job. It may raise, to stop them all
-
-
-def settle(method: str, params: Mapping[str, object], device: str) -> Setting:
-    """Check the parameters, and fill in the rest as this machine would."""
-    learner = create_learner(method, params, 0, pick_device(device))
-    return Setting(method, learner.version, learner.parameters(), str(learner.device), learner.trains_together)
+from rapf.cluster import open_cluster
+from rapf.errors import RapfError
+from rapf.experiment.execution import ClusterExecutor, Executor, OnTask, Outcome
+from rapf.experiment.plan import Planner, ResolvedSettings
+from rapf.experiment.request import Job, Request
+from rapf.experiment.result import Result, Source, Summary
+from rapf.experiment.store import check_writable, read_result, result_path, save_result
+from rapf.files import fingerprint
+from rapf.terminal import log, progress
 
 
-def run_together(cache: Cache, jobs: Sequence[Job], watch: Watch) -> list[Result]:
-    """Run jobs that have one method, course and device."""
-    course, device = jobs[0].course, pick_device(jobs[0].setting.device)
-    learners = [create_learner(job.setting.method, job.setting.params, course.seed, device) for job in jobs]
+def run_afresh(cache: Cache, request: Request, folder: Path | None, executor: Executor) -> Summary:
+    """Train every order, and save each in `folder` as it finishes."""
+    jobs = Planner(cache, executor.resolve).jobs(request)
+    if folder is not None:
+        check_writable(folder)
+    finished: dict[int, Result] = {}
+    with progress("Learning", sum(job.tasks for job in jobs), "tasks") as advance:
+        for job, outcome in executor.run(cache, jobs, advance):
+            if isinstance(outcome, RapfError):
+                raise outcome
+            finished[id(job)] = outcome
+            if folder is not None:
+                save_result(outcome, result_path(folder, cache, job))
+    files = tuple(result_path(folder, cache, job) for job in jobs) if folder else ()
+    warn([summary := Summary(tuple(finished[id(job)] for job in jobs), files)])
+    return summary
 
-    start = time.perf_counter()
-    tasks, held_out = divide(cache.train, course)
-    test, *validation = (Exam(split, course.scenario, device) for split in (cache.test, held_out) if len(split.labels))
-    correct: list[list[list[int]]] = [[] for _ in jobs]
-    checks = [Validation(course.validation, validation[0].rows, []) if validation else None for _ in jobs]
-    for answers in teach(learners, tasks, [test, *validation]):
-        for (on_test, *on_validation), right, check in zip(answers, correct, checks, strict=True):
-            right.append(test.correct(on_test))
-            if check:
-                check.correct.append(validation[0].correct(on_validation[0]))
-            watch(check)
-    work = {learner: sum(task.get("trained_rows", 1) for task in learner.history) for learner in learners}
-    seconds = (time.perf_counter() - start) / sum(work.values())
 
-    order = course.scenario.order
-    versions = {"python": platform.python_version(), **{name: version(name) for name in ("rapf", "torch", "numpy")}}
-    return [
-        Result(
-            method=job.setting.method,
-            method_version=learner.version,
-            params=learner.parameters(),
-            preset=job.preset,
-            seed=course.seed,
-            base=course.scenario.base,
-            increment=course.scenario.increment,
-            order=order,
-            cache=Source.of(cache),
-            device=device.type,
-            versions=versions,
-            seconds=seconds * work[learner],
-            test_rows=test.rows,
-            correct=right,
-            tasks=learner.history,
-            warnings=learner.warnings(),
-            names=cache.test.names,
-            labels=cache.test.labels.tolist(),
-            predictions=test.predictions(on_test),
-            label_noise=course.label_noise,
-            validation=check,
-            trained_weights=learner.trained_weights(),
-            keeps_rows=learner.keeps_rows,
-            caveat=learner.caveat(),
-            neighbours=[(order[old], order[new], distance) for old, new, distance in learner.neighbours()],
-            text_distances=learner.text_distances(DISTANCE_BINS),
-            runs_together=len(jobs),
+@contextmanager
+def open_runner(
+    folder: Path, workers: int | None, scheduler: str | None, device: str, on_task: OnTask | None = None
+) -> Iterator["Runner"]:
+    """Yield a runner that trains in this process, on workers started here, or on a scheduler's."""
+    with open_cluster(workers, scheduler, device) as cluster:
+        if cluster is None:
+            yield Runner(folder, Executor(on_task))
+        elif on_task:
+            raise RapfError("on_task is called in this process, where no worker trains. Leave out one of the two.")
+        else:  # other machines resolve parameters in their own way, so they get a record of their own
+            notes = None if scheduler is None else folder / ".clusters" / fingerprint(scheduler)[:20]
+            yield Runner(folder, ClusterExecutor(cluster, notes), notes)
+
+
+class Runner:
+    """A folder of results, and an executor for the runs that it lacks."""
+
+    def __init__(self, folder: Path, executor: Executor, notes: Path | None = None) -> None:
+        self.folder, self.executor = folder, executor
+        self.trained = self.reused = 0
+        self.settings = ResolvedSettings(notes or folder, executor.resolve)
+        self._planners: dict[Cache, Planner] = {}
+
+    def jobs(self, cache: Cache, request: Request) -> list[Job]:
+        if cache not in self._planners:
+            self._planners[cache] = Planner(cache, self.settings.resolve)
+        return self._planners[cache].jobs(request)
+
+    def stored(self, cache: Cache, job: Job, path: Path) -> Result | None:
+        """Return the job's result, if a whole one is stored at `path`."""
+        if not path.exists():
+            return None
+        try:
+            result = read_result(path)
+        except RapfError:
+            log.warning("The result %s is damaged, so it is computed again.", path)
+            return None
+        self.reused += 1
+        source = Source.of(cache)
+        return replace(
+            result, params=job.setting.params, preset=job.preset, cache=source, method_source=job.method.source
         )
-        for job, learner, right, check, (on_test, *_) in zip(jobs, learners, correct, checks, answers, strict=True)
-    ]
+
+    def store(self, result: Result, path: Path) -> None:
+        save_result(result, path)
+        self.trained += 1
+
+    def summaries(self, plans: Sequence[tuple[Cache, list[Job]]]) -> list[Summary | RapfError]:
+        """Return the summary of each plan's jobs, or why one of them failed."""
+        self.settings.save()
+        paths = [[result_path(self.folder, cache, job) for job in jobs] for cache, jobs in plans]
+        wanted = {
+            path: (cache, job)
+            for (cache, jobs), its_paths in zip(plans, paths, strict=True)
+            for job, path in zip(jobs, its_paths, strict=True)
+        }
+        outcomes: dict[Path, Outcome] = {
+            path: result for path, (cache, job) in wanted.items() if (result := self.stored(cache, job, path))
+        }
+        if missing := [run for path, run in wanted.items() if path not in outcomes]:
+            check_writable(self.folder)
+            log.info("%s runs are stored already, and %s are to do.", f"{len(outcomes):,}", f"{len(missing):,}")
+            outcomes |= self._train(missing)
+        return [_summary([outcomes[path] for path in its_paths], its_paths) for its_paths in paths]
+
+    def complete(self, cache: Cache, requests: Sequence[Request]) -> list[Summary]:
+        """Return each request's summary, where all of them are needed."""
+        summaries = []
+        for summary in self.summaries([(cache, self.jobs(cache, request)) for request in requests]):
+            if isinstance(summary, RapfError):
+                raise summary
+            summaries.append(summary)
+        warn(summaries)
+        return summaries
+
+    def _train(self, runs: list[tuple[Cache, Job]]) -> dict[Path, Outcome]:
+        outcomes = {}
+        with progress("Learning", sum(job.tasks for _, job in runs), "tasks") as advance:
+            for cache in dict.fromkeys(cache for cache, _ in runs):
+                for job, outcome in self.executor.run(cache, [job for its, job in runs if its is cache], advance):
+                    outcomes[path := result_path(self.folder, cache, job)] = outcome
+                    if isinstance(outcome, Result):
+                        self.store(outcome, path)
+        return outcomes
+
+
+def warn(summaries: Sequence[Summary]) -> None:
+    """Give each kind of warning once, with how many runs had it."""
+    runs = [run for summary in summaries for run in summary.runs]
+    for name in dict.fromkeys(name for run in runs for name in run.warnings):
+        messages = [run.warnings[name] for run in runs if name in run.warnings]
+        log.warning("%s%s", messages[0], f" (In {len(messages)} of {len(runs)} runs.)" if len(runs) > 1 else "")
+
+
+def _summary(outcomes: list[Outcome], paths: list[Path]) -> Summary | RapfError:
+    failure = next((outcome for outcome in outcomes if isinstance(outcome, RapfError)), None)
+    return failure or Summary(tuple(run for run in outcomes if isinstance(run, Result)), tuple(paths))

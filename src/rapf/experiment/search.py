@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rapf.cache.embeddings import Cache
 from rapf.errors import RapfError, missing_extra
-from rapf.experiment.executor import as_failure
 from rapf.experiment.grid import Grid, Range, Values
-from rapf.experiment.lab import Lab
 from rapf.experiment.ranking import Metric, Row, Stop
 from rapf.experiment.request import Job, Request
-from rapf.experiment.result import Result, Summary, Validation
+from rapf.experiment.result import Result, Summary
+from rapf.experiment.runner import Runner
 from rapf.experiment.store import check_writable, result_path
 from rapf.files import fingerprint, publish
 from rapf.terminal import log, progress
@@ -32,24 +32,24 @@ _TASKS_BEFORE_PRUNING = 2  # early tasks are easy, and many parameters have no e
 
 
 def run_search(
-    lab: Lab, caches: Sequence[Cache], grid: Grid, metric: Metric, trials: int
+    runner: Runner, caches: Sequence[Cache], grid: Grid, metric: Metric, trials: int
 ) -> tuple[list[Row | Stop], list[Stop]]:
-    """Return the trials that finished or failed, and those that were pruned. Each of the grid's spaces is a study."""
+    """Return the trials that finished or failed, and those that were pruned. Each of the grid's parts is one search."""
     if trials < 1 or not grid.common.validation:
         raise RapfError("A search needs trials, and rows to judge them on. Give --trials and --validation above 0.")
     try:
-        studies = [
-            (cache, request, _distributions(lab, cache, request, space))
+        searches = [
+            (cache, request, _distributions(runner, cache, request, values_of))
             for cache in caches
-            for request, space in grid.spaces()
+            for request, values_of in grid.parts()
         ]
     except RapfError as error:
         raise grid.explain(error) from error
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     ended: list[Row | Stop] = []
     pruned: list[Stop] = []
-    with progress("Searching", trials * len(studies), "trials") as advance:
-        for cache, request, distributions in studies:
+    with progress("Searching", trials * len(searches), "trials") as advance:
+        for cache, request, distributions in searches:
             study = optuna.create_study(
                 direction="maximize",
                 sampler=optuna.samplers.TPESampler(seed=request.seeds[0] % 2**32),
@@ -60,7 +60,7 @@ def run_search(
                 params = {name: float(f"{v:.4g}") if isinstance(v, float) else v for name, v in trial.params.items()}
                 asked = replace(request, params=params)
                 try:
-                    summary = _run_trial(lab, cache, asked, trial)
+                    summary = _run_trial(runner, cache, asked, trial)
                 except optuna.TrialPruned as stop:
                     study.tell(trial, state=optuna.trial.TrialState.PRUNED)
                     pruned.append(Stop(asked, str(cache.path), str(stop)))
@@ -79,39 +79,41 @@ class TrialError(RapfError):
     """Training failed. Unlike a full disk, this does not end the search."""
 
 
-def _distributions(lab: Lab, cache: Cache, request: Request, space: dict[str, Values]) -> dict[str, BaseDistribution]:
+def _distributions(
+    runner: Runner, cache: Cache, request: Request, values_of: dict[str, Values]
+) -> dict[str, BaseDistribution]:
     """Check every listed value and both ends of every range, and learn from the method which are whole numbers."""
 
-    lowest = {name: values.low if isinstance(values, Range) else values[0] for name, values in space.items()}
+    lowest = {name: values.low if isinstance(values, Range) else values[0] for name, values in values_of.items()}
 
-    def settled(**params: str) -> dict[str, object]:
-        return lab.planner(cache).jobs(replace(request, params=lowest | params))[0].setting.params
+    def resolved(**params: object) -> dict[str, object]:
+        return runner.jobs(cache, replace(request, params=lowest | params))[0].setting.params
 
-    settled()
+    resolved()
     found: dict[str, BaseDistribution] = {}
-    for name, values in space.items():
+    for name, values in values_of.items():
         if isinstance(values, Range):
-            low, high = (settled(**{name: end})[name] for end in (values.low, values.high))
+            low, high = (resolved(**{name: end})[name] for end in (values.low, values.high))
             if isinstance(low, int) and isinstance(high, int):
                 found[name] = IntDistribution(low, high, log=values.log)
             else:
                 found[name] = FloatDistribution(float(values.low), float(values.high), log=values.log)
         else:
             for value in values:
-                settled(**{name: value})
-            found[name] = CategoricalDistribution(values)
+                resolved(**{name: value})
+            found[name] = CategoricalDistribution([str(value) for value in values])
     return found
 
 
-def _run_trial(lab: Lab, cache: Cache, request: Request, trial: optuna.Trial) -> Summary:
+def _run_trial(runner: Runner, cache: Cache, request: Request, trial: optuna.Trial) -> Summary:
     """Runs wait in a hidden folder until the whole trial has finished, so that no report takes a part for the whole."""
     try:
-        jobs = lab.planner(cache).jobs(request)
+        jobs = runner.jobs(cache, request)
     except RapfError as error:  # values that are valid apart, and not together
         raise TrialError(error) from error
-    lab.record.save()
-    runs = [_run_job(lab, cache, job, trial, number) for number, job in enumerate(jobs)]
-    paths = tuple(result_path(lab.folder, cache, job) for job in jobs)
+    runner.settings.save()
+    runs = [_run_job(runner, cache, job, trial, number) for number, job in enumerate(jobs)]
+    paths = tuple(result_path(runner.folder, cache, job) for job in jobs)
     for path in paths:
         with suppress(FileNotFoundError):  # it was in place already
             _waiting(path).replace(path)
@@ -122,10 +124,10 @@ def _waiting(path: Path) -> Path:
     return path.parent / ".trials" / path.name
 
 
-def _run_job(lab: Lab, cache: Cache, job: Job, trial: optuna.Trial, number: int) -> Result:
+def _run_job(runner: Runner, cache: Cache, job: Job, trial: optuna.Trial, number: int) -> Result:
     """Show the pruner the job's validation accuracy, task by task: from what is stored, and then by training."""
-    tasks = len(job.course.scenario.tasks())
-    path = result_path(lab.folder, cache, job)
+    tasks = job.tasks
+    path = result_path(runner.folder, cache, job)
     curve_path = _waiting(path).with_suffix(".pruned")
     shown = 0
 
@@ -140,17 +142,19 @@ def _run_job(lab: Lab, cache: Cache, job: Job, trial: optuna.Trial, number: int)
 
     curve: list[float] = []
 
-    def watch(validation: Validation | None) -> None:
-        curve[:] = validation.accuracy if validation else []
+    def watch(learner: object, figures: dict[str, Any]) -> None:
+        if runner.executor.on_task:
+            runner.executor.on_task(learner, figures)
+        curve.append(figures["validation"])
         show(curve)
 
-    if result := lab.stored(cache, job, path) or lab.stored(cache, job, _waiting(path)):
-        watch(result.validation)
+    if result := runner.stored(cache, job, path) or runner.stored(cache, job, _waiting(path)):
+        show(result.validation.accuracy if result.validation else [])
         return result
     show(_read_curve(curve_path))
-    check_writable(lab.folder)
+    check_writable(runner.folder)
 
-    from rapf.experiment.runner import run_together
+    from rapf.experiment.training import as_failure, run_together
 
     try:
         (result,) = run_together(cache, [job], watch)
@@ -159,8 +163,10 @@ def _run_job(lab: Lab, cache: Cache, job: Job, trial: optuna.Trial, number: int)
             temporary.write_text(json.dumps([fingerprint(curve), curve]))
         raise
     except Exception as error:
-        raise TrialError(as_failure(error)) from error
-    lab.store(result, _waiting(path))
+        if (failure := as_failure(error, job.method)) is None:
+            raise
+        raise TrialError(failure) from error
+    runner.store(result, _waiting(path))
     return result
 
 

@@ -33,16 +33,16 @@ def check_writable(folder: Path) -> None:
 
 def result_path(folder: Path, cache: Cache, job: Job) -> Path:
     """Name a job's file by all that decides its result."""
-    setting, course, scenario = job.setting, job.course, job.course.scenario
+    setting, conditions, scenario = job.setting, job.conditions, job.conditions.scenario
     key = fingerprint(
         [
             [VERSION, cache.sha256],
-            [setting.method, setting.version, setting.params, setting.device.partition(":")[0]],
+            [job.method.name, job.method.code, setting.version, setting.params, setting.device.partition(":")[0]],
             [scenario.base, scenario.increment, scenario.order],
-            [course.seed, float(course.label_noise), float(course.validation)],
+            [conditions.seed, float(conditions.label_noise), float(conditions.validation)],
         ]
     )
-    return folder / f"{setting.method}-{key[:20]}.json"
+    return folder / f"{job.method}-{key[:20]}.json"
 
 
 def save_result(result: Result, path: Path) -> Path:

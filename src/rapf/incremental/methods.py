@@ -1,53 +1,202 @@
-"""The table of methods. A new one is a file beside this and an entry here."""
+"""Finding a method: a built-in one by its name, or a user's class. Naming a built-in one does not load torch."""
 
-from collections.abc import Mapping
-from typing import Any, get_type_hints
+import difflib
+import importlib
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-import torch
-from pydantic import TypeAdapter, ValidationError
+import cloudpickle
 
-from rapf.errors import RapfError
-from rapf.incremental.auto.method import Auto
-from rapf.incremental.baselines.fecam import Fecam
-from rapf.incremental.baselines.gda import Gda
-from rapf.incremental.baselines.joint import Joint
-from rapf.incremental.baselines.ncm import NearestClassMean
-from rapf.incremental.baselines.proof import Proof
-from rapf.incremental.baselines.ranpac import Ranpac, RanpacStar
-from rapf.incremental.baselines.zero_shot import ZeroShot
-from rapf.incremental.learner import Learner
-from rapf.incremental.rapf.definition import Rapf
+from rapf.errors import RapfError, faults_of
+from rapf.files import fingerprint, user_path
+from rapf.incremental import identity
+from rapf.terminal import log
 
-METHODS: dict[str, type[Learner]] = {
-    "rapf": Rapf,
-    "zero-shot": ZeroShot,
-    "ncm": NearestClassMean,
-    "gda": Gda,
-    "fecam": Fecam,
-    "ranpac": Ranpac,
-    "ranpac-star": RanpacStar,
-    "proof": Proof,
-    "joint": Joint,
-    "auto": Auto,
+if TYPE_CHECKING:
+    from rapf.incremental.learner import Learner
+
+# A new built-in method is a file, and a line here.
+METHODS = {
+    "rapf": "rapf.definition:RAPF",
+    "auto": "auto.method:Auto",
+    "zero-shot": "baselines.zero_shot:ZeroShot",
+    "ncm": "baselines.ncm:NearestClassMean",
+    "gda": "baselines.gda:Gda",
+    "fecam": "baselines.fecam:Fecam",
+    "ranpac": "baselines.ranpac:Ranpac",
+    "ranpac-star": "baselines.ranpac:RanpacStar",
+    "proof": "baselines.proof:Proof",
+    "joint": "baselines.joint:Joint",
 }
+_PACKAGE = "rapf.incremental."
+_loaded_here: set[str] = set()  # the user's modules that were imported for a method's file
 
 
-def create_learner(method: str, parameters: Mapping[str, object], seed: int, device: torch.device) -> Learner:
-    """Return a new learner. A parameter may be given as text, as it is typed on the command line."""
-    if method not in METHODS:
-        raise RapfError(f"There is no method '{method}'. Choose from: {', '.join(METHODS)}.")
-    kind = METHODS[method]
-    valid, types = kind.parameter_names(), get_type_hints(kind, include_extras=True)
-    values: dict[str, Any] = {}
-    for name, value in parameters.items():
-        if name not in valid:
-            remedy = f"Choose from: {', '.join(valid)}." if valid else "It has no parameters, so leave that out."
-            raise RapfError(f"The method {method} has no parameter '{name}'. {remedy}")
+@dataclass(frozen=True)
+class Method:
+    """A learner's class, with the name that results give it and the identity of its code."""
+
+    name: str
+    code: str
+    source: str | None = None  # how the command line names a user's class. None for a built-in method
+    kind: "type[Learner] | None" = field(default=None, compare=False)  # a user's class
+    classes: dict[str, Any] = field(default_factory=dict, compare=False)  # the user's classes and functions, by name
+    modules: dict[str, ModuleType] = field(default_factory=dict, compare=False)  # the user's modules that it uses
+    late_imports: tuple[str, ...] = field(default=(), compare=False)  # those that it imports inside its functions
+
+    def __str__(self) -> str:
+        return self.name
+
+    def load(self) -> "type[Learner]":
+        if self.kind is None:
+            module, _, name = METHODS[self.name].partition(":")
+            kind: type[Learner] = getattr(importlib.import_module(_PACKAGE + module), name)
+            return kind
+        sys.modules.update({name: self.modules[name] for name in self.late_imports})  # as they were identified
+        return self.kind
+
+    @property
+    def is_rapf(self) -> bool:
+        return self.name == "rapf" or any(_built_in_name(parent) == "rapf" for parent in self._classes())
+
+    def own_defaults(self) -> set[str]:
+        """Return the names that a user's class sets for itself. A preset leaves those alone."""
+        return {name for kind in self._classes() if not kind.__module__.startswith(_PACKAGE) for name in vars(kind)}
+
+    def _classes(self) -> tuple[type, ...]:
+        return self.kind.__mro__ if self.kind else ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Send the user's code itself to a worker, which may not have the files, or may have other versions."""
+        by_value = {name: module for name, module in self.modules.items() if name != "__main__"}
+        sys.modules.update(by_value)
+        for module in by_value.values():
+            cloudpickle.register_pickle_by_value(module)
         try:
-            values[name] = TypeAdapter(types[name]).validate_python(value)
-        except ValidationError as error:
-            wanted = ", or ".join(
-                fault["msg"].removeprefix("Input should be ").split(", unable")[0] for fault in error.errors()
-            )
-            raise RapfError(f"{name} cannot be '{value}'. It should be {wanted}.") from error
-    return kind(seed=seed, device=device, **values)
+            fields = vars(self) | {"modules": {name: self.modules[name] for name in self.late_imports}}
+            return _unpickled, (cloudpickle.dumps(fields),)
+        finally:
+            for module in by_value.values():
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+def _unpickled(fields: bytes) -> Method:
+    return Method(**cloudpickle.loads(fields))
+
+
+def find_method(given: "str | type[Learner] | Method") -> Method:
+    """Return the method of a built-in name, of `FILE.py:Class` or `module:Class`, or of the class itself."""
+    if isinstance(given, Method):
+        return given
+    if not isinstance(given, str):
+        return _method_of(given, None)
+    if given in METHODS:
+        module, _, name = METHODS[given].partition(":")
+        loaded = getattr(sys.modules.get(_PACKAGE + module), name, None)
+        return Method(given, identity.built_in_code(module.partition(".")[0], loaded))
+    place, _, name = given.rpartition(":")
+    if not place or not name.isidentifier():
+        raise RapfError(
+            f"There is no method '{given}'. Choose from: {', '.join(METHODS)}; "
+            "or name a class of your own, as in ideas.py:Distilled."
+        )
+    is_file = place.endswith(".py") or Path(place).name != place
+    with _importing_from(user_path(place).absolute().parent if is_file else Path.cwd()), faults_of(place):
+        module_ = _run_file(user_path(place)) if is_file else _import(place)
+        if not hasattr(module_, name):
+            found = [key for key, kind in vars(module_).items() if _is_learner(kind) and not inspect.isabstract(kind)]
+            raise RapfError(f"{place} has no class {name}. Choose from: {', '.join(found) or 'no method is there'}.")
+        return _method_of(getattr(module_, name), given)
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Let the method import the modules beside it, as a script can, and as they are on disk now."""
+    for name in _loaded_here:
+        sys.modules.pop(name, None)
+    _loaded_here.clear()
+    before, writes_bytecode = set(sys.modules), sys.dont_write_bytecode
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    sys.dont_write_bytecode = True  # cached bytecode hides an edit that keeps a file's size and second
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = writes_bytecode
+        sys.path.remove(str(folder))
+        sys.path += [] if str(folder) in sys.path else [str(folder)]
+        _loaded_here.update(name for name in set(sys.modules) - before if identity.is_users(sys.modules[name]))
+
+
+def _run_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise RapfError(f"There is no file {path} to take a method from. Check the path.")
+    module = ModuleType(f"_method_{fingerprint(str(path.resolve()))[:12]}")  # a file called random.py hides nothing
+    module.__file__, sys.modules[module.__name__] = str(path.absolute()), module
+    exec(compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _import(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # the module is there, and one of its own imports fails
+            raise
+        raise RapfError(f"There is no module '{name}'. Install it, or name its file, as in ideas.py:Class.") from error
+
+
+def _is_learner(kind: object) -> bool:
+    from rapf.incremental.learner import Learner
+
+    return isinstance(kind, type) and issubclass(kind, Learner)
+
+
+def _built_in_name(kind: type) -> str | None:
+    place = f"{kind.__module__}:{kind.__name__}"
+    return next((name for name, its in METHODS.items() if _PACKAGE + its == place), None)
+
+
+def _method_of(kind: "type[Learner]", source: str | None) -> Method:
+    from rapf.incremental.parameters import parameter_types
+
+    if not _is_learner(kind):
+        raise RapfError(
+            f"{source or kind} is not a method. Give a class, and not an instance, that derives from rapf.Learner "
+            "or rapf.RAPF."
+        )
+    if name := _built_in_name(kind):
+        return find_method(name)
+    if (name := kind.__name__) in METHODS:
+        raise RapfError(f"A built-in method is called {name}. Give your class another name.")
+    if inspect.isabstract(kind):
+        raise RapfError(f"{name} lacks {' and '.join(sorted(kind.__abstractmethods__))}. Add what is missing.")
+    parameter_types(kind)
+    code = identity.UsersCode(kind)
+    _check_overrides(kind, code.names_used)
+    if code.unknown:
+        log.warning("The code of %s cannot be identified, so no stored run is reused: %s.", name, code.unknown)
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    source = source or f"{file if kind.__module__ == '__main__' and file else kind.__module__}:{name}"
+    return Method(name, code.digest, source, kind, code.classes, code.modules, tuple(code.late_imports))
+
+
+def _check_overrides(kind: type, names_used: set[str]) -> None:
+    """Refuse a function that nothing calls and whose name is nearly a step's: it was meant to override that step."""
+    built_in = [parent for parent in kind.__mro__ if parent.__module__.startswith(_PACKAGE)]
+    steps = [name for parent in built_in for name, value in vars(parent).items() if inspect.isfunction(value)]
+    public = [name for name in steps if not name.startswith("_")]
+    for name, _ in inspect.getmembers_static(kind, inspect.isfunction):
+        is_users = not getattr(kind, name).__module__.startswith("torch.")
+        if is_users and name not in steps and name not in names_used:
+            for meant in difflib.get_close_matches(name.strip("_"), public, n=1, cutoff=0.75):
+                raise RapfError(
+                    f"Nothing calls {kind.__name__}.{name}, so it would be ignored. "
+                    f"To override the step {meant}, give it that name. Otherwise, give it a name less like it."
+                )

@@ -1,4 +1,4 @@
-"""Which training rows a course trains on, and with which labels."""
+"""Which training rows a run trains on, and with which labels."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +15,14 @@ def held_out_rows(labels: Integers, fraction: float, order: tuple[int, ...]) -> 
     """
     counts = np.bincount(labels)
     wanted = np.minimum(np.maximum(np.rint(fraction * counts), fraction > 0), counts - 1)
-    held: NDArray[np.bool_] = _ranks(labels, np.random.default_rng(order)) < wanted[labels]
+    held: NDArray[np.bool_] = ranks_in_class(labels, np.random.default_rng(order)) < wanted[labels]
     return held
 
 
 def noisy_labels(labels: Integers, share: float, seed: int) -> Integers:
     """Give a share of the rows another class's label, chosen evenly. Every class keeps a row of its own."""
     random, classes, count = np.random.default_rng([seed, *b"noise"]), labels.max() + 1, round(share * len(labels))
-    spare = np.flatnonzero(_ranks(labels, random) > 0)
+    spare = np.flatnonzero(ranks_in_class(labels, random) > 0)
     if count and (count > len(spare) or classes < 2):
         raise RapfError(f"There are too few rows or classes to mislabel {share:.0%} of them. Lower --label-noise.")
     wrong, noisy = random.choice(spare, count, replace=False), labels.copy()
@@ -30,7 +30,7 @@ def noisy_labels(labels: Integers, share: float, seed: int) -> Integers:
     return noisy
 
 
-def _ranks(labels: Integers, random: np.random.Generator) -> Integers:
+def ranks_in_class(labels: Integers, random: np.random.Generator) -> Integers:
     """Number the rows of each class from 0, in a random order."""
     shuffled = random.permutation(len(labels))
     by_class = shuffled[labels[shuffled].argsort(kind="stable")]

@@ -25,7 +25,7 @@ class Results:
     """Several settings, each over its class orders and seeds. `rapf.sweep` and `rapf.load_results` make them."""
 
     def __init__(self, groups: list[SettingGroup], left_out: Sequence[Path] = (), sweep: Sweep | None = None) -> None:
-        self._groups, self._left_out = groups, left_out
+        self._groups, self._left_out, self._sweep = groups, left_out, sweep
         self.summaries: list[Summary] = [setting.summary for group in groups for setting in group.settings]
         self.failed: list[Stop] = sweep.failed if sweep else []  # settings, each with its `request` and `reason`
         self.pruned: list[Stop] = sweep.pruned if sweep else []

@@ -2,9 +2,8 @@ import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.testing import assert_close
-
 from rapf.incremental.rapf.fusion import plain_fusion, svd_fusion
+from torch.testing import assert_close
 
 biases = st.floats(0, 1)
 fusions = st.sampled_from([plain_fusion, svd_fusion])

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import reference
 import torch
+from rapf.incremental.rapf.samplers import Sampler
 from torch.testing import assert_close
 
 from rapf.incremental.rapf import batches
 from rapf.incremental.rapf.gaussians import fit_gaussian
 from rapf.incremental.rapf.neighbours import neighbour_pairs, random_pairs
-from rapf.incremental.rapf.samplers import Sampler
 
 
 def random():

@@ -18,6 +18,8 @@ STEPS = {
 
 def step_requests(request: Request) -> list[Request]:
     """Return the request once for each of the table's rows."""
+    if not request.method.is_rapf:
+        raise RapfError(f"The ablation is of RAPF's parts, which {request.method} lacks. Give a subclass of rapf.RAPF.")
     if taken := [name for name in ("pairs", "fusion") if name in request.params]:
         raise RapfError(f"The ablation sets {' and '.join(taken)} itself. Leave that out, or use `rapf sweep`.")
     if request.params.get("sampler", "gaussian") != "gaussian":

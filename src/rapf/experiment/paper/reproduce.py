@@ -8,16 +8,17 @@ from rapf.cache.catalog import headers
 from rapf.cache.embeddings import Cache
 from rapf.cache.hdf5 import read_cache
 from rapf.errors import RapfError
-from rapf.experiment.lab import Lab, warn
 from rapf.experiment.paper.tables import CLASSES, Entry, Line, Part, differences, entries
 from rapf.experiment.request import Request
 from rapf.experiment.result import Summary
+from rapf.experiment.runner import Runner, warn
+from rapf.incremental.methods import find_method
 
 _STAR_WEIGHTS = 512 * 512  # RanPAC* has as many trained weights as the paper's adapter
 
 
 def reproduce(
-    lab: Lab, tables: Sequence[str], common: Request, folder: Path, cache: Cache | None, only: str | None
+    runner: Runner, tables: Sequence[str], common: Request, folder: Path, cache: Cache | None, only: str | None
 ) -> list[Part]:
     """Run the tables on `cache`, or else on the folder's caches of their datasets, or of `only` one of them."""
     if only is not None and only not in CLASSES:
@@ -34,7 +35,7 @@ def reproduce(
     caches = {dataset: cache or _fittest(folder, dataset) for dataset in dict.fromkeys(name for _, name in wanted)}
     if common.order_files and len({its for its in caches.values() if its}) > 1:
         raise RapfError("An order file is for one dataset, and several are to be run. Name one with --dataset.")
-    return [_run_part(lab, table, dataset, caches[dataset], common) for table, dataset in wanted]
+    return [_run_part(runner, table, dataset, caches[dataset], common) for table, dataset in wanted]
 
 
 def _fittest(folder: Path, dataset: str) -> Cache | None:
@@ -47,7 +48,7 @@ def _fittest(folder: Path, dataset: str) -> Cache | None:
     return read_cache(min(faults, key=faults.__getitem__)) if faults else None
 
 
-def _run_part(lab: Lab, table: str, dataset: str, cache: Cache | None, common: Request) -> Part:
+def _run_part(runner: Runner, table: str, dataset: str, cache: Cache | None, common: Request) -> Part:
     rows = [entry for entry in entries(table) if entry.dataset == dataset]
     if cache is None:
         return Part(table, dataset, [Line(entry) for entry in rows])
@@ -55,8 +56,8 @@ def _run_part(lab: Lab, table: str, dataset: str, cache: Cache | None, common: R
     requests = {entry: request for entry in rows if (request := _request(entry, cache, common))}
     if len(cache.train.ids) != CLASSES[dataset]:
         found.append(f"It has {len(cache.train.ids):,} classes, not {CLASSES[dataset]:,}, so it has its own scenario.")
-    plans = [(cache, lab.planner(cache).jobs(request)) for request in requests.values()]
-    outcomes = dict(zip(requests, lab.summaries(plans), strict=True))
+    plans = [(cache, runner.jobs(cache, request)) for request in requests.values()]
+    outcomes = dict(zip(requests, runner.summaries(plans), strict=True))
     warn([outcome for outcome in outcomes.values() if isinstance(outcome, Summary)])
 
     def line(entry: Entry) -> Line:
@@ -75,7 +76,7 @@ def _request(entry: Entry, cache: Cache, common: Request) -> Request | None:
     (method, params), classes = entry.recipe, len(cache.train.ids)
     if method == "ranpac-star":
         params = {"columns": str(_STAR_WEIGHTS // classes)}
-    request = replace(common, method=method, params=params, label_noise=entry.label_noise)
+    request = replace(common, method=find_method(method), params=params, label_noise=entry.label_noise)
     return (
         replace(request, base=entry.base, increment=entry.increment) if classes == CLASSES[entry.dataset] else request
     )

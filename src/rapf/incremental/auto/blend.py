@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from rapf.cache.embeddings import Floats, Integers
+from rapf.incremental.rows import ranks_in_class
 
 _FOLDS = 8
 _MOST_ROWS_A_CLASS = 100
@@ -17,14 +18,11 @@ def held_out_folds(labels: Integers, totals: Integers, random: np.random.Generat
 
     `totals` counts each class's rows, earlier ones included. A class's only row is never held out.
     """
-    counts = np.bincount(labels)
-    shuffled = random.permutation(len(labels))
-    rows = shuffled[labels[shuffled].argsort(kind="stable")]
-    turns = np.arange(len(rows)) - (counts.cumsum() - counts)[labels[rows]]  # each row's place in its class
-    eligible = np.flatnonzero((turns < _MOST_ROWS_A_CLASS) & (totals[labels[rows]] > 1))
-    chosen = eligible[turns[eligible].argsort(kind="stable")[:_MOST_ROWS]]
-    folds = turns[chosen] * _FOLDS // counts[labels[rows[chosen]]]
-    return [rows[chosen[folds == fold]] for fold in np.unique(folds)]
+    ranks = ranks_in_class(labels, random)
+    in_turn = np.lexsort((labels, ranks))
+    chosen = in_turn[(ranks[in_turn] < _MOST_ROWS_A_CLASS) & (totals[labels[in_turn]] > 1)][:_MOST_ROWS]
+    folds = ranks[chosen] * _FOLDS // np.bincount(labels)[labels[chosen]]
+    return [chosen[folds == fold] for fold in np.unique(folds)]
 
 
 def update_weights(weights: Tensor, precision: Tensor, terms: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.incremental.moments import add_rows, grown
+from rapf.incremental.task import split_by_class
 
 MOST_DIRECTIONS = 16
 _ROWS_A_DIRECTION = 4  # so that a class's directions never span its rows
@@ -58,7 +59,7 @@ class Shapes:
         counts, means, deviations = add_rows(self.counts, self.means, u, labels)
         width = u.shape[1]
         directions = grown(self.directions, len(counts), int(ranks.max()), width)
-        by_class = deviations[labels.argsort(stable=True)].split(labels.bincount(minlength=len(counts)).tolist())
+        by_class = split_by_class(deviations, labels, len(counts))
         for c, (rows, rank) in enumerate(zip(by_class, ranks.tolist(), strict=True)):
             if len(rows) and rank:
                 known = directions[c, :rank] if c < len(self.counts) else rows[:0]

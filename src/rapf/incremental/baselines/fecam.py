@@ -1,7 +1,6 @@
 """FeCAM (Goswami et al., NeurIPS 2023): the Mahalanobis distance under each class's own correlation matrix."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated
 
 import torch
@@ -9,10 +8,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Embeddings
 from rapf.errors import RapfError
 from rapf.incremental.learner import Learner
 from rapf.incremental.moments import add_rows
+from rapf.incremental.task import Task
 
 _LEAST_VARIANCE = 1e-12  # with no other, as in a class of one row, the distance is the Euclidean one
 
@@ -37,18 +36,17 @@ def inverse_correlation(factor: Tensor, a1: float, a2: float) -> tuple[Tensor, T
     return (variances + on) / across, directions * (variances + on).sqrt(), signs
 
 
-@dataclass(kw_only=True, eq=False)
 class Fecam(Learner):
     """A Gaussian for each class of unit-length features. docs/methods.md explains each field."""
 
     merges = True
+    uses_text = "never"
     logit_scale = 30.0
 
     a1: Annotated[float, Field(ge=0.01, le=1e6)] = 10.0
     a2: Annotated[float, Field(ge=0, le=1e6)] = 10.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __init__(self) -> None:
         if self.a2 > self.a1:
             raise RapfError(
                 f"a2 ({self.a2:g}) is above a1 ({self.a1:g}), so a shrunk covariance may have no inverse. "
@@ -58,27 +56,29 @@ class Fecam(Learner):
         self.means = torch.empty(0, device=self.device)  # [classes so far, width]
         # Class after class, min(rows, width) rows F such that F'F is the class's scatter.
         self.factors = torch.empty(0, device=self.device)
-        self._inverses: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # by class, made when first needed
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        super().restore(state)
-        self._inverses.clear()
+    @cached_property
+    def _inverses(self) -> dict[int, tuple[Tensor, Tensor, Tensor]]:
+        """By class, each made when it is first needed."""
+        return {}
 
-    def _learn(self, task: Embeddings) -> dict[str, float]:
-        factors = dict(enumerate(self._class_factors() if self.ids else ()))
-        u = normalize(self._tensor(task.features))
-        self.counts, self.means, deviations = add_rows(self.counts, self.means, u, self._labels(task))
-        for place, rows in zip(self._places(task).tolist(), self._class_rows(task, deviations), strict=True):
+    def learn(self, task: Task) -> None:
+        factors = dict(enumerate(self._class_factors() if task.number else ()))
+        u = normalize(task.x)
+        self.counts, self.means, deviations = add_rows(self.counts, self.means, u, task.y)
+        for place, rows in zip(task.classes, task.by_class(deviations), strict=True):
             stacked = torch.cat([factors.get(place, rows[:0]), rows])
             factors[place] = torch.linalg.qr(stacked.cpu(), mode="r").R.to(self.device)
             self._inverses.pop(place, None)
         self.factors = torch.cat(list(factors.values()))
-        return {}
 
     def _class_factors(self) -> tuple[Tensor, ...]:
         return torch.split(self.factors, self.counts.clamp(max=self.means.shape[1]).tolist())
 
-    def _scores(self, x: Tensor) -> Tensor:
+    def trained_weights(self) -> int:
+        return 0
+
+    def scores(self, x: Tensor) -> Tensor:
         """Minus the squared distance."""
         for place, (factor, count) in enumerate(zip(self._class_factors(), self.counts.tolist(), strict=True)):
             if place not in self._inverses:

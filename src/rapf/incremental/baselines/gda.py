@@ -1,6 +1,5 @@
 """Gaussian discriminant analysis joined to CLIP's zero-shot scores (Wang et al., ICLR 2024)."""
 
-from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
@@ -8,11 +7,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Embeddings
 from rapf.incremental.baselines.tuning import log_losses, some_rows
-from rapf.incremental.learner import Learner
+from rapf.incremental.learner import CLIP_SCALE, Learner
 from rapf.incremental.moments import add_rows, grown, pooled_covariance
-from rapf.incremental.rapf.fast.objective import SCALE
+from rapf.incremental.task import Task
 
 # The weights that are tried for each term. At 1 a term is a log-likelihood as it stands.
 _TEXT_WEIGHTS = 2 ** torch.arange(-5, 1.5, 0.5)
@@ -45,16 +43,15 @@ def left_out_discriminants(u: Tensor, labels: Tensor, counts: Tensor, means: Ten
     return -distances.scatter(1, labels[:, None], growth**2 * own / kept) / 2
 
 
-@dataclass(kw_only=True, eq=False)
 class Gda(Learner):
     """A Gaussian for each class of unit-length features, all with one covariance. docs/methods.md explains `a`."""
 
     merges = True
+    uses_text = "aligned"
 
     a: Annotated[float, Field(gt=0, allow_inf_nan=False)] | Literal["auto"] = "auto"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __init__(self) -> None:
         self.counts = torch.empty(0, dtype=torch.long, device=self.device)  # [classes so far]
         self.means = torch.empty(0, device=self.device)  # [classes so far, width]
         self.scatter = torch.empty(0, device=self.device)  # [width, width]
@@ -64,11 +61,11 @@ class Gda(Learner):
         # The held-out loss of each pair of weights over all tasks so far. It starts as a weak preference for (1, 1).
         self.losses = ((_TEXT_WEIGHTS.log()[:, None] ** 2 + _GAUSSIAN_WEIGHTS.log() ** 2) / 2).to(self.device)
 
-    def _learn(self, task: Embeddings) -> dict[str, float]:
-        u, labels = normalize(self._tensor(task.features)), self._labels(task)
+    def learn(self, task: Task) -> None:
+        u, labels = normalize(task.x), task.y
         width = u.shape[1]
-        if task.backbone.aligned and task.text is not None:
-            self.text = self._text_with(self.text, task)
+        if task.aligned:
+            self.text = torch.cat([self.text, task.new_text()])
         self.counts, self.means, deviations = add_rows(self.counts, self.means, u, labels)
         self.scatter = grown(self.scatter, width, width).addmm_(deviations.T, deviations)
         covariance, factor = pooled_covariance(self.counts, self.scatter)
@@ -76,16 +73,16 @@ class Gda(Learner):
 
         unit = width * factor or 1.0  # the published P, width inv(S + ...), is this many times the precision
         if self.a == "auto":
-            held = some_rows(self.counts[labels] > 1, self._random("held out"))
+            held = some_rows(self.counts[labels] > 1, task.random("held out"))
             self._choose_weights(u[held], labels[held])
         else:
             self.weights = self.weights.new_tensor([1.0, self.a * unit])
-        return {"a": float(self.weights[1] / self.weights[0]) / unit}
+        task.figures["a"] = float(self.weights[1] / self.weights[0]) / unit
 
     def _choose_weights(self, u: Tensor, labels: Tensor) -> None:
         gaussian = left_out_discriminants(u, labels, self.counts, self.means, self.scatter)
         if len(self.text):
-            text = SCALE * u @ self.text.T
+            text = CLIP_SCALE * u @ self.text.T
             losses = torch.stack([log_losses(_GAUSSIAN_WEIGHTS, gaussian, labels, w * text) for w in _TEXT_WEIGHTS])
         else:
             losses = log_losses(_GAUSSIAN_WEIGHTS, gaussian, labels)
@@ -93,7 +90,10 @@ class Gda(Learner):
         row, column = divmod(int(self.losses.argmin()), len(_GAUSSIAN_WEIGHTS))
         self.weights = torch.stack([_TEXT_WEIGHTS[row], _GAUSSIAN_WEIGHTS[column]]).to(self.device)
 
-    def _scores(self, x: Tensor) -> Tensor:
+    def trained_weights(self) -> int:
+        return 0
+
+    def scores(self, x: Tensor) -> Tensor:
         u = normalize(x)
         scores = self.weights[1] * discriminants(u, self.means, self.precision)
-        return scores + self.weights[0] * SCALE * u @ self.text.T if len(self.text) else scores
+        return scores + self.weights[0] * CLIP_SCALE * u @ self.text.T if len(self.text) else scores

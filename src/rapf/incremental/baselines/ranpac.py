@@ -1,7 +1,6 @@
 """RanPAC (McDonnell et al., NeurIPS 2023): ridge regression on a fixed random projection."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Annotated, Literal
 
@@ -11,12 +10,12 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from rapf.cache.embeddings import Embeddings
 from rapf.errors import RapfError
 from rapf.incremental.baselines.ridge import Fit, add_product, dual_fit, primal_fit
 from rapf.incremental.baselines.tuning import log_losses, some_rows, walk
 from rapf.incremental.learner import Learner
 from rapf.incremental.moments import grown
+from rapf.incremental.task import Task
 
 Columns = Annotated[int, Field(gt=0, le=50_000)]
 
@@ -33,17 +32,16 @@ def projection(seed: int, width: int, columns: int, device: torch.device) -> Ten
     return torch.as_tensor(random.standard_normal((width, columns), dtype=np.float32), device=device)
 
 
-@dataclass(kw_only=True, eq=False)
 class Ranpac(Learner):
     """Regresses one-hot labels on h = relu(x R). docs/methods.md explains each field."""
 
     merges = True
+    uses_text = "never"
 
     columns: Columns = 10_000
     ridge: Annotated[float, Field(ge=1e-8, le=1e8)] | Literal["auto"] = "auto"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __init__(self) -> None:
         self.totals = torch.zeros(2, device=self.device)  # the rows so far, and the sum of their squared lengths
         self.factor = torch.empty(0, device=self.device)  # F: [rows, columns] while rows are few, then empty
         self.gram = torch.empty(0, device=self.device)  # the lower triangle of FF', then of H'H
@@ -58,16 +56,16 @@ class Ranpac(Learner):
     def caveat(self) -> str:
         return "The backbone is not tuned on the first task, and lambda is chosen by leaving out one row at a time."
 
-    def _scores(self, x: Tensor) -> Tensor:
+    def scores(self, x: Tensor) -> Tensor:
         return self.scale * torch.cat([self._project(rows) @ self.weights for rows in x.split(_ROWS_AT_ONCE)])
 
     def _project(self, x: Tensor) -> Tensor:
         return (x @ projection(self.seed, x.shape[1], self.columns, self.device)).relu_()
 
-    def _learn(self, task: Embeddings) -> dict[str, float]:
-        x, labels = self._tensor(task.features), self._labels(task)
-        y = one_hot(labels, len({*self.ids, *task.ids})).float()
-        held = some_rows(labels.bincount()[labels] > 1, self._random("held out"))
+    def learn(self, task: Task) -> None:
+        x, labels = task.x, task.y
+        y = one_hot(labels, task.classes_so_far).float()
+        held = some_rows(labels.bincount()[labels] > 1, task.random("held out"))
         totals = self.totals + torch.stack([x.new_tensor(len(x)), x.square().sum()])
         add = self._add_few if totals[0] <= _DUAL_SHARE * self.columns else self._add_many
         factor, gram, targets, solve = add(x, y, held)
@@ -89,7 +87,7 @@ class Ranpac(Learner):
             prior = (_SCALES.to(self.device) / self.scale).log().square()  # the scale stays unless rows move it
             best = (log_losses(_SCALES, y[held] - fit.errors, labels[held]) + prior).argmin()
             self.scale = _SCALES[int(best)].clone().to(self.device)
-        return {"ridge": ridge}
+        task.figures["ridge"] = ridge
 
     def _add_few(self, x: Tensor, y: Tensor, held: Tensor) -> "_Added":
         mixes, new = (part.to(self.device) for part in torch.linalg.qr(self._project(x).cpu()))
@@ -114,7 +112,6 @@ class Ranpac(Learner):
 _Added = tuple[Tensor, Tensor, Tensor, Callable[[float], Fit | None]]  # factor, gram, targets, and a solver for them
 
 
-@dataclass(kw_only=True, eq=False)
 class RanpacStar(Ranpac):
     """The paper's RanPAC*: as many trained weights as RAPF's 512 x 512 adapter once there are 100 classes."""
 

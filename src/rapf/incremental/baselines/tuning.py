@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from rapf.incremental.rows import ranks_in_class
+
 _MOST_ROWS = 1000  # enough to choose one or two numbers by
 
 
@@ -18,11 +20,7 @@ def some_rows(eligible: Tensor, random: np.random.Generator) -> Tensor:
 
 def a_fifth(labels: Tensor, random: np.random.Generator) -> Tensor:
     """Return a mask of a fifth of each class's rows: at least one, but never a class's only row."""
-    shuffled = torch.as_tensor(random.permutation(len(labels)), device=labels.device)
-    held = torch.zeros_like(labels, dtype=torch.bool)
-    for places in shuffled[labels[shuffled].argsort(stable=True)].split(labels.bincount().tolist()):
-        held[places[1::5]] = True
-    return held
+    return torch.as_tensor(ranks_in_class(labels.cpu().numpy(), random) % 5 == 1, device=labels.device)
 
 
 def log_losses(scales: Tensor, scores: Tensor, labels: Tensor, offset: Tensor | float = 0.0) -> Tensor:

@@ -1,17 +1,24 @@
 """The rows of each training step: real, replayed, and drawn for the hinge.
 
-All is drawn, gathered and sent to the device an epoch or more at once, so that a step only slices.
+The definition and the accelerator both take their rows from here, so they train on the same ones.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import repeat
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rapf.cache.embeddings import Integers
-from rapf.incremental.rapf.samplers import Sampler
+from rapf.errors import RapfError
+from rapf.incremental.task import Task
+
+if TYPE_CHECKING:
+    from rapf.incremental.rapf.definition import RAPF
 
 HingeBatches = Iterator[tuple[Tensor, Tensor]]  # a step's [runs, rows, width] draws and their [runs, rows, 2] pairs
 
@@ -19,105 +26,152 @@ _DRAWS_AT_ONCE = 65_536
 _MOST_POOL_ROWS = 131_072
 
 
+@dataclass(eq=False)
+class Batch:
+    """One step's rows."""
+
+    x: Tensor  # [rows, image width]: real rows of the task, then replayed ones of old classes
+    y: Tensor  # [rows]: their classes
+    replayed: Tensor  # [rows]: which are replayed
+    hinge_x: Tensor  # [hinge rows, image width]: draws of the old classes of neighbour pairs
+    hinge_pairs: Tensor  # [hinge rows, 2]: each draw's (old, new) classes
+
+
+def batches(learner: "RAPF", task: Task) -> Iterator[Iterator[Batch]]:
+    """Yield each epoch's batches."""
+    schedule, hinge = Schedule.of(learner, task), HingeRows.of(learner)
+    drawn: HingeBatches = repeat((task.x[None, :0], learner.neighbours[None]))
+    if hinge.pooled:
+        drawn = HingePool(learner, task, [hinge], schedule).batches([hinge])
+    elif hinge.rows:
+        drawn = fresh_hinge_batches(learner, task, hinge)
+
+    def steps(epoch: Epoch) -> Iterator[Batch]:
+        for padded, size in zip(epoch.places, epoch.sizes, strict=True):
+            places, (hinge_x, hinge_pairs) = padded[:size], next(drawn)
+            x, y = epoch.rows.index_select(0, places), epoch.labels[places]
+            yield Batch(x, y, places >= len(task.x), hinge_x[0], hinge_pairs[0])
+
+    return map(steps, epochs(learner, task, schedule))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How many real and replayed rows a task's steps have."""
+
+    batch_size: int
+    steps: int  # an epoch
+    epochs: int
+    draws: int  # an epoch
+    turns: int  # that the old classes share in an epoch. With no limit a step, every draw is a turn
+
+    @classmethod
+    def of(cls, learner: "RAPF", task: Task) -> "Schedule":
+        rows = len(task.x)
+        batch_size = min(max(rows // 50, 32), 128) if learner.batch_size == "auto" else min(learner.batch_size, rows)
+        steps, draws = math.ceil(rows / batch_size), learner.replay if task.old_classes else 0
+        turns = draws if learner.replay_classes == "all" else min(draws, steps * learner.replay_classes)
+        return cls(batch_size, steps, learner.epochs, draws, turns)
+
+
 class Epoch(NamedTuple):
-    """Steps of one shape. Those with fewer rows are padded with rows that have no share in the loss."""
+    """Its rows are overwritten by the next epoch's."""
 
-    x: Tensor  # [steps, rows, width]
-    labels: Tensor  # [steps, rows, 1]
-    shares: Tensor  # [steps, rows, 1]: each row's weight in its step's mean
-
-
-def replay_turns(draws: int, steps: int, classes_a_step: int | None) -> int:
-    """Return how many turns the old classes share in an epoch. With no limit a step, every draw is a turn."""
-    return draws if classes_a_step is None else min(draws, steps * classes_a_step)
+    rows: Tensor  # [real rows + draws, width]
+    labels: Tensor  # [real rows + draws]
+    places: Tensor  # [steps, most rows of a step]: each step's rows, padded
+    sizes: list[int]  # [steps]: how many are not padding
 
 
-def replay_labels(old_classes: int, draws: int, turns: int, random: np.random.Generator) -> Integers:
-    """Return the classes of an epoch's draws: equal turns, taken round a shuffled list of the old classes."""
-    turn = np.arange(draws) * turns // draws
-    return random.permutation(old_classes)[turn % old_classes]
-
-
-def replays(
-    old: Sampler, draws: int, turns: int, epochs: int, random: np.random.Generator, dtype: torch.dtype
-) -> Iterator[tuple[Tensor, Integers]]:
-    """Yield each epoch's fresh (rows, labels) of old classes."""
-    at_once = max(1, _DRAWS_AT_ONCE // draws)
-    for start in range(0, epochs, at_once):
-        count = min(at_once, epochs - start)
-        labels = np.stack([replay_labels(len(old.classes), draws, turns, random) for _ in range(count)])
-        counts = np.bincount(labels.ravel(), minlength=len(old.classes))
-        by_class = old.draw(counts, int(counts.max()), random, dtype)
-        places = np.empty(labels.size, np.int64)
-        places[labels.argsort(axis=None, kind="stable")] = np.arange(labels.size)
-        for its_places, its_labels in zip(torch.as_tensor(places.reshape(labels.shape)), labels, strict=True):
-            yield by_class.index_select(0, its_places.to(by_class.device)), its_labels
-
-
-def epochs(
-    x: Tensor,
-    labels: Integers,
-    batch_size: int,
-    replayed: Iterator[tuple[Tensor, Integers]] | None,
-    draws: int,
-    random: np.random.Generator,
-) -> Iterator[Epoch]:
-    """Yield epochs without end: shuffled real rows, the short last batch kept, and `draws` spread evenly among them.
-
-    An epoch's rows are overwritten by the next one's.
-    """
-    real, steps = len(x), -(-len(x) // batch_size)
-    step_of_row = np.concatenate([np.arange(real) // batch_size, np.arange(draws) * steps // max(draws, 1)])
+def epochs(learner: "RAPF", task: Task, schedule: Schedule) -> Iterator[Epoch]:
+    """Yield the epochs: shuffled real rows, the short last batch kept, and fresh draws spread evenly among them."""
+    real, draws, shuffle = len(task.x), schedule.draws, task.random("shuffle")
+    step_of_real, step_of_draw = (
+        np.arange(real) // schedule.batch_size,
+        np.arange(draws) * schedule.steps // (draws or 1),
+    )
+    step_of_row = np.concatenate([step_of_real, step_of_draw])
     sizes = np.bincount(step_of_row)
-    filled = np.arange(sizes.max()) < sizes[:, None]
-    layout = np.zeros(filled.shape, np.int64)  # [steps, rows]: places among the shuffled rows and then the draws
-    layout[filled] = step_of_row.argsort(kind="stable")
-    shares = torch.as_tensor(filled / sizes[:, None], dtype=torch.float32, device=x.device).unsqueeze(2)
+    layout = np.zeros((schedule.steps, sizes.max()), np.int64)  # places among the shuffled rows and then the draws
+    layout[np.arange(sizes.max()) < sizes[:, None]] = step_of_row.argsort(kind="stable")
 
-    rows, row_labels = torch.cat([x, x.new_empty(draws, x.shape[1])]), np.resize(labels, real + draws)
-    gathered = x.new_empty(layout.size, x.shape[1])
+    rows, labels = (
+        torch.cat([task.x, task.x.new_empty(draws, task.x.shape[1])]),
+        torch.cat([task.y, task.y.new_empty(draws)]),
+    )
+    replayed = _replays(learner, task, schedule)
+    for _ in range(schedule.epochs):
+        if draws:
+            rows[real:], labels[real:] = next(replayed)
+        places = np.concatenate([shuffle.permutation(real), np.arange(real, real + draws)])[layout]
+        yield Epoch(rows, labels, torch.as_tensor(places, device=rows.device), sizes.tolist())
+
+
+def _replays(learner: "RAPF", task: Task, schedule: Schedule) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each epoch's (rows, labels) of old classes, which take equal turns round a list that is shuffled anew."""
+    random, at_once = task.random("replay"), max(1, _DRAWS_AT_ONCE // schedule.draws)
+    turn_of_draw = np.arange(schedule.draws) * schedule.turns // schedule.draws % task.old_classes
+    for start in range(0, schedule.epochs, at_once):
+        lists = [random.permutation(task.old_classes) for _ in range(min(at_once, schedule.epochs - start))]
+        labels = torch.as_tensor(np.concatenate([classes[turn_of_draw] for classes in lists]), device=task.x.device)
+        rows = _draw(learner, task, labels, random)
+        yield from zip(rows.split(schedule.draws), labels.split(schedule.draws), strict=True)
+
+
+def _draw(learner: "RAPF", task: Task, classes: Tensor, random: np.random.Generator) -> Tensor:
+    """Call `draw` with the random numbers of one purpose, so that draws for any other leave these as they are."""
+    before, learner._noise = learner._noise, random
+    rows = learner.draw(classes.clone()).detach().to(task.x)
+    learner._noise = before
+    if rows.shape != (len(classes), task.x.shape[1]):
+        raise RapfError(
+            f"draw returned the shape {tuple(rows.shape)} for {len(classes)} classes. "
+            f"Return a row of {task.x.shape[1]} numbers for each."
+        )
+    return rows
+
+
+@dataclass(frozen=True)
+class HingeRows:
+    """Which rows a task's steps draw for the hinge."""
+
+    pairs: tuple[tuple[int, int], ...]
+    rows: int  # a step
+    pooled: bool  # they come from a pool. Otherwise every pair has fresh ones at every step, as in the paper
+
+    @classmethod
+    def of(cls, learner: "RAPF") -> "HingeRows":
+        pairs = tuple((old, new) for old, new in learner.neighbours.tolist())
+        wanted = len(pairs) * learner.hinge_draws
+        return cls(pairs, min(learner.hinge_rows or wanted, wanted), bool(pairs and learner.hinge_rows))
+
+
+def fresh_hinge_batches(learner: "RAPF", task: Task, hinge: HingeRows) -> HingeBatches:
+    by_old_class = torch.tensor(sorted(hinge.pairs, key=lambda pair: pair[0]), device=task.x.device)
+    pairs, random = by_old_class.repeat_interleave(hinge.rows // len(hinge.pairs), dim=0), task.random("hinge")
     while True:
-        if replayed is not None:
-            rows[real:], row_labels[real:] = next(replayed)
-        places = np.concatenate([random.permutation(real), np.arange(real, real + draws)])[layout]
-        torch.index_select(rows, 0, torch.as_tensor(places.ravel(), device=x.device), out=gathered)
-        step_labels = torch.as_tensor(row_labels[places], device=x.device).unsqueeze(2)
-        yield Epoch(gathered.view(*layout.shape, -1), step_labels, shares)
-
-
-def fresh_hinge_batches(
-    old: Sampler, pairs: Integers, draws: int, random: np.random.Generator, dtype: torch.dtype
-) -> HingeBatches:
-    """Yield one run's rows as the paper has it: fresh draws for every pair at every step."""
-    each = pairs[pairs[:, 0].argsort(kind="stable")].repeat(draws, axis=0)
-    counts = np.bincount(each[:, 0], minlength=len(old.classes))
-    its_pairs = torch.as_tensor(each[None], device=old.classes[0].mean.device)
-    while True:
-        yield old.draw(counts, int(counts.max()), random, dtype)[None], its_pairs
+        yield _draw(learner, task, pairs[:, 0], random)[None], pairs[None]
 
 
 class HingePool:
     """Draws for the hinge that are made once a task, for the old classes that some run has a pair of."""
 
-    def __init__(
-        self, old: Sampler, pairs: Sequence[Integers], steps: int, random: np.random.Generator, dtype: torch.dtype
-    ) -> None:
-        self._steps = steps
-        self._each = max(min(steps // 4, 256, _MOST_POOL_ROWS // len(old.classes)), 32)
-        counts = self._each * np.isin(np.arange(len(old.classes)), np.concatenate(pairs)[:, 0])
-        self._starts = counts.cumsum() - counts
-        self._rows = old.draw(counts, self._each, random, dtype)
+    def __init__(self, learner: "RAPF", task: Task, hinges: Sequence[HingeRows], schedule: Schedule) -> None:
+        self._task, self._steps = task, schedule.steps * schedule.epochs
+        self._each = max(min(self._steps // 4, 256, _MOST_POOL_ROWS // task.old_classes), 32)
+        self._classes: Integers = np.unique([old for hinge in hinges for old, _ in hinge.pairs])
+        classes = torch.as_tensor(self._classes.repeat(self._each), device=task.x.device)
+        self._rows = _draw(learner, task, classes, task.random("pool"))
 
-    def batches(self, pairs: Sequence[Integers], rows: int, random: np.random.Generator) -> HingeBatches:
-        """Return `rows` rows a step for each run, for pairs chosen at random among its own.
+    def batches(self, hinges: Sequence[HingeRows]) -> HingeBatches:
+        """Return the rows of runs that take equally many a step, each for pairs chosen at random among its own.
 
         Every pair is equally likely and every row is a draw of its old class, so the expected loss is the paper's.
         """
-        which_pair, which_row = (
-            random.random((self._steps, rows)),
-            random.integers(self._each, size=(self._steps, rows)),
-        )
-        chosen = np.stack([own[(which_pair * len(own)).astype(np.int64)] for own in pairs], axis=1)
-        places = torch.as_tensor(self._starts[chosen[..., 0]] + which_row[:, None], device=self._rows.device)
-        drawn = (self._rows.index_select(0, step).view(len(pairs), rows, -1) for step in places.flatten(1))
-        return zip(drawn, torch.as_tensor(chosen, device=self._rows.device), strict=True)
+        random, shape, device = self._task.random("hinge"), (self._steps, hinges[0].rows), self._rows.device
+        which_pair, which_row = random.random(shape), random.integers(self._each, size=shape)
+        chosen = np.stack([np.array(own.pairs)[(which_pair * len(own.pairs)).astype(np.int64)] for own in hinges], 1)
+        places = self._classes.searchsorted(chosen[..., 0]) * self._each + which_row[:, None]
+        steps = torch.as_tensor(places, device=device).flatten(1)
+        drawn = (self._rows.index_select(0, step).view(len(hinges), shape[1], -1) for step in steps)
+        return zip(drawn, torch.as_tensor(chosen, device=device), strict=True)

@@ -1,192 +1,171 @@
-"""RAPF (Huang, Cao, Lu and Liu, ECCV 2024): a linear adapter, Gaussian replay, a hinge, and fusion."""
+"""RAPF (Huang, Cao, Lu and Liu, ECCV 2024), step by step. Equation numbers are the paper's.
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Annotated, ClassVar, Literal, Self
+To try an idea, derive a class from RAPF and override a step. docs/method.md explains each parameter.
+"""
 
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Annotated, Literal
+
+import numpy as np
 import torch
 from pydantic import Field, PositiveInt
-from torch import Tensor
-from torch.nn.functional import normalize
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize, relu
 
-from rapf.cache.embeddings import Embeddings
-from rapf.devices import check_precision, has_bfloat16, map_on_threads
-from rapf.errors import RapfError
-from rapf.incremental.learner import Learner
-from rapf.incremental.rapf.batches import replay_turns
-from rapf.incremental.rapf.fast.objective import SCALE
-from rapf.incremental.rapf.fast.training import Feed, HingeTerm, Lesson, train, trained_rows
-from rapf.incremental.rapf.fusion import left_singular_vectors, plain_fusion, svd_fusion
-from rapf.incremental.rapf.neighbours import auto_threshold, neighbour_pairs, random_pairs, threshold_warning
-from rapf.incremental.rapf.samplers import Sampler
+from rapf.devices import check_precision, has_bfloat16
+from rapf.incremental.learner import CLIP_SCALE, Learner
+from rapf.incremental.rapf import diagnostics, saving
+from rapf.incremental.rapf.adapter import Linear, left_singular_vectors
+from rapf.incremental.rapf.batches import Batch, batches
+from rapf.incremental.rapf.gaussians import Gaussian, draw_between_means, draw_gaussian, fit_gaussians
+from rapf.incremental.rapf.neighbours import auto_threshold, listed_pairs, random_pairs
+from rapf.incremental.task import Task, random_stream
 
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
-_MOST_LISTED_PAIRS = 1000
 
+class RAPF(Learner):
+    """A linear adapter on frozen features, trained with Gaussian replay and a hinge, and fused after each task."""
 
-@dataclass(kw_only=True, eq=False)
-class Rapf(Learner):
-    """docs/method.md explains each field."""
-
-    trains_together: ClassVar[bool] = True
-
-    alpha: NonNegative | Literal["auto"] = 0.65
+    alpha: NonNegative | Literal["auto"] = 0.65  # the neighbour threshold: see `find_pairs`
     pairs: Literal["text", "random", "none"] = "text"
     fusion: Literal["svd", "plain", "none"] = "svd"
-    fusion_bias: Annotated[float, Field(ge=0, le=1)] = 0.6
-    replay: Annotated[int, Field(ge=0, le=1_000_000)] = 2000
-    replay_classes: PositiveInt | Literal["all"] = "all"
+    fusion_bias: Annotated[float, Field(ge=0, le=1)] = 0.6  # b in eq. 7
+    replay: Annotated[int, Field(ge=0, le=1_000_000)] = 2000  # draws an epoch
+    replay_classes: PositiveInt | Literal["all"] = "all"  # old classes a step
     sampler: Literal["gaussian", "pass", "napa"] = "gaussian"
     shrinkage: Literal["on", "off", "auto"] = "auto"
     hinge: Literal["cosine", "euclidean"] = "cosine"
-    hinge_draws: Annotated[int, Field(gt=0, le=1000)] = 20
-    hinge_rows: Annotated[int, Field(ge=0, le=10_000)] = 32
-    margin: NonNegative = 0.1
+    hinge_draws: Annotated[int, Field(gt=0, le=1000)] = 20  # a pair a step
+    hinge_rows: Annotated[int, Field(ge=0, le=10_000)] = 32  # at most, a step; 0 for all
+    margin: NonNegative = 0.1  # m in eq. 5
     batch_size: PositiveInt | Literal["auto"] = "auto"
     epochs: Annotated[int, Field(gt=0, le=10_000)] = 15
     lr: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1e-3
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    uses_text = "always"
+
+    adapter: nn.Module  # made in the first task
+
+    def __init__(self) -> None:
         if self.precision == "auto":
             self.precision = "bfloat16" if has_bfloat16(self.device) else "float32"
-        self._dtype = check_precision(self.precision, self.device)
-        # These are replaced and never changed, so runs that have trained alike can hold the same ones.
-        self.weight = torch.empty(0, device=self.device)  # W: [text width, image width]
+        check_precision(self.precision, self.device)
+        self.previous: nn.Module | None = None  # a frozen copy of the adapter from the task's start
         self.text = torch.empty(0, device=self.device)  # [classes so far, text width], unit rows
-        self.separated = torch.empty(0, 2, dtype=torch.long, device=self.device)  # the hinge's pairs so far
-        self.old = Sampler(self.sampler, self.shrinkage)
+        self.gaussians: list[Gaussian] = []  # of each old class
+        self.neighbours = torch.empty(0, 2, dtype=torch.long, device=self.device)  # this task's (old, new) classes
+        self._all_neighbours = self.neighbours  # of every task so far
+        self._variances: list[float] = []  # of the old classes, for those that have only one row
+        self._noise = np.random.default_rng(self.seed)  # where `draw` takes its random numbers from
 
-    def _scores(self, x: Tensor) -> Tensor:
-        """Eq. 1."""
-        return normalize(x @ self.weight.T) @ (SCALE * self.text.T)
+    def learn(self, task: Task) -> None:
+        self._start_task(task)
+        losses = self._train(task)
+        diagnostics.record(self, task, losses)
+        self._fuse_adapter()
+        self._remember_classes(task)
 
-    def _learn(self, task: Embeddings) -> dict[str, float]:
-        return self._learn_together([self], task)[0]
+    def scores(self, x: Tensor) -> Tensor:
+        """Eq. 1: the scaled cosines between the adapted features and each class's text feature."""
+        return normalize(self.adapter(x)) @ (CLIP_SCALE * self.text.T)
 
-    @classmethod
-    def _learn_together(cls, learners: Sequence[Self], task: Embeddings) -> list[dict[str, float]]:
-        first, old_classes = learners[0], len(learners[0].ids)
-        x, labels, new_text = first._tensor(task.features), task.labels + old_classes, first._unit_text(task)
-        text = torch.cat([first.text, new_text])
-        if not old_classes:  # as torch.nn.Linear starts
-            start = first._tensor(
-                first._random("start").uniform(-1, 1, (text.shape[1], x.shape[1])) / x.shape[1] ** 0.5
-            )
-            blank = cache(Sampler)
-            for run in learners:
-                run.weight, run.old = start, blank(run.sampler, run.shrinkage)
+    # The steps to override.
 
-        found = {run: run._find_pairs(text) for run in learners}
-        feeds = {run: run._feed(len(x)) for run in learners}
-        lesson = cache(Lesson)  # tensors are hashed by identity
-        lessons = {run: lesson(run.weight, run.lr, run._hinge_term(found[run][0])) for run in learners}
-        trained = {
-            feed: train(x, labels, text, feed, [lessons[run] for run in feeds if feeds[run] == feed], first._random)
-            for feed in dict.fromkeys(feeds.values())
-        }
+    def make_adapter(self, image_width: int, text_width: int) -> nn.Module:
+        """Eq. 1's adapter: one matrix W with no bias, started at random as torch.nn.Linear is."""
+        start = random_stream(self.seed, 0, "start").uniform(-1, 1, (text_width, image_width)) / image_width**0.5
+        return Linear(torch.tensor(start, dtype=torch.float32), self.precision)
 
-        class_rows, figures = first._class_rows(task, x), []
-        extended = cache(lambda old: old.extended(class_rows))
-        olds = list(dict.fromkeys(run.weight for run in learners if old_classes and run.fusion == "svd"))
-        bases = dict(zip(olds, map_on_threads(left_singular_vectors, olds, first.device), strict=True))
-        for run in learners:
-            (weight, loss), (pairs, alpha), feed = trained[feeds[run]][lessons[run]], found[run], feeds[run]
-            if not math.isfinite(loss) or not weight.norm().isfinite():
-                raise RapfError(
-                    "Training diverged: the adapter is no longer finite. Lower lr, or scale the features down."
-                )
-            if old_classes and run.fusion == "svd":
-                weight = svd_fusion(run.weight, weight, run.fusion_bias, bases[run.weight])
-            elif old_classes and run.fusion == "plain":
-                weight = plain_fusion(run.weight, weight, run.fusion_bias)
-            run.weight, run.text, run.old = weight, text, extended(run.old)
-            run.separated = torch.cat([run.separated, pairs])
-            figures.append({
-                "old_classes": old_classes, "replayed_classes": min(feed.turns, old_classes),
-                "alpha": alpha, "pairs": len(pairs), "possible_pairs": old_classes * len(new_text),
-                "batch_size": feed.batch_size, "trained_rows": trained_rows(len(x), feed, lessons[run]), "loss": loss,
-            })  # fmt: skip
-        return figures
+    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        """Each task gets a fresh one."""
+        return torch.optim.Adam(parameters, lr=self.lr, fused=True)
 
-    @property
-    def _has_hinge(self) -> bool:
-        return self.pairs != "none" and self.sampler == "gaussian"
+    def find_pairs(self, old_text: Tensor, new_text: Tensor) -> Tensor:
+        """Return [pairs, 2] rows of `old_text` and of `new_text`: the classes that are likely to be confused."""
+        alpha = auto_threshold(torch.cat([old_text, new_text])) if self.alpha == "auto" else self.alpha
+        distances = torch.cdist(old_text, new_text)  # eq. 3
+        return (distances < alpha).nonzero()  # eq. 4
 
-    def _find_pairs(self, text: Tensor) -> tuple[Tensor, float]:
-        """Return the hinge's [P, 2] (old, new) classes, and the threshold that found them."""
-        old, alpha = len(self.ids), auto_threshold(text) if self.alpha == "auto" else self.alpha
-        if not old or not self._has_hinge:
-            return self.separated[:0], alpha
-        pairs = neighbour_pairs(text[:old], text[old:], alpha)
-        if self.pairs == "random":
-            pairs = random_pairs(old, len(text) - old, len(pairs), self._random("pairs")).to(self.device)
-        pairs[:, 1] += old
-        return pairs, alpha
+    def draw(self, classes: Tensor) -> Tensor:
+        """Return a made-up row for each entry of `classes`, which are old ones. Replay and the hinge both use this."""
+        sample = draw_between_means if self.sampler == "napa" else draw_gaussian
+        return sample(self.gaussians, classes, self._noise)
 
-    def _feed(self, rows: int) -> Feed:
-        batch_size = min(max(rows // 50, 32), 128) if self.batch_size == "auto" else min(self.batch_size, rows)
-        steps, draws = math.ceil(rows / batch_size), self.replay if self.ids else 0
-        turns = replay_turns(draws, steps, None if self.replay_classes == "all" else self.replay_classes)
-        return Feed(self.old, batch_size, steps, self.epochs, draws, turns, self._dtype)
+    def loss(self, batch: Batch) -> Tensor:
+        """Eq. 6: the cross-entropy of the real and replayed rows, plus the hinge of the neighbour pairs."""
+        adapted = normalize(self.adapter(batch.x))
+        loss = cross_entropy(CLIP_SCALE * (adapted @ self.text.T), batch.y)  # eq. 1, 2
+        if len(batch.hinge_x):
+            loss = loss + self.hinge_loss(batch)
+        return loss
 
-    def _hinge_term(self, pairs: Tensor) -> HingeTerm | None:
-        if not len(pairs):
-            return None
-        rows = min(self.hinge_rows, len(pairs) * self.hinge_draws)
-        listed = tuple(map(tuple, pairs.tolist()))
-        return HingeTerm(listed, self.margin, self.hinge == "euclidean", rows, 0 if rows else self.hinge_draws)
+    def hinge_loss(self, batch: Batch) -> Tensor:
+        """Eq. 5: a draw of an old class must be nearer its own text than its new neighbour's, by the margin."""
+        adapted = normalize(self.adapter(batch.hinge_x))
+        old_text, new_text = self.text[batch.hinge_pairs].unbind(dim=1)
+        if self.hinge == "euclidean":  # as the paper prints it: distances, summed over the pairs
+            to_old, to_new = (adapted - old_text).norm(dim=1), (adapted - new_text).norm(dim=1)
+            return len(self.neighbours) * relu(self.margin + to_old - to_new).mean()
+        return relu(self.margin - (adapted * (old_text - new_text)).sum(dim=1)).mean()  # as the authors trained it
 
-    def state(self) -> dict[str, Tensor]:
-        return super().state() | self.old.state()
+    def fuse(self, old: Tensor, new: Tensor) -> Tensor:
+        """Mix one parameter from before and after the task. The more an entry moved, the more of its move it keeps."""
+        basis = left_singular_vectors(old) if self.fusion == "svd" and old.ndim == 2 else None  # eq. 8
+        if basis is not None:
+            old, new = basis.T @ old, basis.T @ new  # eq. 9
+        moved = (new - old).abs()
+        mask = (moved / moved.max().clamp(min=torch.finfo(moved.dtype).tiny) + self.fusion_bias).clamp(max=1)  # eq. 7
+        fused = (1 - mask) * old + mask * new  # eq. 10
+        return fused if basis is None else basis @ fused  # eq. 11
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.weight, self.text, self.separated = (
-            state[name].to(self.device) for name in ("weight", "text", "separated")
-        )
-        self.old = self.old.restored(state, self.device)
+    # How a task goes through those steps.
 
-    def trained_weights(self) -> int:
-        return self.weight.numel()
+    def _start_task(self, task: Task) -> None:
+        old_text, new_text = self.text, task.new_text()
+        self.text, self._noise = torch.cat([old_text, new_text]), task.random("draw")
+        if task.number == 0:
+            self.adapter = self.make_adapter(task.x.shape[1], new_text.shape[1]).to(self.device).eval()
+            return
+        self.previous = deepcopy(self.adapter).requires_grad_(False)
+        if self.pairs != "none" and self.sampler == "gaussian":  # Table 8's other samplers have no hinge
+            pairs = listed_pairs(self.find_pairs(old_text, new_text), len(old_text), len(new_text))
+            if self.pairs == "random":  # Table 5: as many pairs, chosen at random
+                pairs = random_pairs(len(old_text), len(new_text), len(pairs), task.random("pairs"))
+            self.neighbours = (pairs + torch.tensor([0, len(old_text)])).to(self.device)
+            self._all_neighbours = torch.cat([self._all_neighbours, self.neighbours])
 
-    def caveat(self) -> str | None:
-        if self.sampler == "napa":
-            return "The napa sampler approximates NAPA-VQ: it takes the nearest class means, and learns no graph."
-        return None
+    def _train(self, task: Task) -> list[float]:
+        """Return each epoch's mean loss."""
+        optimizer = self.make_optimizer(list(self.adapter.parameters()))
+        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones=[4, 10], gamma=0.1)
+        self.adapter.train()
+        means = []
+        for epoch in batches(self, task):
+            losses = []
+            for batch in epoch:
+                loss = self.loss(batch)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                losses.append(loss.detach())
+            schedule.step()
+            means.append(float(torch.stack(losses).mean()))
+        self.adapter.eval()
+        return means
 
-    def neighbours(self) -> list[tuple[int, int, float]]:
-        apart = torch.cdist(self.text, self.text)[self.separated.unbind(dim=1)]
-        nearest = apart.argsort(stable=True)[:_MOST_LISTED_PAIRS]
-        listed = zip(self.separated[nearest].tolist(), apart[nearest].tolist(), strict=True)
-        return [(old, new, round(distance, 4)) for (old, new), distance in listed]
+    def _fuse_adapter(self) -> None:
+        if self.previous is not None and self.fusion != "none":
+            for old, new in zip(self.previous.parameters(), self.adapter.parameters(), strict=True):
+                fused = self.fuse(old.detach().clone(), new.detach().clone())
+                new.detach().copy_(fused.detach().view_as(new))
 
-    def text_distances(self, bins: int) -> list[int]:
-        starts = torch.tensor([task["old_classes"] for task in self.history])
-        arrival = torch.bucketize(torch.arange(len(self.ids)), starts, right=True)
-        apart = torch.cdist(self.text, self.text).cpu()[arrival[:, None] < arrival]
-        return torch.histc(apart.clamp(max=2), bins, 0, 2).long().tolist()
+    def _remember_classes(self, task: Task) -> None:
+        gaussians, self._variances = fit_gaussians(task.by_class(), self._variances, self.sampler, self.shrinkage)
+        self.gaussians = [*self.gaussians, *gaussians]
 
-    def warnings(self) -> dict[str, str]:
-        found = {}
-        replayed, old, pairs, possible = (
-            int(sum(task[key] for task in self.history))
-            for key in ("replayed_classes", "old_classes", "pairs", "possible_pairs")
-        )
-        if replayed < old / 2:
-            last = self.history[-1]
-            found["starved replay"] = (
-                f"Replay is starved: an epoch of the last task replays only {last['replayed_classes']:g} of "
-                f"{last['old_classes']:g} old classes, so they will be forgotten. "
-                "Raise replay or replay_classes (`all` is safe), or lower batch_size."
-            )
-        if (
-            self._has_hinge
-            and self.alpha != "auto"
-            and (text := threshold_warning(self.text, self.alpha, pairs, possible))
-        ):
-            found["misfit threshold"] = text
-        return found
+    # What is saved and reported, which is not the paper's concern.
+    state, restore = saving.state, saving.restore
+    diagnose, caveat, trained_weights = diagnostics.diagnose, diagnostics.caveat, diagnostics.trained_weights

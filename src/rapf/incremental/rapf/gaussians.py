@@ -1,14 +1,21 @@
-"""A Gaussian for each old class: all that RAPF remembers of its rows."""
+"""A Gaussian for each old class, which is all that RAPF remembers of its rows, and the ways to draw from them."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rapf.devices import one_thread
+
 RIDGE = 1e-6  # times a row's mean squared length: the authors' 1e-4 on features of length 10
+_NAPA_NEIGHBOURS = 5
+_SPARE_NOISE = 2**18
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Gaussian:
     """N(mean, F'F + across (I - J) + along J), where J = 11'/width projects onto the all-ones direction.
 
@@ -20,6 +27,18 @@ class Gaussian:
     factor: Tensor  # F: [rank, width]
     across: float = 0.0
     along: float = 0.0
+
+    @property
+    def covariance(self) -> Tensor:
+        """[width, width], with the ridge and any shrinkage. It is made anew: to change it, assign to it."""
+        width = len(self.mean)
+        spread = self.across * torch.eye(width, device=self.mean.device) + (self.along - self.across) / width
+        return spread.addmm_(self.factor.T, self.factor)
+
+    @covariance.setter
+    def covariance(self, covariance: Tensor) -> None:
+        variances, axes = (part.to(self.mean) for part in torch.linalg.eigh(covariance.cpu()))
+        self.factor, self.across, self.along = (axes * variances.clamp(min=0).sqrt()).T, 0.0, 0.0
 
     @property
     def noise_width(self) -> int:
@@ -62,3 +81,50 @@ def fit_gaussian(rows: Tensor, shrink: bool, fallback_variance: float = 0.0) -> 
     factor = torch.linalg.qr(centred.cpu() if rows.is_mps else centred, mode="r").R.to(rows.device)
     across, along = on_diagonal - off_diagonal, on_diagonal + (width - 1) * off_diagonal
     return Gaussian(mean, factor.contiguous(), max(across, 0.0), max(along, 0.0))
+
+
+@one_thread()
+def fit_gaussians(
+    class_rows: Sequence[Tensor], variances: list[float], sampler: str, shrinkage: str
+) -> tuple[list[Gaussian], list[float]]:
+    """Return these classes' Gaussians, and the mean `variances` of all classes so far that had more than one row.
+
+    The samplers of Table 8 keep no covariance. PASS has a round cloud, with the radius of the first task's classes.
+    """
+    if sampler == "gaussian" or not variances:
+        variances = variances + [mean_variance(rows) for rows in class_rows if len(rows) > 1]
+    typical = float(np.mean(variances or [0.0]))
+    if sampler != "gaussian":
+        return [Gaussian(rows.mean(dim=0), rows[:0].clone(), typical, typical) for rows in class_rows], variances
+    few = {"on": math.inf, "off": 0, "auto": 0.75 * class_rows[0].shape[1]}[shrinkage]
+    return [fit_gaussian(rows, len(rows) < few, typical) for rows in class_rows], variances
+
+
+def draw_gaussian(gaussians: Sequence[Gaussian], classes: Tensor, random: np.random.Generator) -> Tensor:
+    """Return a draw for each entry of `classes`. Of the other classes, only the largest count affects it."""
+    like = gaussians[0].mean
+    classes = torch.as_tensor(classes, device=like.device)
+    counts = classes.bincount(minlength=len(gaussians)).tolist()
+    # Normal numbers are slow to make. So each class reads one supply from a place of its own, which puts
+    # a number into other rows and columns than it has for other classes. Every draw is exactly Gaussian.
+    needed = max(counts) * max(gaussian.noise_width for gaussian in gaussians)
+    generator = torch.Generator(like.device).manual_seed(int(random.integers(2**63)))
+    supply = torch.randn(needed + _SPARE_NOISE, generator=generator, device=like.device)
+    starts = random.integers(_SPARE_NOISE, size=len(gaussians)).tolist()
+    draws = like.new_empty(len(classes), len(like))
+    for gaussian, start, places in zip(gaussians, starts, classes.argsort(stable=True).split(counts), strict=True):
+        if len(places):
+            shape = len(places), gaussian.noise_width
+            draws.index_copy_(0, places, gaussian.draw(supply[start : start + math.prod(shape)].view(shape)))
+    return draws
+
+
+def draw_between_means(gaussians: Sequence[Gaussian], classes: Tensor, random: np.random.Generator) -> Tensor:
+    """NAPA-VQ: return g m_c + (1 - g) m_n, for g uniform in [0.5, 1] and m_n one of the means nearest to m_c."""
+    means = torch.stack([gaussian.mean for gaussian in gaussians])
+    apart = torch.cdist(means, means).fill_diagonal_(math.inf)
+    nearest = apart.topk(max(min(_NAPA_NEIGHBOURS, len(means) - 1), 1), largest=False).indices
+    turn = classes.argsort(stable=True).argsort()  # the random numbers go to the rows class after class
+    which = torch.as_tensor(random.integers(nearest.shape[1], size=len(classes)), device=means.device)[turn]
+    own_share = torch.as_tensor(random.uniform(0.5, 1, (len(classes), 1)), dtype=means.dtype, device=means.device)[turn]
+    return torch.lerp(means[nearest[classes, which]], means[classes], own_share)

@@ -1,16 +1,13 @@
-"""Which old classes a new class is likely to be confused with."""
+"""Around the neighbour pairs of eq. 3 and 4: choosing the threshold, checking it, and pairs for an ablation."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rapf.errors import RapfError
+
 _AUTO_SHARE = 0.05
 _MOST_NEIGHBOURS = 0.25  # beyond this share of all pairs, "neighbour" no longer singles anything out
-
-
-def neighbour_pairs(old_text: Tensor, new_text: Tensor, alpha: float) -> Tensor:
-    """Return the [P, 2] (old, new) indices of classes whose unit text features lie within alpha (eq. 3, 4)."""
-    return (torch.cdist(old_text, new_text) < alpha).nonzero()
 
 
 def auto_threshold(text: Tensor) -> float:
@@ -18,9 +15,25 @@ def auto_threshold(text: Tensor) -> float:
     return float(np.quantile(torch.pdist(text.cpu()).numpy(), _AUTO_SHARE)) if len(text) > 1 else 0.0
 
 
+def listed_pairs(found: Tensor, old_classes: int, new_classes: int) -> Tensor:
+    """Return what `find_pairs` gave, which may be a list or a mask, as [pairs, 2] indices on the CPU."""
+    pairs = torch.as_tensor(found).cpu()
+    if pairs.dtype == torch.bool and pairs.shape == (old_classes, new_classes):
+        return pairs.nonzero()
+    if not pairs.numel():
+        return torch.empty(0, 2, dtype=torch.long)
+    are_indices = pairs.shape[1:] == (2,) and not pairs.is_floating_point() and pairs.min() >= 0
+    if not are_indices or (pairs >= torch.tensor([old_classes, new_classes])).any():
+        raise RapfError(
+            f"find_pairs returned something other than pairs. Return [pairs, 2] whole numbers: a row of old_text "
+            f"(0 to {old_classes - 1}), and a row of new_text (0 to {new_classes - 1})."
+        )
+    return pairs.long()
+
+
 def random_pairs(old_classes: int, new_classes: int, count: int, random: np.random.Generator) -> Tensor:
     """Return `count` different (old, new) indices, chosen at random."""
-    chosen = random.choice(old_classes * new_classes, count, replace=False)
+    chosen = random.choice(old_classes * new_classes, count, replace=count > old_classes * new_classes)
     return torch.as_tensor(np.stack(np.divmod(chosen, new_classes), axis=1))
 
 

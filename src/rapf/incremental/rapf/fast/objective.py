@@ -1,7 +1,7 @@
 """RAPF's loss, with its gradient written out. Equation numbers are the paper's.
 
 Both terms depend on W only through the cosines cos(W x, t_c). So each term gives its slope with respect to
-the cosines, and one chain rule takes that back to W. tests/reference.py checks this against autograd.
+the cosines, and one chain rule takes that back to W. The tests check this against the definition.
 The first axis of every array but the labels and the text counts runs, which are trained side by side.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-SCALE = 100.0  # CLIP's logit scale
+from rapf.incremental.learner import CLIP_SCALE
 
 Hinge = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -18,9 +18,9 @@ Hinge = Callable[[Tensor], tuple[Tensor, Tensor]]
 def cross_entropy(cosines: Tensor, labels: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's part of the mean cross-entropy (eq. 1, 2), and its slope in [runs, rows, classes] cosines."""
     labels = labels.expand(len(cosines), -1, -1)
-    log_p = torch.log_softmax(cosines * SCALE, dim=2)
+    log_p = torch.log_softmax(cosines * CLIP_SCALE, dim=2)
     parts = log_p.gather(2, labels).mul_(shares).neg_()
-    return parts, log_p.exp_().scatter_(2, labels, -1.0, reduce="add").mul_(shares * SCALE)
+    return parts, log_p.exp_().scatter_(2, labels, -1.0, reduce="add").mul_(shares * CLIP_SCALE)
 
 
 def cosine_hinge(cosines: Tensor, margin: Tensor) -> tuple[Tensor, Tensor]:

@@ -27,10 +27,13 @@ class Stack:
         step = partial(self._step, lr)
         if self._graphed and (self._graph is None or self._graph.step.args != step.args):
             self._graph = CapturedStep(step, self.weights.device)
+        sizes = epoch.places.new_tensor(epoch.sizes)[:, None]
+        shares = (torch.arange(epoch.places.shape[1], device=sizes.device) < sizes) / sizes  # none for the padding
         losses = []
-        for batch in zip(*epoch, strict=True):
-            losses += (self._graph or step)(*batch, *(next(self._drawn) if self._drawn else ()))
-        return torch.cat(losses, dim=1).sum(dim=(1, 2)) / len(epoch.x)
+        for places, *rest in zip(epoch.places, epoch.labels[epoch.places, None], shares[..., None], strict=True):
+            x = epoch.rows.index_select(0, places)
+            losses += (self._graph or step)(x, *rest, *(next(self._drawn) if self._drawn else ()))
+        return torch.cat(losses, dim=1).sum(dim=(1, 2)) / len(sizes)
 
     def _step(
         self,
@@ -44,6 +47,7 @@ class Stack:
         x = x.expand(self.weights.shape[0], -1, -1)
         if drawn is not None:
             x = torch.cat([x, drawn], dim=1)
+        x = x.to(self._text.dtype)
         losses, gradient = loss_and_gradient(
             self.weights.to(x.dtype), self._text, x, labels, shares, pairs, self._hinge
         )

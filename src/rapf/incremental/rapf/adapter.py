@@ -1,0 +1,51 @@
+"""The adapter's matrix, and the basis in which it is fused."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from rapf.devices import map_on_threads, one_thread
+
+_bases: dict[bytes, Tensor] = {}  # by the matrix's content, while `known_bases` lasts
+
+
+class Linear(nn.Linear):
+    """x -> W x. In training the product may be in bfloat16. Its result, and all scoring, is in float32."""
+
+    def __init__(self, weight: Tensor, precision: str) -> None:
+        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")  # which draws no random number
+        self.weight, self.precision = nn.Parameter(weight), precision
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.precision == "bfloat16" and torch.is_grad_enabled():
+            return linear(x.bfloat16(), self.weight.bfloat16()).float()
+        return linear(x, self.weight)
+
+
+def content(matrix: Tensor) -> bytes:
+    """Return a key that equal matrices share."""
+    return matrix.numpy(force=True).tobytes()
+
+
+@one_thread()
+def left_singular_vectors(matrix: Tensor) -> Tensor:
+    """Return the full square U of the matrix's SVD."""
+    known = _bases.get(content(matrix)) if _bases else None
+    basis: Tensor = torch.linalg.svd(matrix, full_matrices=True).U if known is None else known
+    return basis
+
+
+@contextmanager
+def known_bases(matrices: Sequence[Tensor]) -> Iterator[None]:
+    """Decompose the matrices of runs that train together at once, and equal ones only once."""
+    distinct = {content(matrix): matrix for matrix in matrices}
+    bases = map_on_threads(left_singular_vectors, list(distinct.values()), matrices[0].device) if matrices else []
+    _bases.update(zip(distinct, bases, strict=True))
+    try:
+        yield
+    finally:
+        for key in distinct:
+            _bases.pop(key, None)

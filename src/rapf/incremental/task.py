@@ -1,0 +1,50 @@
+"""A task, as a learner is given it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Task:
+    """The training rows of some classes. Classes are numbered in the order in which they arrive."""
+
+    x: Tensor = field(repr=False)  # [rows, image width]: float32 on the learner's device, not normalised
+    y: Tensor = field(repr=False)  # [rows]: each row's class
+    classes: list[int]
+    names: list[str]  # for each of `classes`
+    text: Tensor | None = field(repr=False)  # [len(classes), text width], unit rows
+    number: int  # its place among the tasks, from 0
+    old_classes: int  # how many classes the earlier tasks brought
+    aligned: bool  # `x` and `text` share one space
+    seed: int
+    figures: dict[str, Any] = field(default_factory=dict, repr=False)  # what the learner wants recorded of this task
+
+    @property
+    def classes_so_far(self) -> int:
+        return max(self.old_classes, max(self.classes) + 1)
+
+    def by_class(self, x: Tensor | None = None) -> list[Tensor]:
+        """Return the rows of each of `classes`: the task's own, or those of an `x` that was made from them."""
+        parts = split_by_class(self.x if x is None else x, self.y, self.classes_so_far)
+        return [parts[c] for c in self.classes]
+
+    def new_text(self) -> Tensor:
+        """Return the text features of the classes that no earlier task had."""
+        assert self.text is not None, "only a method whose `uses_text` is 'always' can count on text"
+        return self.text[[place for place, c in enumerate(self.classes) if c >= self.old_classes]]
+
+    def random(self, purpose: str) -> np.random.Generator:
+        return random_stream(self.seed, self.number, purpose)
+
+
+def random_stream(seed: int, task_number: int, purpose: str) -> np.random.Generator:
+    """Return a task's generator for one purpose, so that an ablation leaves the other draws as they were."""
+    return np.random.default_rng([seed, task_number, *purpose.encode()])
+
+
+def split_by_class(x: Tensor, y: Tensor, classes: int) -> tuple[Tensor, ...]:
+    """Return the rows of each class from 0 to `classes` - 1."""
+    return x[y.argsort(stable=True)].split_with_sizes(y.bincount(minlength=classes).tolist())

@@ -1,0 +1,171 @@
+"""Taking a learner through its tasks. Experiments and classifiers both do it this way."""
+
+import random
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from rapf.cache.embeddings import Embeddings, Floats
+from rapf.errors import RapfError, faults_of, some
+from rapf.incremental.learner import Diagnosis, Learner
+from rapf.incremental.methods import Method
+from rapf.incremental.parameters import checked_parameters, parameters_of
+from rapf.incremental.rapf.fast import accelerator
+from rapf.incremental.state import Saved, flatten, rebuild
+from rapf.incremental.task import Task, random_stream
+
+_ROWS_AT_ONCE = 8192
+_GLOBAL_GENERATORS = threading.RLock()
+
+
+class Trainer:
+    """A new learner, and the record of what it is given: its classes, and each task's figures."""
+
+    def __init__(self, method: Method, params: Mapping[str, object], seed: int, device: torch.device) -> None:
+        self.method, self.seed, self.device = method, seed, device
+        self.ids: list[str] = []  # of the classes so far
+        self.history: list[dict[str, float]] = []  # each task's figures that are single numbers
+        self.figures: dict[str, Any] = {}  # all of the last task's
+        values = checked_parameters(method.load(), params, method.name)
+        with self.calling("__init__"):
+            self.learner: Learner = method.load()(seed=seed, device=device, **values)  # type: ignore[call-arg]
+        self.params = parameters_of(self.learner)
+        self._first_values = {name: deepcopy(getattr(self.learner, name)) for name in self.params}
+
+    def learn(self, rows: Embeddings) -> None:
+        """Give the learner these rows as its next task."""
+        learn_together([self], rows)
+
+    @torch.no_grad()
+    def scores(self, features: Floats | Tensor) -> Tensor:
+        """Return [rows, classes so far] scores."""
+        with self.calling("scores"):
+            scores = torch.as_tensor(self.learner.scores(self._tensor(features)))
+        if scores.shape != (len(features), len(self.ids)):
+            raise RapfError(
+                f"{self.method}.scores returned the shape {tuple(scores.shape)} for {len(features)} rows and "
+                f"{len(self.ids)} classes. Return a column for each class so far, in the order of their arrival."
+            )
+        if scores.isnan().any():
+            raise RapfError(
+                f"{self.method}.scores returned NaN. Look for a division by 0, or for a loss that diverged."
+            )
+        return scores
+
+    def predict(self, features: Floats | Tensor) -> Tensor:
+        """Return each row's class."""
+        starts = range(0, len(features), _ROWS_AT_ONCE)
+        return torch.cat([self.scores(features[start : start + _ROWS_AT_ONCE]).argmax(dim=1) for start in starts])
+
+    def diagnosis(self) -> Diagnosis:
+        return self.learner.diagnose(self.history)
+
+    def state(self) -> dict[str, Any]:
+        """Return what the learner has learned. A parameter is part of that only if learning has changed it."""
+        first = self._first_values
+        return {
+            name: value
+            for name, value in self.learner.state().items()
+            if name not in first or type(value) is not type(first[name]) or repr(value) != repr(first[name])
+        }
+
+    def save(self) -> Saved:
+        """Return the state as arrays and JSON. With `ids` and `history`, it is enough to go on from."""
+        return flatten(self.state(), self.method.classes)
+
+    def restore(self, saved: Saved, ids: Sequence[str], history: Sequence[Mapping[str, float]]) -> None:
+        """Go on from where another trainer of this method and these parameters had come to."""
+        self.ids, self.history = list(ids), [dict(figures) for figures in history]
+        with self.calling("restore"):
+            self.learner.restore(rebuild(saved, self.method.classes, self.device))
+
+    def task_of(self, rows: Embeddings) -> Task:
+        """Return the rows as the next task. New classes are numbered after the known ones."""
+        numbers = {class_id: number for number, class_id in enumerate(dict.fromkeys([*self.ids, *rows.ids]))}
+        classes = [numbers[class_id] for class_id in rows.ids]
+        if not self.learner.merges and (again := [name for name in rows.ids if numbers[name] < len(self.ids)]):
+            raise RapfError(
+                f"This method cannot add rows to the classes that it knows: {some(again)}. "
+                "Leave those classes out, or use a method that can, such as gda."
+            )
+        if self.learner.uses_text == "always" and rows.text is None:
+            raise RapfError(
+                "This method needs text features, and the cache has none. "
+                "Import the file with a text array, or use --method ncm."
+            )
+        return Task(
+            x=self._tensor(rows.features),
+            y=torch.as_tensor(np.array(classes)[rows.labels], device=self.device),
+            classes=classes,
+            names=list(rows.names),
+            text=None if rows.text is None else normalize(self._tensor(rows.text)),
+            number=len(self.history),
+            old_classes=len(self.ids),
+            aligned=rows.backbone.aligned and rows.text is not None,
+            seed=self.seed,
+        )
+
+    def record(self, rows: Embeddings, task: Task) -> None:
+        """Note that the learner has had these rows."""
+        self.ids = list(dict.fromkeys([*self.ids, *rows.ids]))
+        self.figures = {
+            name: value.item() if isinstance(value, Tensor | np.generic) and value.ndim == 0 else value
+            for name, value in task.figures.items()
+        }
+        self.history.append({name: value for name, value in self.figures.items() if isinstance(value, int | float)})
+
+    @contextmanager
+    def calling(self, step: str) -> Iterator[None]:
+        """Surround a call of the method's code.
+
+        A user's code may draw from the global generators. They are seeded for the call, so that a run can be repeated,
+        and then put back as they were.
+        """
+        with faults_of(f"{self.method}.{step}"):
+            if self.method.source is None:
+                yield
+                return
+            self.method.load()
+            seed = int(random_stream(self.seed, len(self.history), step).integers(2**32))
+            with _GLOBAL_GENERATORS, torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+                numpy_state, python_state = np.random.get_state(), random.getstate()
+                for set_seed in torch.manual_seed, np.random.seed, random.seed:
+                    set_seed(seed)
+                try:
+                    yield
+                finally:
+                    np.random.set_state(numpy_state)
+                    random.setstate(python_state)
+
+    def _tensor(self, array: Floats | Tensor) -> Tensor:
+        """Return a float32 copy on the device, which the learner may keep or change."""
+        if isinstance(array, Tensor):
+            return array.to(self.device, torch.float32, copy=True)
+        return torch.tensor(array, dtype=torch.float32, device=self.device)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def learn_together(trainers: Sequence[Trainer], rows: Embeddings) -> None:
+    """Give the same rows to learners that have had the same tasks, with one seed on one device."""
+    fast = [trainer for trainer in trainers if accelerator.applies(trainer.learner)]
+    for trainer in trainers:
+        if trainer not in fast:
+            task = trainer.task_of(rows)
+            with trainer.calling("learn"):
+                trainer.learner.learn(task)
+            trainer.record(rows, task)
+    if fast:
+        task = fast[0].task_of(rows)
+        runs = [accelerator.Run(each.learner, replace(task, figures={}), each.calling) for each in fast]
+        accelerator.learn(runs)
+        for trainer, run in zip(fast, runs, strict=True):
+            trainer.record(rows, run.task)
