@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from rapf.cache.embeddings import Backbone
-from rapf.experiment.result import DISTANCE_BINS, Result, Source, Validation
+from rapf.experiment.result import Result, Source, Validation
 from rapf.experiment.store import save_result
+from rapf.incremental.rapf.diagnostics import DISTANCE_BINS
 from rapf.incremental.scenario import seeded_order
 
 SOURCE = Source("cache/pets.h5", "a" * 64, "pets", Backbone("test"))
