@@ -73,31 +73,3 @@ def photos(tmp_path):
 @pytest.fixture(scope="session")
 def tiny_clip(tmp_path_factory):
     return save_tiny_clip(tmp_path_factory.mktemp("tiny-clip"))
-
-
-@pytest.fixture
-def spies(monkeypatch):
-    """Add a method `spy`, which records what it is given, and return its learners as they are made."""
-    import torch
-
-    from rapf.incremental.learner import Learner
-    from rapf.incremental.methods import METHODS
-
-    made = []
-
-    class Spy(Learner):
-        def __post_init__(self):
-            super().__post_init__()
-            self.tasks, self.scored = [], []
-            made.append(self)
-
-        def _learn(self, task):
-            self.tasks.append(task)
-            return {}
-
-        def _scores(self, x):
-            self.scored.append(x.numpy())
-            return torch.zeros(len(x), len(self.ids))
-
-    monkeypatch.setitem(METHODS, "spy", Spy)
-    return made

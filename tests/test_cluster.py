@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import blobs, image_tree, save_image
-from rapf.experiment.lab import Lab
 
 import rapf
 from rapf import RapfError, cluster
 from rapf.cluster import open_cluster
+from rapf.experiment.runner import Runner
 from rapf.extract.datasets import BENCHMARKS, Benchmark
 from rapf.extract.folders import read_folder
 from rapf.extract.shards import Shards
@@ -113,7 +113,7 @@ def test_the_cache_reaches_each_worker_once_and_not_through_its_file(cli, cache,
         return [entry[0] for entry in computed if entry[0].startswith("shared")], dask_worker.state.executed_count
 
     before = dask.client.run(copies)
-    after_the_first(monkeypatch, Lab, "__init__", cache.unlink)
+    after_the_first(monkeypatch, Runner, "__init__", cache.unlink)
     assert cli(*SWEEP, "--scheduler", dask.address).code == 0
     for worker, (held, executed) in dask.client.run(copies).items():
         assert len(held) == len(before[worker][0]) + 1
@@ -124,7 +124,7 @@ def test_a_sweep_is_the_same_when_the_worker_with_the_cache_is_killed(cli, cache
     expected = figures(cli(*SWEEP, "--runs-dir", "alone"))
     monkeypatch.setattr(cluster, "_CALLS_A_THREAD", 1)  # so that most of the work is still to come
     before = set(dask.client.nthreads())
-    after_the_first(monkeypatch, Lab, "store", lambda: [dask.kill_worker(worker) for worker in before])
+    after_the_first(monkeypatch, Runner, "store", lambda: [dask.kill_worker(worker) for worker in before])
     assert figures(cli(*SWEEP, "--scheduler", dask.address)) == expected
     assert not before & set(dask.client.nthreads())
     assert {path.name for path in Path("runs").glob("*.json")} == {path.name for path in Path("alone").glob("*.json")}
@@ -136,7 +136,7 @@ def test_an_ablation_is_the_same_and_a_bad_parameter_gets_its_own_message(cli, c
     assert cli("sweep", "--set", "x=1", "--scheduler", dask.address).err == cli("sweep", "--set", "x=1").err
 
 
-def test_what_other_hardware_settled_is_not_used(cli, cache, dask):
+def test_what_other_hardware_resolved_is_not_used(cli, cache, dask):
     command = "sweep", "--method", "ncm", "--scheduler", dask.address
     assert cli(*command).code == 0
     assert not Path("runs/.settings").exists()
@@ -262,7 +262,7 @@ def test_no_workers_and_then_a_dead_scheduler_lose_no_finished_run(cli, cache, t
         assert "No worker has been connected" in cli(*command).err
         own.add_workers(1)
         monkeypatch.setattr(cluster, "_SECONDS_TO_CONNECT", 2)
-        after_the_first(monkeypatch, Lab, "store", lambda: (own.client.close(), own.scheduler.kill()))
+        after_the_first(monkeypatch, Runner, "store", lambda: (own.client.close(), own.scheduler.kill()))
         done = cli(*command)
     assert (done.code, "was lost" in done.err) == (1, True)
     assert "2 runs are stored already, and 14 are to do" in cli(*SWEEP).err

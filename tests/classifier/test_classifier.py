@@ -14,10 +14,10 @@ import rapf
 from rapf import Classifier, RapfError
 from rapf.cache.embeddings import Backbone, Cache, Provenance
 from rapf.classifier.class_matching import identify, match
-from rapf.classifier.learners import IGNORE_TEXT, NEED_TEXT
 from rapf.classifier.model import read_model
 from rapf.classifier.outcomes import Estimate
-from rapf.incremental.methods import METHODS, create_learner
+from rapf.incremental.methods import METHODS, find_method
+from rapf.incremental.trainer import Trainer
 
 QUICK = {"rapf": {"epochs": 3}, "ranpac": {"columns": 100}, "ranpac-star": {"columns": 300}}
 TRAIN, TEST = splits(noise=1.5)
@@ -42,7 +42,7 @@ def confidences(classifier):
     + [("rapf", {"epochs": 3} | more) for more in ({"alpha": "auto"}, {"sampler": "pass"}, {"sampler": "napa"})],
 )
 def test_saving_and_loading_between_tasks_equals_an_unbroken_run(method, params):
-    unbroken = create_learner(method, params, 3, CPU)
+    unbroken = Trainer(find_method(method), params, 3, CPU)
     for classes in [0], [1, 2], [3, 4], [5]:
         unbroken.learn(TRAIN.select(classes))
         rapf.learn(
@@ -53,22 +53,23 @@ def test_saving_and_loading_between_tasks_equals_an_unbroken_run(method, params)
         )
     saved, scores = Classifier.load("m.h5", device="cpu"), unbroken.scores(TEST.features)
     assert [p.label for p in saved.predict(TEST.features)] == [TEST.names[c] for c in scores.argmax(dim=1)]
-    assert np.allclose(confidences(saved), (unbroken.logit_scale * scores).softmax(dim=1), atol=1e-4)
+    assert np.allclose(confidences(saved), (unbroken.learner.logit_scale * scores).softmax(dim=1), atol=1e-4)
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_the_tables_of_methods_and_text_are_right(method):
+def test_a_method_uses_text_as_it_says(method):
     def scores(text, aligned):
-        learner = create_learner(method, QUICK.get(method, {}), 0, CPU)
+        learner = Trainer(find_method(method), QUICK.get(method, {}), 0, CPU)
         learner.learn(replace(TRAIN, text=text, backbone=Backbone("test", aligned=aligned)))
         return learner.scores(TEST.features)
 
-    if method in NEED_TEXT:
+    uses_text = find_method(method).load().uses_text
+    if uses_text == "always":
         with pytest.raises(RapfError, match="text"):
             scores(None, False)
     else:
         assert torch.equal(scores(None, False), scores(TRAIN.text, False))
-        assert torch.equal(scores(None, False), scores(TRAIN.text, True)) == (method in IGNORE_TEXT)
+        assert torch.equal(scores(None, False), scores(TRAIN.text, True)) == (uses_text == "never")
 
 
 def test_more_rows_of_known_classes_are_merged_and_repeats_count_once():

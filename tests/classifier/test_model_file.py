@@ -69,7 +69,7 @@ def test_a_flipped_bit_is_refused_or_harmless(more):
 def test_a_model_that_cannot_be_trusted_is_neither_used_nor_replaced(more, fault):
     with h5py.File(MODEL, "r+") as file:
         if fault == "newer":
-            file.attrs["format_version"] = 2
+            file.attrs["format_version"] += 1
         elif fault != "cut":
             del file["seen"]
             if fault == "link":

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 from helpers import blobs, shared
+from learners import Spy, spy_on
+from torch.nn.functional import normalize
 
 import rapf
 from rapf import RapfError
-from rapf.incremental.learner import Learner
-from rapf.incremental.methods import METHODS
 from rapf.incremental.scenario import seeded_order
 
 
@@ -19,35 +19,36 @@ def rows(x):
     return sorted(map(tuple, x))
 
 
-def test_a_learner_sees_no_old_rows_and_no_future_names(make_cache, spies, tmp_path):
+def test_a_learner_sees_no_old_rows_and_no_future_names(make_cache, tmp_path):
     cache = rapf.load_cache(make_cache())
     (tmp_path / "order").write_text("5 0 3 1 4 2")
-    rapf.run(cache, method="spy", base=4, increment=1, order_files="order")
-    train, test, spy, seen = cache.train, cache.test, spies[-1], []
+    spy, _ = spy_on(rapf.run, cache, base=4, increment=1, order_files="order")
+    train, test, seen = cache.train, cache.test, []
     for task, scored, classes in zip(spy.tasks, spy.scored, [[5, 0, 3, 1], [4], [2]], strict=True):
         seen += classes
-        assert task.names == tuple(f"class {c}" for c in classes)
-        assert np.array_equal(task.text, train.text[classes])
-        assert len(task.features) == 20 * len(classes)
-        for label, c in enumerate(classes):
-            assert rows(task.features[task.labels == label]) == rows(train.features[train.labels == c])
-        assert not any(
-            np.shares_memory(mine, whole) for mine, whole in ((task.features, train.features), (task.text, train.text))
-        )
+        x, text = task.x.numpy(), task.text.numpy()
+        assert task.names == [f"class {c}" for c in classes]
+        assert task.classes == [seen.index(c) for c in classes]
+        assert torch.equal(task.text, normalize(torch.tensor(train.text[classes])))
+        assert len(x) == 20 * len(classes)
+        for c in classes:
+            assert rows(x[task.y.numpy() == seen.index(c)]) == rows(train.features[train.labels == c])
+        assert not np.shares_memory(x, train.features)
+        assert not np.shares_memory(text, train.text)
         assert rows(scored) == rows(test.features[np.isin(test.labels, seen)])
 
 
-class Scripted(Learner):
+class Scripted(rapf.Learner):
     """After task t, answers with each row's column t."""
 
-    def _learn(self, task):
-        return {}
+    def learn(self, task):
+        self.column, self.classes = task.number, task.classes_so_far
 
-    def _scores(self, x):
-        return torch.nn.functional.one_hot(x[:, len(self.history) - 1].long(), len(self.ids))
+    def scores(self, x):
+        return torch.nn.functional.one_hot(x[:, self.column].long(), self.classes)
 
 
-def test_metrics_match_a_worked_example_with_tasks_of_unequal_size(make_cache, monkeypatch, tmp_path):
+def test_metrics_match_a_worked_example_with_tasks_of_unequal_size(make_cache, tmp_path):
     # Classes arrive as (3, 1), (0), (2), with 5, 2 and 3 test rows. Answers are places in that order.
     table = np.array([
         # label, answer after task 1, 2, 3
@@ -55,10 +56,9 @@ def test_metrics_match_a_worked_example_with_tasks_of_unequal_size(make_cache, m
         [0, 0, 2, 2], [0, 0, 0, 2],  # 1, then 2 of 2
         [2, 0, 0, 3], [2, 0, 0, 3], [2, 0, 0, 0],  # 2 of 3
     ])[np.random.default_rng(0).permutation(10)]  # fmt: skip
-    monkeypatch.setitem(METHODS, "scripted", Scripted)
     (tmp_path / "order").write_text("3 1 0 2")
     cache = make_cache(arrays=blobs(classes=4, width=4), test_x=np.c_[table[:, 1:], np.ones(10)], test_y=table[:, 0])
-    (result,) = rapf.run(cache, method="scripted", base=2, increment=1, order_files="order").runs
+    (result,) = rapf.run(cache, method=Scripted, base=2, increment=1, order_files="order").runs
     assert result.accuracy == pytest.approx([60, 500 / 7, 60])
     assert result.avg == pytest.approx((60 + 500 / 7 + 60) / 3)
     assert result.last == 60
@@ -199,23 +199,25 @@ def test_numpy_numbers_serve_as_plain_ones(make_cache):
         rapf.run(cache, increment=2.5)
 
 
-def test_label_noise_changes_that_share_of_training_labels_and_no_test_label(make_cache, spies):
+def test_label_noise_changes_that_share_of_training_labels_and_no_test_label(make_cache):
     cache = rapf.load_cache(make_cache())
-    truth = {tuple(row): str(label) for row, label in zip(cache.train.features, cache.train.labels, strict=True)}
-    (result,) = rapf.run(cache, method="spy", label_noise=0.25).runs
-    given = {tuple(x): task.ids[y] for task in spies[-1].tasks for x, y in zip(task.features, task.labels, strict=True)}
+    truth = {tuple(row): f"class {label}" for row, label in zip(cache.train.features, cache.train.labels, strict=True)}
+    spy, summary = spy_on(rapf.run, cache, label_noise=0.25)
+    (result,) = summary.runs
+    names = [name for task in spy.tasks for name in task.names]
+    given = {tuple(x): names[y] for task in spy.tasks for x, y in zip(task.x.numpy(), task.y, strict=True)}
     assert given.keys() == truth.keys()
     assert sum(given[row] != truth[row] for row in truth) == 30
     assert (result.labels, result.label_noise) == (cache.test.labels.tolist(), 0.25)
     assert np.array_equal(cache.train.labels, blobs()["train_y"])
 
 
-def test_heavy_label_noise_leaves_every_class_a_row(make_cache, spies):
+def test_heavy_label_noise_leaves_every_class_a_row(make_cache):
     cache = make_cache(arrays=blobs(classes=40, rows=2))
-    rapf.run(cache, method="spy", label_noise=0.5)
-    assert all(task.counts().min() >= 1 for task in spies[-1].tasks)
+    spy, _ = spy_on(rapf.run, cache, label_noise=0.5)
+    assert torch.cat([task.y for task in spy.tasks]).unique().tolist() == list(range(40))
     with pytest.raises(RapfError, match="too few rows"):
-        rapf.run(cache, method="spy", label_noise=0.6)
+        rapf.run(cache, method=Spy, label_noise=0.6)
 
 
 def test_a_result_that_an_editor_laid_out_anew_opens_whole(make_cache):

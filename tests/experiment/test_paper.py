@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from helpers import blobs, shared
+from learners import new_learner
 
 import rapf
 from rapf.cache.embeddings import Backbone, Provenance
 from rapf.cache.hdf5 import Rows, write_cache
 from rapf.experiment.paper.tables import TITLES, differences, entries
-from rapf.incremental.methods import create_learner
 from rapf.incremental.rapf import presets
 
 PAPERS_BACKBONE = Backbone("ViT-B-16:openai", "0" * 64, aligned=True)
@@ -58,7 +57,7 @@ def test_every_entry_runs_a_real_method_or_is_one_that_trains_the_backbone():
         "ADAM-Adapter",
     }
     for method, params in (entry.recipe for entry in every if entry.recipe):
-        assert params.keys() <= create_learner(method, params, 0, torch.device("cpu")).parameters().keys()
+        assert params.keys() <= new_learner(method, **params).params.keys()
 
 
 @pytest.mark.parametrize(

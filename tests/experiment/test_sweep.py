@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import blobs
+from learners import spy_on
 
 import rapf
-from rapf.experiment import runner
+from rapf.experiment import training
 from rapf.experiment.grid import Range, parse_values
 
 QUICK = "--set epochs=2 --set replay=50"
@@ -69,11 +70,11 @@ def test_without_validation_a_sweep_gives_runs_own_results_and_chooses_nothing(c
     assert (len(printed["rows"]), printed["best"], printed["chosen_by"]) == (3, [], None)
 
 
-def test_validation_rows_are_training_rows_that_are_not_trained_on(cache, sweep, spies):
-    sweep("--method spy --validation 0.25 --label-noise 0.2")
-    train, spy = rapf.load_cache(cache).train, spies[-1]
+def test_validation_rows_are_training_rows_that_are_not_trained_on(cache):
+    spy, _ = spy_on(rapf.sweep, cache, validation=0.25, label_noise=0.2)
+    train = rapf.load_cache(cache).train
     everything = dict(zip(map(tuple, train.features), train.labels, strict=True))
-    learned, held = {tuple(row) for task in spy.tasks for row in task.features}, set(map(tuple, spy.scored[-1]))
+    learned, held = {tuple(row) for task in spy.tasks for row in task.x.numpy()}, set(map(tuple, spy.scored[-1]))
     assert learned | held == everything.keys()
     assert not learned & held
     assert np.bincount([everything[row] for row in held]).tolist() == [5] * 6
@@ -116,8 +117,7 @@ def test_a_widened_sweep_trains_only_what_is_new_and_a_changed_method_all(cache,
     assert [(printed["trained"], printed["reused"]) for printed in (first, wider)] == [(2, 0), (4, 2)]
     assert wider["rows"][0]["runs"][0] == first["rows"][0]["runs"][0]
     assert sweep(f"--alpha 0.5 --set margin=0.1 {QUICK}")["trained"] == 0  # the default, spelled out
-    monkeypatch.setattr("rapf.incremental.methods.Rapf.version", 99)
-    Path("runs/.settings").unlink()  # a change to the source file does this
+    monkeypatch.setattr(rapf.RAPF, "logit_scale", 99.0)
     assert sweep(f"--alpha 0.5 {QUICK}")["trained"] == 1
 
 
@@ -167,8 +167,8 @@ def test_a_search_prunes_weak_trials_and_answers_again_without_training(make_cac
     assert best["params"]["lr"] > max(1e-3, np.median([stop["params"]["lr"] for stop in first["pruned"]]))
     assert all(0 < row["params"]["alpha"] < 1 for row in first["rows"])
 
-    monkeypatch.delattr(runner, "run_together")
-    monkeypatch.delattr(runner, "settle")
+    monkeypatch.delattr(training, "run_together")
+    monkeypatch.delattr(training, "resolve")
     again = sweep(options)
     assert (again["rows"], again["pruned"]) == (first["rows"], first["pruned"])
 
@@ -201,7 +201,7 @@ def test_a_search_prunes_weak_trials_and_answers_again_without_training(make_cac
     ],
 )
 def test_bad_input_is_refused_before_any_training(cache, cli, monkeypatch, options, message):
-    monkeypatch.delattr(runner, "run_together")
+    monkeypatch.delattr(training, "run_together")
     done = cli("sweep", *options.split())
     assert (done.code, done.out, done.err.count("Error: ")) == (1, "", 1)
     assert message in done.err.splitlines()[-1]

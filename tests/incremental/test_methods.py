@@ -1,21 +1,29 @@
-"""The contract that every method keeps."""
+"""The contract of `rapf.check_method`, and the stricter one that the built-in methods keep."""
 
 import json
+from copy import deepcopy
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from helpers import splits
-from learners import accuracy, new_learner, trained
-from safetensors.torch import load, save
+from learners import SMALL, accuracy, new_learner, trained
 from torch.testing import assert_close
 
+import rapf
 from rapf import RapfError
-from rapf.incremental.methods import METHODS
+from rapf.incremental.methods import METHODS, find_method
+from rapf.incremental.state import Saved
 
 every_method = pytest.mark.parametrize("method", METHODS)
 baselines = pytest.mark.parametrize("method", [name for name in METHODS if name != "rapf"])
+
+
+@every_method
+def test_the_public_contract_is_kept(method):
+    rapf.check_method(method, SMALL.get(method))
 
 
 @every_method
@@ -24,9 +32,9 @@ def test_learns_separable_classes(method, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     train, test = splits(rows=400)
-    learner = trained(method, train, device=device)
-    assert learner.scores(test.features).shape == (60, 6)
-    assert accuracy(learner, test) > 0.9
+    trainer = trained(method, train, device=device)
+    assert trainer.scores(test.features).shape == (60, 6)
+    assert accuracy(trainer, test) > 0.9
 
 
 @every_method
@@ -44,20 +52,22 @@ def test_the_same_seed_gives_the_same_scores_and_global_state_is_neither_used_no
 @every_method
 def test_a_task_is_neither_changed_nor_kept(method):
     train, test = splits()
-    learner = new_learner(method)
+    trainer = new_learner(method)
     for classes in [0, 1], [2, 3], [4, 5]:
-        task = train.select(classes)
-        learner.learn(task)
-        assert np.array_equal(task.features, train.select(classes).features)
-        task.features[:] = task.text[:] = np.nan
-    assert torch.equal(learner.scores(test.features), trained(method, train).scores(test.features))
+        rows = train.select(classes)
+        task, untouched = trainer.task_of(rows), trainer.task_of(rows)
+        with patch.object(trainer, "task_of", return_value=task):
+            trainer.learn(rows)
+        assert torch.equal(task.x, untouched.x)
+        task.x[:] = task.text[:] = rows.features[:] = rows.text[:] = np.nan
+    assert torch.equal(trainer.scores(test.features), trained(method, train).scores(test.features))
 
 
 @every_method
 def test_a_row_is_scored_alone(method):
     train, test = splits()
-    learner = trained(method, train)
-    assert_close(learner.scores(test.features[:1]), learner.scores(test.features)[:1], atol=1e-4, rtol=0)
+    trainer = trained(method, train)
+    assert_close(trainer.scores(test.features[:1]), trainer.scores(test.features)[:1], atol=1e-4, rtol=0)
 
 
 @every_method
@@ -77,50 +87,50 @@ def test_classes_of_one_row_and_rows_of_zeros_give_finite_scores(method):
 @every_method
 def test_a_first_task_may_have_one_class(method):
     train, test = splits()
-    learner = new_learner(method)
-    learner.learn(train.select([0]))
-    assert learner.scores(test.features).isfinite().all()
-    learner.learn(train.select([1]))
-    assert learner.scores(test.features).isfinite().all()
+    trainer = new_learner(method)
+    trainer.learn(train.select([0]))
+    assert trainer.scores(test.features).isfinite().all()
+    trainer.learn(train.select([1]))
+    assert trainer.scores(test.features).isfinite().all()
 
 
 @every_method
 def test_a_learner_restored_after_every_task_equals_an_unbroken_one(method):
     train, test = splits()
-    learner = new_learner(method)
+    trainer = new_learner(method)
     for classes in [0, 1], [2, 3], [4, 5]:
-        learner.learn(train.select(classes))
-        tensors, rest = save(learner.state()), json.dumps([learner.ids, learner.history])
-        learner = new_learner(method)
-        learner.restore(load(tensors))
-        learner.ids, learner.history = json.loads(rest)
+        trainer.learn(train.select(classes))
+        arrays, layout = trainer.save()
+        layout, ids, history = json.loads(json.dumps([layout, trainer.ids, trainer.history]))
+        trainer = new_learner(method)
+        trainer.restore(Saved(arrays, layout), ids, history)
     unbroken = trained(method, train)
-    assert torch.equal(learner.scores(test.features), unbroken.scores(test.features))
-    assert learner.history == unbroken.history
+    assert torch.equal(trainer.scores(test.features), unbroken.scores(test.features))
+    assert trainer.history == unbroken.history
 
 
 @baselines
 def test_learning_leaves_an_earlier_state_as_it_was(method):
     train, _ = splits()
-    learner = new_learner(method)
-    learner.learn(train.select([0, 1]))
-    state = learner.state()
-    copies = {name: tensor.clone() for name, tensor in state.items()}
-    learner.learn(train.select([2, 3]))
+    trainer = new_learner(method)
+    trainer.learn(train.select([0, 1]))
+    state = trainer.state()
+    copies = deepcopy(state)
+    trainer.learn(train.select([2, 3]))
     assert_close(state, copies, atol=0, rtol=0)
 
 
 @every_method
 def test_a_known_class_is_merged_or_refused(method):
     train, test = splits(rows=400)
-    learner = trained(method, train) if METHODS[method].merges else trained(method, splits()[0])
-    if learner.merges:
-        learner.learn(train.select([4, 1]))
-        assert learner.ids == list(train.ids)
-        assert accuracy(learner, test) > 0.9
+    trainer = trained(method, train) if find_method(method).load().merges else trained(method, splits()[0])
+    if trainer.learner.merges:
+        trainer.learn(train.select([4, 1]))
+        assert trainer.ids == list(train.ids)
+        assert accuracy(trainer, test) > 0.9
     else:
         with pytest.raises(RapfError, match="cannot add rows"):
-            learner.learn(train.select([4, 1]))
+            trainer.learn(train.select([4, 1]))
 
 
 FIXED = {"gda": {"a": 1}, "ranpac": {"ridge": 10}, "ranpac-star": {"ridge": 10}, "joint": {"c": 1}}
@@ -135,7 +145,7 @@ def test_two_parts_equal_the_whole(method):
         parts.learn(replace(train, features=train.features[rows], labels=train.labels[rows]).select(classes))
     whole.learn(train)
     assert parts.ids == whole.ids
-    found, expected = (learner.scores(test.features) / getattr(learner, "scale", 1) for learner in (parts, whole))
+    found, expected = (each.scores(test.features) / getattr(each.learner, "scale", 1) for each in (parts, whole))
     assert_close(found, expected, atol=1e-2 if method == "joint" else 1e-4, rtol=1e-4)
 
 
@@ -154,9 +164,9 @@ def test_a_cache_without_text_is_refused(method):
 @every_method
 def test_a_method_that_keeps_rows_says_so(method):
     train, _ = splits(rows=30)
-    learner = trained(method, train)
+    trainer = trained(method, train)
     unit = torch.nn.functional.normalize(torch.as_tensor(train.features))
-    stored = [tensor.reshape(-1, 16) for tensor in learner.state().values() if tensor.shape[1:] == (16,)]
+    stored = [torch.tensor(array) for array in trainer.save().arrays.values() if array.shape[1:] == (16,)]
     kept = any((torch.nn.functional.normalize(rows.float()) @ unit.T).max() > 0.99999 for rows in stored)
-    assert kept == learner.keeps_rows
-    assert not kept or "Keeps" in learner.caveat()
+    assert kept == trainer.learner.keeps_rows
+    assert not kept or "Keeps" in trainer.learner.caveat()

@@ -20,8 +20,10 @@ from rapf.incremental.baselines import ridge, tuning
 from rapf.incremental.baselines.attention import fused_products
 from rapf.incremental.baselines.gda import left_out_discriminants
 from rapf.incremental.baselines.proof import herd
-from rapf.incremental.baselines.ranpac import RanpacStar, projection
+from rapf.incremental.baselines.ranpac import projection
+from rapf.incremental.methods import find_method
 from rapf.incremental.moments import pooled_covariance
+from rapf.incremental.trainer import Trainer
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +36,10 @@ def sample():
 
 
 def in_tasks(method, train, **params):
-    learner = new_learner(method, **params)
+    trainer = new_learner(method, **params)
     for first in range(0, len(train.ids), 2):
-        learner.learn(train.select([first, first + 1]))
-    return learner
+        trainer.learn(train.select([first, first + 1]))
+    return trainer
 
 
 def class_means(x, labels):
@@ -79,7 +81,9 @@ def test_the_a_that_gda_records_gives_its_predictions():
     train, test = splits(noise=2)
     chosen = trained("gda", train)
     given = trained("gda", train, a=chosen.history[-1]["a"])
-    assert_close(given.scores(test.features) * chosen.weights[0], chosen.scores(test.features), atol=1e-3, rtol=0)
+    assert_close(
+        given.scores(test.features) * chosen.learner.weights[0], chosen.scores(test.features), atol=1e-3, rtol=0
+    )
 
 
 def test_gda_gives_little_weight_to_text_that_misleads():
@@ -90,7 +94,7 @@ def test_gda_gives_little_weight_to_text_that_misleads():
 
 def test_left_out_discriminants_are_those_of_a_fit_without_the_row():
     train, _ = splits(rows=4)
-    learner, u, labels = trained("gda", train), normalize(train.features), train.labels
+    learner, u, labels = trained("gda", train).learner, normalize(train.features), train.labels
     found = left_out_discriminants(
         torch.as_tensor(u), torch.as_tensor(labels), learner.counts, learner.means, learner.scatter
     )
@@ -119,18 +123,18 @@ def test_fecam_is_the_mahalanobis_distance_under_each_correlation_matrix(a1, a2,
 
 
 def test_fecam_keeps_no_more_numbers_than_a_small_class_has():
-    assert trained("fecam", splits(rows=4, width=512)[0]).factors.shape == (24, 512)
+    assert trained("fecam", splits(rows=4, width=512)[0]).learner.factors.shape == (24, 512)
 
 
 @pytest.mark.parametrize("columns", [100, 1100, 2000], ids=["primal", "dual, then primal", "dual"])
 def test_ranpac_is_scikit_learns_ridge_on_all_rows(sample, columns):
     train, test = sample
-    learner = in_tasks("ranpac", train, columns=columns)
+    trainer = in_tasks("ranpac", train, columns=columns)
     random = projection(0, train.features.shape[1], columns, torch.device("cpu")).numpy()
-    alpha = learner.history[-1]["ridge"] * np.square(train.features).sum(axis=1).mean()
+    alpha = trainer.history[-1]["ridge"] * np.square(train.features).sum(axis=1).mean()
     batch = Ridge(alpha, fit_intercept=False).fit(np.maximum(train.features @ random, 0), np.eye(10)[train.labels])
     expected = batch.predict(np.maximum(test.features @ random, 0))
-    assert np.allclose(learner.scores(test.features) / learner.scale, expected, atol=5e-3)
+    assert np.allclose(trainer.scores(test.features) / trainer.learner.scale, expected, atol=5e-3)
 
 
 def test_both_forms_of_ridge_give_scikit_learns_leave_one_out_errors():
@@ -146,9 +150,9 @@ def test_both_forms_of_ridge_give_scikit_learns_leave_one_out_errors():
 
 
 def test_ranpac_star_has_as_many_weights_as_rapf_at_100_classes():
-    learner = RanpacStar()
-    learner.learn(splits(classes=100, rows=2)[0])
-    assert learner.trained_weights() == pytest.approx(512 * 512, rel=0.001)
+    trainer = Trainer(find_method("ranpac-star"), {}, 0, torch.device("cpu"))
+    trainer.learn(splits(classes=100, rows=2)[0])
+    assert trainer.learner.trained_weights() == pytest.approx(512 * 512, rel=0.001)
 
 
 def test_joint_is_scikit_learns_logistic_regression(sample):
@@ -187,7 +191,7 @@ def test_herding_keeps_the_mean_and_takes_no_row_twice():
 
 
 def test_proof_keeps_twenty_rows_a_class_and_counts_a_pair_of_maps_a_task():
-    learner = trained("proof", splits(rows=30)[0])
+    learner = trained("proof", splits(rows=30)[0]).learner
     assert learner.labels.bincount().tolist() == [20] * 6
     assert learner.trained_weights() == 3 * (2 * 16 * 16 + 3 * 16) + 4 * 16 * 16 + 2 * 16
 
