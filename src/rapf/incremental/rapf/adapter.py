@@ -1,7 +1,8 @@
 """The adapter's matrix, and the basis in which it is fused."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +16,19 @@ _bases: dict[bytes, Tensor] = {}  # by the matrix's content, while `known_bases`
 class Linear(nn.Linear):
     """x -> W x. In training the product may be in bfloat16. Its result, and all scoring, is in float32."""
 
+    known_products: ClassVar[dict[nn.Module, Callable[[Tensor], Tensor | None]]] = {}  # see fast/autograd.py
+
     def __init__(self, weight: Tensor, precision: str) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")  # which draws no random number
         self.weight, self.precision = nn.Parameter(weight), precision
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.precision == "bfloat16" and torch.is_grad_enabled():
-            return linear(x.bfloat16(), self.weight.bfloat16()).float()
-        return linear(x, self.weight)
+        if not torch.is_grad_enabled():
+            return linear(x, self.weight)
+        if self in self.known_products and (product := self.known_products[self](x)) is not None:
+            return product
+        dtype = getattr(torch, self.precision)
+        return linear(x.to(dtype), self.weight.to(dtype)).float()
 
 
 def content(matrix: Tensor) -> bytes:

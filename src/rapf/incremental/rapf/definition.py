@@ -18,6 +18,7 @@ from rapf.incremental.learner import CLIP_SCALE, Learner
 from rapf.incremental.rapf import diagnostics, saving
 from rapf.incremental.rapf.adapter import Linear, left_singular_vectors
 from rapf.incremental.rapf.batches import Batch, batches
+from rapf.incremental.rapf.fast.autograd import Adam, one_product
 from rapf.incremental.rapf.gaussians import Gaussian, draw_between_means, draw_gaussian, fit_gaussians
 from rapf.incremental.rapf.neighbours import auto_threshold, listed_pairs, random_pairs
 from rapf.incremental.task import Task, random_stream
@@ -81,7 +82,7 @@ class RAPF(Learner):
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         """Each task gets a fresh one."""
-        return torch.optim.Adam(parameters, lr=self.lr, fused=True)
+        return Adam(parameters, lr=self.lr, fused=True)
 
     def find_pairs(self, old_text: Tensor, new_text: Tensor) -> Tensor:
         """Return [pairs, 2] rows of `old_text` and of `new_text`: the classes that are likely to be confused."""
@@ -146,7 +147,8 @@ class RAPF(Learner):
         for epoch in batches(self, task):
             losses = []
             for batch in epoch:
-                loss = self.loss(batch)
+                with one_product(self.adapter, batch.x, batch.hinge_x):  # it only saves time
+                    loss = self.loss(batch)
                 loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()

@@ -23,7 +23,7 @@ from rapf.incremental.rapf.fast.stack import Stack
 from rapf.incremental.task import Task
 
 # The definition that the tests found this equal to. After an edit of that file, every run trains by autograd.
-TESTED_DEFINITION = "ac912d1dc90ab0f0"
+TESTED_DEFINITION = "2e51392ee91bedd4"
 
 # The steps that this code does in its own way. It calls the others, so those may be overridden.
 _REPLACED = "learn", "make_adapter", "make_optimizer", "draw", "loss", "hinge_loss", "_train", "_remember_classes"
