@@ -2,8 +2,18 @@ import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from rapf.incremental.rapf.fusion import plain_fusion, svd_fusion
 from torch.testing import assert_close
+
+from rapf import RAPF
+
+
+def plain_fusion(old, new, bias):
+    return RAPF(fusion="plain", fusion_bias=bias).fuse(old, new)
+
+
+def svd_fusion(old, new, bias):
+    return RAPF(fusion="svd", fusion_bias=bias).fuse(old, new)
+
 
 biases = st.floats(0, 1)
 fusions = st.sampled_from([plain_fusion, svd_fusion])

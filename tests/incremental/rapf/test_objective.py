@@ -1,4 +1,4 @@
-"""The fast loop against the slow one in reference.py."""
+"""The definition against the equations in reference.py, and the accelerator against both."""
 
 from functools import partial
 
@@ -6,11 +6,12 @@ import pytest
 import reference
 import torch
 from helpers import splits
+from learners import new_learner, trained
 from torch.nn.functional import cosine_similarity, normalize
 from torch.testing import assert_close
 
-from rapf.incremental.rapf import definition as method
-from rapf.incremental.rapf.fast import stack
+from rapf import RAPF
+from rapf.incremental.rapf.fast import accelerator
 from rapf.incremental.rapf.fast.objective import cosine_hinge, euclidean_hinge, loss_and_gradient
 
 PAIRS = torch.tensor([[0, 4], [0, 5], [2, 4]]).repeat(5, 1)
@@ -57,39 +58,70 @@ def test_bfloat16_gradient_points_the_same_way():
 
 
 @pytest.mark.parametrize("options", [{}, {"hinge_rows": 0}, {"hinge": "euclidean"}], ids=str)
-def test_every_update_of_two_tasks_agrees_with_autograd(monkeypatch, options):
-    steps = []
+def test_every_update_of_the_definition_follows_the_equations(options):
+    class Recording(RAPF):
+        def learn(self, task):
+            self.steps = []
+            super().learn(task)
 
-    def recording(weight, text, x, labels, shares, pairs, hinge):
-        parts, gradient = loss_and_gradient(weight, text, x, labels, shares, pairs, hinge)
-        used, loss = shares[:, 0] > 0, torch.cat(parts, dim=1).sum().item()
-        hinged = x[0, len(labels) :], None if pairs is None else pairs[0]
-        steps.append([weight[0].clone(), x[0, : len(labels)][used], labels[used, 0], *hinged, loss])
-        return parts, gradient
+        def loss(self, batch):
+            loss = super().loss(batch)
+            self.steps.append((self.adapter.weight.detach().clone(), batch, loss.item()))
+            return loss
 
-    monkeypatch.setattr(stack, "loss_and_gradient", recording)
     train, _ = splits(noise=1.5)
-    learner = method.Rapf(precision="float32", alpha=2, batch_size=25, replay=30, **options)
+    trainer = new_learner(Recording, precision="float32", alpha=2, batch_size=25, replay=30, **options)
     text, weight = normalize(torch.tensor(train.text)), None
     for classes in [0, 1, 2], [3, 4, 5]:
-        steps.clear()
-        learner.learn(train.select(classes))
+        trainer.learn(train.select(classes))
+        steps = trainer.learner.steps
         assert len(steps) == 15 * 3
         weight = (steps[0][0] if weight is None else weight).detach().clone().requires_grad_()
         before = weight.detach().clone()
         adam, schedule = reference.optimiser(weight)
-        for number, (fast_weight, *batch, fast_loss) in enumerate(steps, start=1):
-            assert_close(fast_weight, weight.detach(), atol=2e-5, rtol=0)
-            batch = [None if part is None else part.clone() for part in batch]
-            loss = reference.loss(weight, text[: classes[-1] + 1], *batch, euclidean_pairs=9 * ("hinge" in options))
-            assert fast_loss == pytest.approx(loss.item(), rel=1e-3, abs=1e-4)
+        for number, (its_weight, batch, its_loss) in enumerate(steps, start=1):
+            assert_close(its_weight, weight.detach(), atol=2e-5, rtol=0)
+            hinge = (batch.hinge_x, batch.hinge_pairs) if classes[0] else ()
+            known = text[: classes[-1] + 1]
+            loss = reference.loss(weight, known, batch.x, batch.y, *hinge, euclidean_pairs=9 * ("hinge" in options))
+            assert its_loss == pytest.approx(loss.item(), rel=1e-3, abs=1e-4)
             adam.zero_grad()
             loss.backward()
             adam.step()
             if number % 3 == 0:
                 schedule.step()
         if classes[0]:
-            assert all(step[4] is not None for step in steps)
             weight = reference.fuse(before, weight.detach(), 0.6)
         assert (weight - before).abs().max() > 5e-3
-        assert_close(learner.weight, weight.detach(), atol=5e-5, rtol=0)
+        assert_close(trainer.learner.adapter.weight.detach(), weight.detach(), atol=5e-5, rtol=0)
+
+
+class ByAutograd(RAPF):
+    def loss(self, batch):
+        return super().loss(batch)
+
+
+VARIANTS = [
+    {}, {"hinge_rows": 0}, {"hinge": "euclidean"}, {"hinge": "euclidean", "hinge_rows": 0}, {"pairs": "random"},
+    {"pairs": "none"}, {"fusion": "plain"}, {"fusion": "none"}, {"sampler": "pass"}, {"sampler": "napa"},
+    {"replay": 0}, {"replay_classes": 1}, {"shrinkage": "off"}, {"alpha": "auto"}, {"margin": 0.4, "lr": 0.003},
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_the_accelerator_equals_the_definition(variant):
+    train, params = (
+        splits(noise=1.5)[0],
+        {"alpha": 1.1, "replay": 50, "batch_size": 17, "precision": "float32"} | variant,
+    )
+    fast, slow = trained("rapf", train, **params), trained(ByAutograd, train, **params)
+    assert accelerator.applies(fast.learner)
+    assert not accelerator.applies(slow.learner)
+    assert_close(fast.learner.adapter.weight, slow.learner.adapter.weight, atol=1e-4, rtol=0)
+    assert fast.history == [pytest.approx(figures, rel=1e-3) for figures in slow.history]
+    assert fast.figures["losses"] == pytest.approx(slow.figures["losses"], rel=1e-3)
+
+
+def test_the_accelerator_names_the_definition_that_it_was_tested_against():
+    """After an edit of definition.py: make the accelerator equal it again, and then put this digest there."""
+    assert accelerator.definition_digest() == accelerator.TESTED_DEFINITION

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import splits
-from learners import accuracy, trained
+from learners import accuracy, new_learner, trained
 
 from rapf import RapfError, devices
-from rapf.incremental.methods import create_learner
 from rapf.incremental.rapf import definition as rapf_method
-from rapf.incremental.rapf.fast import training
+from rapf.incremental.rapf.fast import accelerator
+from rapf.incremental.trainer import learn_together
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -25,7 +25,7 @@ def test_every_parameter_of_rapf_changes_the_adapter(name, value):
     train, _ = splits()
     usual = {"alpha": 0.9, "replay": 100, "precision": "float32"}
     changed = trained("rapf", train, **usual | {name: value})
-    assert (changed.weight - trained("rapf", train, **usual).weight).abs().max() > 1e-6
+    assert (changed.learner.adapter.weight - trained("rapf", train, **usual).learner.adapter.weight).abs().max() > 1e-6
 
 
 def test_random_pairs_are_as_many_as_text_pairs():
@@ -47,7 +47,7 @@ def test_replay_is_what_keeps_old_classes():
 
 
 def test_the_adapter_starts_as_a_linear_layer_does():
-    weight = trained("rapf", splits(width=64)[0], lr=1e-12, epochs=1).weight
+    weight = trained("rapf", splits(width=64)[0], lr=1e-12, epochs=1).learner.adapter.weight.detach()
     assert weight.abs().max() == pytest.approx(1 / 8, rel=0.01)
     assert weight.std() == pytest.approx(1 / 8 / 3**0.5, rel=0.05)
 
@@ -64,7 +64,7 @@ def test_the_adapter_starts_as_a_linear_layer_does():
     ],
 )
 def test_warnings(params, expected):
-    found = trained("rapf", splits()[0], epochs=1, **params).warnings()
+    found = trained("rapf", splits()[0], epochs=1, **params).diagnosis().warnings
     assert found.keys() == expected.keys()
     assert all(words in found[name] for name, words in expected.items())
 
@@ -72,9 +72,9 @@ def test_warnings(params, expected):
 def test_bfloat16_is_used_only_on_hardware_that_has_it(monkeypatch):
     for module in devices, rapf_method:
         monkeypatch.setattr(module, "has_bfloat16", lambda device: False)
-    assert rapf_method.Rapf().precision == "float32"
+    assert rapf_method.RAPF().precision == "float32"
     with pytest.raises(RapfError, match="does not compute in 'bfloat16'"):
-        rapf_method.Rapf(precision="bfloat16")
+        rapf_method.RAPF(precision="bfloat16")
 
 
 def test_divergence_is_an_error_and_not_a_number():
@@ -95,10 +95,12 @@ def test_the_auto_threshold_follows_the_text_seen_so_far():
 
 def test_neighbours_and_distances_are_those_between_tasks():
     train, _ = splits()
-    apart, learner = text_distances(train), trained("rapf", train, alpha=0.9, epochs=1)
+    apart, trainer = text_distances(train), trained("rapf", train, alpha=0.9, epochs=1)
     between = sorted((apart[old, new], old, new) for new in range(6) for old in range(new // 2 * 2))
-    assert learner.neighbours() == [(old, new, pytest.approx(d, abs=1e-4)) for d, old, new in between if d < 0.9]
-    assert learner.text_distances(20) == np.histogram([d for d, _, _ in between], 20, (0, 2))[0].tolist()
+    assert trainer.diagnosis().neighbours == [
+        (old, new, pytest.approx(d, abs=1e-4)) for d, old, new in between if d < 0.9
+    ]
+    assert trainer.diagnosis().text_distances == np.histogram([d for d, _, _ in between], 100, (0, 2))[0].tolist()
 
 
 SETTINGS = [
@@ -109,31 +111,33 @@ SETTINGS = [
 
 
 def together(train, device="cpu", **usual):
-    learners = [create_learner("rapf", usual | params, 0, torch.device(device)) for params in SETTINGS]
+    trainers = [new_learner("rapf", device=device, **usual | params) for params in SETTINGS]
     for classes in [0, 1], [2, 3], [4, 5]:
-        rapf_method.Rapf.learn_together(learners, train.select(classes))
-    return learners
+        learn_together(trainers, train.select(classes))
+    return trainers
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_runs_trained_together_end_as_each_would_alone(monkeypatch, device):
-    monkeypatch.setattr(training, "_RUNS_A_THREAD", 100)  # stacks as deep as a GPU's
+    monkeypatch.setattr(accelerator, "_RUNS_A_THREAD", 100)  # stacks as deep as a GPU's
     train, usual = splits(noise=1.5)[0], {"alpha": 0.9, "replay": 100, "epochs": 5, "precision": "float32"}
-    for learner, params in zip(together(train, device, **usual), SETTINGS, strict=True):
+    for trainer, params in zip(together(train, device, **usual), SETTINGS, strict=True):
         alone = trained("rapf", train, device=device, **usual | params)
-        torch.testing.assert_close(learner.weight, alone.weight, atol=1e-5, rtol=0)
-        assert learner.history == [pytest.approx(task, rel=1e-3) for task in alone.history]
+        torch.testing.assert_close(trainer.learner.adapter.weight, alone.learner.adapter.weight, atol=1e-5, rtol=0)
+        assert trainer.history == [pytest.approx(task, rel=1e-3) for task in alone.history]
 
 
 def test_settings_share_the_tasks_that_their_differences_cannot_affect(monkeypatch):
-    stacked, stack = [], training.Stack
-    monkeypatch.setattr(training, "Stack", lambda weights, *rest: stacked.append(len(weights)) or stack(weights, *rest))
-    learners = [rapf_method.Rapf(alpha=alpha, fusion_bias=bias, epochs=1) for alpha in (0, 2) for bias in (0.5, 0.8)]
+    stacked, stack = [], accelerator.Stack
+    monkeypatch.setattr(
+        accelerator, "Stack", lambda weights, *rest: stacked.append(len(weights)) or stack(weights, *rest)
+    )
+    trainers = [new_learner("rapf", alpha=alpha, fusion_bias=bias, epochs=1) for alpha in (0, 2) for bias in (0.5, 0.8)]
     for classes, adapters in ([0, 1], 1), ([2, 3], 2), ([4, 5], 4):
         stacked.clear()
-        rapf_method.Rapf.learn_together(learners, splits()[0].select(classes))
+        learn_together(trainers, splits()[0].select(classes))
         assert sum(stacked) == adapters
-    assert len({learner.old for learner in learners}) == 1
+    assert len({tuple(trainer.learner.gaussians) for trainer in trainers}) == 1
 
 
 @needs_gpu
@@ -141,15 +145,17 @@ def test_cuda_graphs_change_no_result(monkeypatch):
     train, usual = splits(rows=200, noise=1.5)[0], {"alpha": 0.9, "precision": "float32"}
     plain = together(train, "cuda", **usual)
     monkeypatch.setenv("RAPF_CUDA_GRAPHS", "1")
-    for graphed, learner in zip(together(train, "cuda", **usual), plain, strict=True):
-        torch.testing.assert_close(graphed.weight, learner.weight, atol=1e-4, rtol=0)
+    for graphed, trainer in zip(together(train, "cuda", **usual), plain, strict=True):
+        torch.testing.assert_close(graphed.learner.adapter.weight, trainer.learner.adapter.weight, atol=1e-4, rtol=0)
 
 
 def test_the_number_of_threads_changes_no_weight():
     train, threads, weights = splits(rows=300, width=256)[0], torch.get_num_threads(), []
     for count in 1, 2:
         torch.set_num_threads(count)
-        weights.append(trained("rapf", train, epochs=1, replay=100, alpha=1, precision="float32").weight)
+        weights.append(
+            trained("rapf", train, epochs=1, replay=100, alpha=1, precision="float32").learner.adapter.weight
+        )
     torch.set_num_threads(threads)
     assert torch.equal(*weights)
 
@@ -158,10 +164,10 @@ def test_runs_whose_svds_are_spread_over_threads_end_as_on_one_thread():
     train, threads, weights = splits(width=256)[0], torch.get_num_threads(), []
     for count in 1, 2:
         torch.set_num_threads(count)
-        learners = [rapf_method.Rapf(lr=lr, epochs=1, replay=100, precision="float32") for lr in (1e-3, 2e-3, 3e-3)]
+        trainers = [new_learner("rapf", lr=lr, epochs=1, replay=100, precision="float32") for lr in (1e-3, 2e-3, 3e-3)]
         for classes in [0, 1, 2], [3, 4, 5]:
-            rapf_method.Rapf.learn_together(learners, train.select(classes))
-        weights.append(torch.stack([learner.weight for learner in learners]))
+            learn_together(trainers, train.select(classes))
+        weights.append(torch.stack([trainer.learner.adapter.weight for trainer in trainers]))
         assert torch.get_num_threads() == count
     torch.set_num_threads(threads)
     assert torch.equal(*weights)
@@ -171,5 +177,5 @@ def test_bfloat16_training_learns_as_float32_does(monkeypatch):
     monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)  # emulated, where the CPU lacks it
     train, test = splits(rows=200, noise=1)
     narrow, wide = (trained("rapf", train, alpha=0.9, replay=200, precision=name) for name in ("bfloat16", "float32"))
-    assert not torch.equal(narrow.weight, wide.weight)
+    assert not torch.equal(narrow.learner.adapter.weight, wide.learner.adapter.weight)
     assert (narrow.predict(test.features) == wide.predict(test.features)).float().mean() > 0.95

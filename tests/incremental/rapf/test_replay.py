@@ -1,35 +1,40 @@
 """Gaussians, the rows of each step, and neighbour pairs."""
 
 from collections import Counter
-from itertools import chain, islice
+from itertools import chain
 
 import numpy as np
 import pytest
 import reference
 import torch
-from rapf.incremental.rapf.samplers import Sampler
 from torch.testing import assert_close
 
-from rapf.incremental.rapf import batches
-from rapf.incremental.rapf.gaussians import fit_gaussian
-from rapf.incremental.rapf.neighbours import neighbour_pairs, random_pairs
+from rapf import RAPF
+from rapf.incremental.rapf.batches import batches
+from rapf.incremental.rapf.gaussians import fit_gaussian, fit_gaussians
+from rapf.incremental.rapf.neighbours import random_pairs
+from rapf.incremental.task import Task
 
 
 def random():
     return np.random.default_rng(0)
 
 
-def points(classes):
-    """Gaussians so narrow that a draw shows its class: class c lies at c + 1."""
-    return sampler(*(torch.full((2, 3), c + 1.0) for c in range(classes)))
+def points(classes, **params):
+    """A learner whose Gaussians are so narrow that a draw shows its class: class c lies at c + 1."""
+    return sampler(*(torch.full((2, 3), c + 1.0) for c in range(classes)), **params)
 
 
-def sampler(*class_rows, kind="gaussian", shrinkage="off"):
-    return Sampler(kind, shrinkage).extended(class_rows)
+def sampler(*class_rows, kind="gaussian", shrinkage="off", **params):
+    learner = RAPF(sampler=kind, shrinkage=shrinkage, **params)
+    if class_rows:
+        learner.gaussians, _ = fit_gaussians(class_rows, [], kind, shrinkage)
+    return learner
 
 
-def draw(old, *counts):
-    return old.draw(np.array(counts), max(counts), random(), torch.float32)
+def draw(learner, *counts):
+    learner._noise = random()
+    return learner.draw(torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)))
 
 
 def classes_of(x):
@@ -46,6 +51,7 @@ def test_draws_have_the_mean_and_covariance_of_the_equations(rows, shrink, corre
     draws = gaussian.draw(torch.randn(400_000, gaussian.noise_width))
     expected = reference.covariance(x, shrink)
     assert_close(draws.mean(dim=0), x.mean(dim=0), atol=0.01 * expected.max().sqrt(), rtol=0)
+    assert_close(gaussian.covariance, expected, atol=1e-4 * expected.max(), rtol=0)
     assert_close(torch.cov(draws.T), expected, atol=0.01 * expected.max(), rtol=0)
 
 
@@ -62,7 +68,7 @@ def test_a_class_of_one_row_borrows_the_other_classes_variance():
 
 def test_shrinkage_is_decided_class_by_class():
     old = sampler(torch.eye(8)[:5], torch.eye(8)[:6], shrinkage="auto")
-    assert [gaussian.across > 1e-3 for gaussian in old.classes] == [True, False]
+    assert [gaussian.across > 1e-3 for gaussian in old.gaussians] == [True, False]
 
 
 def test_classes_draws_are_uncorrelated_and_do_not_depend_on_each_others_counts():
@@ -74,7 +80,9 @@ def test_classes_draws_are_uncorrelated_and_do_not_depend_on_each_others_counts(
 
 
 def test_pass_adds_round_noise_of_the_first_tasks_mean_variance():
-    old = sampler(torch.tensor([[0.0, 0], [2, 4]]), kind="pass").extended([torch.tensor([[0.0, 10], [60, 10]])])
+    old = sampler(kind="pass")
+    first, variances = fit_gaussians([torch.tensor([[0.0, 0], [2, 4]])], [], "pass", "off")
+    old.gaussians = first + fit_gaussians([torch.tensor([[0.0, 10], [60, 10]])], variances, "pass", "off")[0]
     draws = draw(old, 0, 100_000)
     assert_close(draws.mean(dim=0), torch.tensor([30.0, 10]), atol=0.05, rtol=0)
     assert_close(torch.cov(draws.T), 5 * torch.eye(2), atol=0.1, rtol=0)
@@ -88,20 +96,23 @@ def test_napa_goes_up_to_half_way_towards_one_of_the_five_nearest_means():
     assert draws.sum(dim=1).mean() == pytest.approx(0.25, abs=0.01)
 
 
-def steps_of(real, batch_size, epochs, old=0, draws=0, classes_a_step=None):
-    """Return each step's labels. Real row n has the label 1000 + n."""
-    labels = 1000 + np.arange(real)
-    turns = batches.replay_turns(draws, -(-real // batch_size), classes_a_step)
-    replayed = batches.replays(points(old), draws, turns, epochs, random(), torch.float32) if old else None
-    x = torch.tensor(labels + 1.0).float()[:, None].expand(-1, 3)
-    found = []
-    for epoch in islice(batches.epochs(x, labels, batch_size, replayed, draws, random()), epochs):
-        for rows, y, shares in zip(*epoch, strict=True):
-            used = shares[:, 0] > 0
-            assert_close(shares[used], torch.full_like(shares[used], 1 / used.sum()))
-            assert classes_of(rows[used]) == y[used, 0].tolist()
-            found.append(y[used, 0].tolist())
-    return found
+def batches_of(learner, real):
+    """Return the batches of a task in which real row n has the label 1000 + n."""
+    y = 1000 + torch.arange(real)
+    old = len(learner.gaussians)
+    task = Task((y + 1.0)[:, None].expand(-1, 3), y, y.tolist(), [], None, int(old > 0), old, False, 0)
+    return [batch for epoch in batches(learner, task) for batch in epoch]
+
+
+def steps_of(real, batch_size, epochs, old=0, draws=0, classes_a_step="all"):
+    """Return each step's labels."""
+    found = batches_of(
+        points(old, batch_size=batch_size, epochs=epochs, replay=draws, replay_classes=classes_a_step), real
+    )
+    for batch in found:
+        assert classes_of(batch.x) == batch.y.tolist()
+        assert torch.equal(batch.replayed, batch.y < 1000)
+    return [batch.y.tolist() for batch in found]
 
 
 def test_real_batches_are_shuffled_anew_and_keep_the_short_one():
@@ -132,33 +143,39 @@ def test_mixed_replay_is_even_over_classes_and_steps(draws, steps):
     assert np.ptp(np.bincount(list(chain(*made[-steps:])), minlength=30)) <= 1
 
 
-PAIRS = np.array([[1, 5], [3, 5], [1, 6]])
+def hinge_batches(**params):
+    learner = points(4, batch_size=1, replay=0, **params)
+    learner.neighbours = torch.tensor([[1, 5], [3, 5], [1, 6]])
+    return batches_of(learner, 2)
 
 
-def test_pooled_hinge_rows_come_from_the_old_class_and_weigh_a_runs_own_pairs_equally():
-    runs = [PAIRS, np.array([[0, 4]])]
-    steps = list(batches.HingePool(points(4), runs, 1100, random(), torch.float32).batches(runs, 64, random()))
-    assert len(steps) == 1100
-    for own, x, pairs in zip(runs, *(torch.cat(parts, dim=1) for parts in zip(*steps, strict=True)), strict=True):
-        assert classes_of(x) == pairs[:, 0].tolist()
-        shares = {pair: count / len(x) for pair, count in Counter(map(tuple, pairs.tolist())).items()}
-        assert shares == pytest.approx(dict.fromkeys(map(tuple, own.tolist()), 1 / len(own)), abs=0.01)
+def test_pooled_hinge_rows_come_from_the_old_class_and_weigh_the_pairs_equally():
+    steps = hinge_batches(epochs=550, hinge_rows=50)
+    x, pairs = torch.cat([batch.hinge_x for batch in steps]), torch.cat([batch.hinge_pairs for batch in steps])
+    assert len(x) == 1100 * 50
+    assert classes_of(x) == pairs[:, 0].tolist()
+    shares = {pair: count / len(x) for pair, count in Counter(map(tuple, pairs.tolist())).items()}
+    assert shares == pytest.approx(dict.fromkeys([(1, 5), (3, 5), (1, 6)], 1 / 3), abs=0.01)
 
 
 def test_fresh_hinge_rows_cover_every_pair_at_every_step():
-    ((x,), (pairs,)), ((later,), _) = islice(
-        batches.fresh_hinge_batches(points(4), PAIRS, 20, random(), torch.float32), 2
-    )
-    assert Counter(map(tuple, pairs.tolist())) == {(1, 5): 20, (1, 6): 20, (3, 5): 20}
-    assert classes_of(x) == pairs[:, 0].tolist()
-    assert not torch.equal(x, later)
+    first, later = hinge_batches(epochs=1, hinge_rows=0)
+    assert Counter(map(tuple, first.hinge_pairs.tolist())) == {(1, 5): 20, (1, 6): 20, (3, 5): 20}
+    assert classes_of(first.hinge_x) == first.hinge_pairs[:, 0].tolist()
+    assert not torch.equal(first.hinge_x, later.hinge_x)
+
+
+def test_a_covariance_that_is_assigned_is_drawn_from():
+    old, covariance = points(1), torch.tensor([[4.0, 1, 0], [1, 2, 0], [0, 0, 0]])
+    old.gaussians[0].covariance = covariance
+    assert_close(torch.cov(draw(old, 100_000).T), covariance, atol=0.1, rtol=0)
 
 
 def test_neighbours_are_the_pairs_within_alpha():
     old, new = torch.tensor([[1.0, 0], [0, 1]]), torch.tensor([[0.8, 0.6], [0, 1]])  # 0.63, 1.41; 0.89, 0
-    assert neighbour_pairs(old, new, 0.65).tolist() == [[0, 0], [1, 1]]
-    assert neighbour_pairs(old, new, 0.6).tolist() == [[1, 1]]
-    assert neighbour_pairs(old, new, 0).tolist() == []
+    assert RAPF(alpha=0.65).find_pairs(old, new).tolist() == [[0, 0], [1, 1]]
+    assert RAPF(alpha=0.6).find_pairs(old, new).tolist() == [[1, 1]]
+    assert RAPF(alpha=0).find_pairs(old, new).tolist() == []
 
 
 def test_random_pairs_do_not_repeat():

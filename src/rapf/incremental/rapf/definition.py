@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize, relu
+from torch.nn.functional import cross_entropy, relu
 
 from rapf.devices import check_precision, has_bfloat16
 from rapf.incremental.learner import CLIP_SCALE, Learner
@@ -70,8 +70,12 @@ class RAPF(Learner):
         self._remember_classes(task)
 
     def scores(self, x: Tensor) -> Tensor:
-        """Eq. 1: the scaled cosines between the adapted features and each class's text feature."""
-        return normalize(self.adapter(x)) @ (CLIP_SCALE * self.text.T)
+        return CLIP_SCALE * self._cosines(x)
+
+    def _cosines(self, x: Tensor) -> Tensor:
+        """Eq. 1: the [rows, classes so far] cosines between the adapted features and each class's text feature."""
+        adapted: Tensor = self.adapter(x)
+        return adapted @ self.text.T / (adapted * adapted).sum(dim=1, keepdim=True).clamp(min=1e-24).sqrt()
 
     # The steps to override.
 
@@ -97,20 +101,18 @@ class RAPF(Learner):
 
     def loss(self, batch: Batch) -> Tensor:
         """Eq. 6: the cross-entropy of the real and replayed rows, plus the hinge of the neighbour pairs."""
-        adapted = normalize(self.adapter(batch.x))
-        loss = cross_entropy(CLIP_SCALE * (adapted @ self.text.T), batch.y)  # eq. 1, 2
+        loss = cross_entropy(CLIP_SCALE * self._cosines(batch.x), batch.y)  # eq. 2
         if len(batch.hinge_x):
             loss = loss + self.hinge_loss(batch)
         return loss
 
     def hinge_loss(self, batch: Batch) -> Tensor:
         """Eq. 5: a draw of an old class must be nearer its own text than its new neighbour's, by the margin."""
-        adapted = normalize(self.adapter(batch.hinge_x))
-        old_text, new_text = self.text[batch.hinge_pairs].unbind(dim=1)
+        cosines = self._cosines(batch.hinge_x).gather(1, batch.hinge_pairs)
         if self.hinge == "euclidean":  # as the paper prints it: distances, summed over the pairs
-            to_old, to_new = (adapted - old_text).norm(dim=1), (adapted - new_text).norm(dim=1)
+            to_old, to_new = (2 - 2 * cosines).clamp(min=1e-6).sqrt().unbind(dim=1)
             return len(self.neighbours) * relu(self.margin + to_old - to_new).mean()
-        return relu(self.margin - (adapted * (old_text - new_text)).sum(dim=1)).mean()  # as the authors trained it
+        return relu(self.margin - cosines[:, 0] + cosines[:, 1]).mean()  # as the authors trained it
 
     def fuse(self, old: Tensor, new: Tensor) -> Tensor:
         """Mix one parameter from before and after the task. The more an entry moved, the more of its move it keeps."""

@@ -23,10 +23,11 @@ from rapf.incremental.rapf.fast.stack import Stack
 from rapf.incremental.task import Task
 
 # The definition that the tests found this equal to. After an edit of that file, every run trains by autograd.
-TESTED_DEFINITION = "2e51392ee91bedd4"
+TESTED_DEFINITION = "28f929a3a1f0d4de"
 
 # The steps that this code does in its own way. It calls the others, so those may be overridden.
-_REPLACED = "learn", "make_adapter", "make_optimizer", "draw", "loss", "hinge_loss", "_train", "_remember_classes"
+_REPLACED: tuple[str, ...] = "learn", "make_adapter", "make_optimizer", "draw", "loss", "hinge_loss"
+_REPLACED += "_cosines", "_train", "_remember_classes"
 _AS_DEFINED = {name: vars(RAPF)[name] for name in _REPLACED}
 _LR_DROPS = (4, 10)  # the rate falls tenfold after these many epochs
 _RUNS_A_THREAD = 3  # more would push each other's weights out of the CPU's cache

@@ -1,0 +1,208 @@
+"""Every step of RAPF can be overridden, and no override is ignored."""
+
+import pytest
+import torch
+from helpers import splits
+from learners import accuracy, new_learner, trained
+from torch import nn
+from torch.nn.functional import linear
+from torch.testing import assert_close
+
+from rapf import RAPF, RapfError
+from rapf.incremental.rapf.fast import accelerator
+from rapf.incremental.trainer import learn_together
+
+USUAL = {"alpha": 1.1, "replay": 50, "epochs": 3, "precision": "float32"}
+
+
+def train(method, **params):
+    return trained(method, splits(noise=1.5)[0], **USUAL | params)
+
+
+def weight(trainer):
+    return trainer.learner.adapter.weight.detach()
+
+
+def test_make_adapter():
+    class Deep(RAPF):
+        def make_adapter(self, image_width, text_width):
+            return nn.Sequential(nn.Linear(image_width, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, text_width))
+
+    rows, test = splits(rows=100)
+    trainer = trained(Deep, rows, **USUAL | {"replay": 300, "lr": 0.01})
+    assert trainer.learner.trained_weights() == 2 * 16 * 32 + 3 * 32 + 16
+    assert not trainer.learner.adapter.training
+    assert accuracy(trainer, test) > 0.9
+
+
+def test_make_optimizer():
+    class Still(RAPF):
+        def make_optimizer(self, parameters):
+            return torch.optim.SGD(parameters, lr=0)
+
+    start = RAPF().make_adapter(16, 16).weight.detach()
+    assert_close(weight(train(Still)), start)
+    assert (weight(train("rapf")) - start).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("found", [torch.tensor([[1, 0]]), [(1, 0)], "mask"], ids=["tensor", "list", "mask"])
+def test_find_pairs(found):
+    class OnePair(RAPF):
+        def find_pairs(self, old_text, new_text):
+            mask = torch.zeros(len(old_text), len(new_text), dtype=torch.bool)
+            mask[1, 0] = True
+            return mask if isinstance(found, str) else found
+
+    trainer = train(OnePair)
+    assert accelerator.applies(trainer.learner)
+    assert sorted(pair[:2] for pair in trainer.diagnosis().neighbours) == [(1, 2), (1, 4)]
+    assert not torch.allclose(weight(trainer), weight(train("rapf")))
+
+
+@pytest.mark.parametrize("found", [[(0, 2)], [(-1, 0)], [0, 1], [(0.5, 1.0)]], ids=str)
+def test_what_is_not_a_pair_is_refused(found):
+    class Wrong(RAPF):
+        def find_pairs(self, old_text, new_text):
+            return found
+
+    with pytest.raises(RapfError, match="a row of new_text"):
+        train(Wrong)
+
+
+def test_draw_serves_replay_and_the_hinge():
+    class Means(RAPF):
+        def draw(self, classes):
+            return torch.stack([self.gaussians[c].mean for c in classes])
+
+        def loss(self, batch):
+            if self.previous is not None:
+                assert torch.equal(batch.x[batch.replayed], self.draw(batch.y[batch.replayed]))
+                assert torch.equal(batch.hinge_x, self.draw(batch.hinge_pairs[:, 0]))
+                self.checked = True
+            return super().loss(batch)
+
+    class OnlyMeans(RAPF):
+        draw = Means.draw
+
+    trainer = train(Means, alpha=2)
+    assert trainer.learner.checked
+    assert torch.equal(weight(train(OnlyMeans, alpha=2)), weight(trainer))
+
+
+def test_loss():
+    class Flipped(RAPF):
+        def loss(self, batch):
+            return -super().loss(batch)
+
+    rows, test = splits(rows=100)
+    assert accuracy(trained(Flipped, rows, lr=0.01), test) < 0.2 < 0.9 < accuracy(trained("rapf", rows, lr=0.01), test)
+
+
+def test_hinge_loss():
+    class NoHinge(RAPF):
+        def hinge_loss(self, batch):
+            return 0
+
+    assert_close(weight(train(NoHinge)), weight(train("rapf", pairs="none")), atol=1e-5, rtol=0)
+    assert not torch.allclose(weight(train(NoHinge)), weight(train("rapf")), atol=1e-5)
+
+
+def test_fuse_with_a_parameter_that_each_run_keeps_to_itself():
+    class Averaged(RAPF):
+        keep: float = 0.5
+
+        def fuse(self, old, new):
+            return old.lerp_(new, self.keep)
+
+    rows = splits(noise=1.5)[0]
+    never, always = (new_learner(Averaged, keep=keep, **USUAL) for keep in (0, 1))
+    learn_together([never, always], rows.select([0, 1]))
+    first = weight(never).clone()
+    for classes in [2, 3], [4, 5]:
+        learn_together([never, always], rows.select(classes))
+    assert accelerator.applies(never.learner)
+    assert torch.equal(weight(never), first)
+    assert_close(weight(always), weight(train("rapf", fusion="none")))
+
+
+def test_learn_and_scores():
+    class Backwards(RAPF):
+        def learn(self, task):
+            task.x = -task.x
+            super().learn(task)
+
+        def scores(self, x):
+            return super().scores(-x)
+
+    rows, test = splits(rows=100)
+    trainer = trained(Backwards, rows, lr=0.01)
+    assert accuracy(trainer, test) > 0.9
+    assert (RAPF.scores(trainer.learner, torch.tensor(test.features)).argmax(dim=1).numpy() == test.labels).mean() < 0.2
+
+
+@pytest.mark.parametrize("step", ["learn", "make_adapter", "make_optimizer", "draw", "loss", "hinge_loss"])
+@pytest.mark.parametrize("owner", ["class", "instance"])
+def test_a_step_that_a_program_replaces_is_called(monkeypatch, step, owner):
+    trainer, calls, stock = new_learner("rapf", **USUAL), [], getattr(RAPF, step)
+
+    def replacement(self, *arguments):
+        calls.append(step)
+        return stock(self, *arguments)
+
+    if owner == "class":
+        monkeypatch.setattr(RAPF, step, replacement)
+    else:
+        setattr(trainer.learner, step, replacement.__get__(trainer.learner))
+    for classes in [0, 1, 2], [3, 4, 5]:
+        trainer.learn(splits(noise=1.5)[0].select(classes))
+    assert calls
+
+
+def test_a_hook_that_is_added_between_tasks_is_called():
+    trainer, rows = new_learner("rapf", **USUAL, fusion="none"), splits()[0]
+    trainer.learn(rows.select([0, 1]))
+    before = weight(trainer).clone()
+    trainer.learner.adapter.weight.register_hook(torch.zeros_like)
+    trainer.learn(rows.select([2, 3]))
+    assert torch.equal(weight(trainer), before)
+
+
+@pytest.mark.parametrize(("params", "step"), [({"fusion": "none"}, "fuse"), ({"sampler": "pass"}, "find_pairs")])
+def test_a_parameter_that_switches_an_override_off_is_named(params, step):
+    class Both(RAPF):
+        def fuse(self, old, new):
+            return new
+
+        def find_pairs(self, old_text, new_text):
+            return []
+
+    assert f"Both.{step} is not called" in " ".join(train(Both, **params).diagnosis().warnings.values())
+    assert not train(Both).diagnosis().warnings
+
+
+def test_previous_is_a_frozen_copy_from_the_start_of_the_task():
+    trainer, rows = new_learner("rapf", **USUAL), splits()[0]
+    trainer.learn(rows.select([0, 1]))
+    assert trainer.learner.previous is None
+    before = weight(trainer).clone()
+    trainer.learn(rows.select([2, 3]))
+    assert torch.equal(trainer.learner.previous.weight, before)
+    assert not trainer.learner.previous.weight.requires_grad
+
+
+def test_calls_that_share_a_product_behave_as_separate_ones():
+    class Meddling(RAPF):
+        def loss(self, batch):
+            w = self.adapter.weight
+            self.adapter(batch.x).zero_()
+            (slope,) = torch.autograd.grad(self.adapter(batch.x).square().sum(), w)
+            assert_close(slope, 2 * linear(batch.x, w).T @ batch.x)
+            loss = super().loss(batch)
+            w.data.mul_(2)
+            assert_close(self.adapter(batch.x), linear(batch.x, w))
+            w.data.div_(2)
+            batch.x.neg_()
+            assert_close(self.adapter(batch.x), linear(batch.x, w))
+            return loss
+
+    assert_close(weight(train(Meddling)), weight(train("rapf")), atol=1e-5, rtol=0)
