@@ -128,7 +128,7 @@ def test_info_lists_describes_and_keeps_names_as_text(cli, make_cache):
         ("run --seed -1", "from 0 up"),
         ("run --order-file absent", "no order file"),
         ("run --order-file notes.txt --orders 3", "each file is one order"),
-        ("run --method magic", "rapf, zero-shot, ncm"),
+        ("run --method magic", "rapf, auto, zero-shot, ncm"),
         ("run --method ncm --alpha 0.5", "no parameter 'alpha'"),
         ("run --method ncm --preset cub200", "Leave out --preset"),
         ("run --preset fast", "cifar100-b0-inc10"),
