@@ -56,6 +56,12 @@ class ClusterExecutor(Executor):
 
     def run(self, cache: Cache, jobs: Sequence[Job], advance: Advance) -> Iterator[tuple[Job, Outcome]]:
         self._check_hardware()
+        for method in {job.method for job in jobs}:
+            if self._cluster.call(method.built_in_code) != method.built_in_code():
+                raise RapfError(
+                    f"The workers' rapf has other code for {method} than this program's. Install the same rapf on "
+                    "both, and derive a class in place of changing a built-in one."
+                )
         parts = groups(jobs, self._cluster.connect())
         for number, outcomes in self._cluster.map((partial(run_group, group) for group in parts), cache):
             yield from zip(parts[number], outcomes, strict=True)

@@ -35,8 +35,15 @@ def check_method(method: str | type[Learner], params: Mapping[str, object] | Non
     def new() -> Trainer:
         return Trainer(found, {**(params or {}), **more}, 0, torch.device("cpu"))
 
-    rules = _learns, _repeats, _scores_rows_alone, _survives_small_classes, _can_be_saved, _keeps_rows_openly, _merges
-    if broken := [fault for rule in rules if (fault := rule(new))]:
+    rules = _repeats, _learns, _scores_rows_alone, _survives_small_classes, _can_be_saved, _keeps_rows_openly, _merges
+    new()  # a wrong parameter breaks no rule
+    faults = []
+    for rule in rules:
+        try:
+            faults.append(rule(new))
+        except RapfError as error:
+            faults.append(str(error))
+    if broken := dict.fromkeys(fault for fault in faults if fault):
         raise ContractError(f"{found} breaks the contract of a method. {' '.join(broken)}")
 
 
@@ -76,8 +83,8 @@ def _learns(new: NewTrainer) -> str | None:
 def _repeats(new: NewTrainer) -> str | None:
     first, second = new(), new()
     scores = _trained(first, _rows(20)).scores(_TEST.features)
-    _trained(new(), replace(rows := _rows(20), features=-rows.features))
     try:
+        _trained(new(), replace(rows := _rows(20), features=-rows.features))
         again = _trained(second, _rows(20)).scores(_TEST.features), first.scores(_TEST.features)
     except RapfError as error:  # the first was scored without one
         return f"Its learners share state: keep it on `self`, and not on the class or in a global. ({error})"

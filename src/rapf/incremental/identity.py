@@ -24,6 +24,7 @@ _HERE = Path(__file__).parent
 _INSTALLED = "site-packages", "dist-packages"
 _TRUSTED = {*sys.stdlib_module_names, "numpy", "rapf", "scipy", "torch"}  # libraries that count by their names alone
 _RUNS_OTHER_CODE = {"eval", "exec", "__import__", "import_module", "exec_module", "run_path", "globals"}
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # among a class's flags
 _NO_CODE = {"__doc__", "__module__", "__qualname__", "__dict__", "__weakref__", "__annotations__", "__firstlineno__"}
 _NO_CODE |= {"__annotate_func__", "__annotations_cache__", "__dataclass_fields__", "__dataclass_params__"}
 _NO_CODE |= {"__abstractmethods__", "__slotnames__", "_abc_impl", "_as_defined", "_parameter_types"}
@@ -98,6 +99,20 @@ def is_users(module: ModuleType | None) -> bool:
     return path.is_absolute() and not is_pythons and not any(folder in path.parts for folder in _INSTALLED)
 
 
+@cache
+def _package_digest(name: str) -> str:
+    """Identify an installed library, which may be the user's own, by all its Python files."""
+    module = vars(sys.modules[name]) if name in sys.modules else {}
+    files = [path for folder in module.get("__path__", []) for path in sorted(Path(folder).rglob("*.py"))]
+    return fingerprint([file_hash(Path(file)) for file in files or [module.get("__file__")] if file])
+
+
+def _lies_elsewhere(kind: type) -> bool:
+    """Say whether a class only claims its module, as those do that `type` or a bare `exec` has made."""
+    is_written_in_python = kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE
+    return bool(is_written_in_python) and getattr(sys.modules.get(kind.__module__), kind.__name__, None) is not kind
+
+
 class UsersCode:
     """Walks what is in memory, since a notebook has no file and a file may have changed since it was imported.
 
@@ -141,8 +156,8 @@ class UsersCode:
         return True
 
     def _library(self, module: str, name: str = "") -> list[str]:
-        file = getattr(sys.modules.get(module), "__file__", None)
-        return [module, name, file_hash(Path(file)) if file and module.partition(".")[0] not in _TRUSTED else ""]
+        package = module.partition(".")[0]
+        return [module, name, "" if package in _TRUSTED else _package_digest(package)]
 
     def _module(self, module: ModuleType) -> Any:
         if not self._is_own(module.__name__):
@@ -156,9 +171,9 @@ class UsersCode:
             code = built_in_code(kind.__module__.split(".")[2], kind)
             self.unknown = self.unknown or ("rapf's source has changed" if code.startswith("unidentified") else None)
             return [kind.__name__, code]
-        if not self._is_own(kind.__module__):
+        if not self._is_own(kind.__module__) and not _lies_elsewhere(kind):
             return self._library(kind.__module__, kind.__qualname__)
-        self.classes[kind.__qualname__] = kind
+        self.classes.setdefault(kind.__qualname__, kind)
         members = {name: value for name, value in sorted(vars(kind).items()) if name not in _NO_CODE}
         return [kind.__name__, self._describe(kind.__bases__), self._describe(members)]
 
@@ -172,7 +187,7 @@ class UsersCode:
             held = [*closure, getattr(function, "__wrapped__", None)]
             own = [each for each in held if isinstance(each, FunctionType) and self._is_own(each.__module__)]
             plain = [each for each in closure if isinstance(each, int | float | str)]
-            return [self._library(function.__module__, function.__qualname__), self._describe((*own, *plain))]
+            return [self._library(names["__name__"], function.__qualname__), self._describe((*own, *plain))]
         self.classes.setdefault(function.__qualname__, function)
         parts = code, function.__defaults__, function.__kwdefaults__, vars(function), *closure
         return [self._describe(parts), self._uses(code, names)]
@@ -183,7 +198,7 @@ class UsersCode:
 
     def _uses(self, code: CodeType, names: dict[str, Any]) -> list[Any]:
         """Describe the global values that this code reads, and the modules that it imports as it runs."""
-        self.names_used.update(code.co_names)
+        self.names_used.update(set(code.co_names) - {code.co_name})  # a call of super() is no use
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         found = []
         for place, step in enumerate(steps):

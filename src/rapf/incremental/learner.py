@@ -3,7 +3,7 @@
 import inspect
 from abc import ABCMeta, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -33,14 +33,21 @@ class LearnerType(ABCMeta):
 
     def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> None:
         super().__init__(name, bases, namespace, **options)
-        cls._as_defined = dict(vars(cls))  # shows later what a program has replaced in a built-in class
+        if cls.__module__.startswith("rapf.incremental."):
+            cls._as_defined = dict(vars(cls))  # shows later what a program has replaced in a built-in class
 
     def __call__(cls, *, seed: int = 0, device: torch.device | str = "cpu", **given: object) -> Any:
         learner: Any = object.__new__(cls)  # type: ignore[arg-type]
         params = checked_parameters(cls, given, cls.__name__)
-        vars(learner).update(params, seed=seed, device=torch.device(device))
-        named = inspect.signature(learner.__init__).parameters  # a dataclass's `__init__` takes its fields
-        learner.__init__(**{name: value for name, value in params.items() if name in named})
+        values = params | {"seed": seed, "device": torch.device(device)}
+        vars(learner).update(values)
+        if isinstance(learner, torch.nn.Module):
+            torch.nn.Module.__init__(learner)
+        if is_dataclass(cls):  # the `__init__` that @dataclass writes does not call its parent's
+            parent: Any = next(kind for kind in cls.__mro__ if not is_dataclass(kind))
+            parent.__init__(learner)
+        named = inspect.signature(learner.__init__).parameters
+        learner.__init__(**{name: value for name, value in values.items() if name in named})
         for name, value in params.items():
             if value != "auto" and getattr(learner, name) != value:
                 raise RapfError(

@@ -3,10 +3,12 @@
 import difflib
 import importlib
 import inspect
+import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import _lru_cache_wrapper, cached_property, lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -69,6 +71,11 @@ class Method:
         """Return the names that a user's class sets for itself. A preset leaves those alone."""
         return {name for kind in self._classes() if not kind.__module__.startswith(_PACKAGE) for name in vars(kind)}
 
+    def built_in_code(self) -> list[str]:
+        """Identify the part of its code that is rapf's, as this process has it. Workers have their own."""
+        names = map(_built_in_name, self._classes()) if self.kind else [self.name]
+        return [find_method(name).code for name in names if name]
+
     def _classes(self) -> tuple[type, ...]:
         return self.kind.__mro__ if self.kind else ()
 
@@ -80,10 +87,22 @@ class Method:
             cloudpickle.register_pickle_by_value(module)
         try:
             fields = vars(self) | {"modules": {name: self.modules[name] for name in self.late_imports}}
-            return _unpickled, (cloudpickle.dumps(fields),)
+            _Pickler(pickled := io.BytesIO()).dump(fields)
+            return _unpickled, (pickled.getvalue(),)
         finally:
             for module in by_value.values():
                 cloudpickle.unregister_pickle_by_value(module)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends a cached function or property as the function itself, which cloudpickle does not."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, cached_property):
+            return cached_property, (value.func,), {"attrname": value.attrname}
+        if isinstance(value, _lru_cache_wrapper) and identity.is_users(sys.modules.get(value.__module__)):
+            return lru_cache, (value.__wrapped__,)
+        return super().reducer_override(value)
 
 
 def _unpickled(fields: bytes) -> Method:
@@ -188,15 +207,30 @@ def _method_of(kind: "type[Learner]", source: str | None) -> Method:
 
 
 def _check_overrides(kind: type, names_used: set[str]) -> None:
-    """Refuse a function that nothing calls and whose name is nearly a step's: it was meant to override that step."""
+    """Refuse a function that was meant to override a step, and would never be called."""
     built_in = [parent for parent in kind.__mro__ if parent.__module__.startswith(_PACKAGE)]
-    steps = [name for parent in built_in for name, value in vars(parent).items() if inspect.isfunction(value)]
-    public = [name for name in steps if not name.startswith("_")]
-    for name, _ in inspect.getmembers_static(kind, inspect.isfunction):
-        is_users = not getattr(kind, name).__module__.startswith("torch.")
-        if is_users and name not in steps and name not in names_used:
-            for meant in difflib.get_close_matches(name.strip("_"), public, n=1, cutoff=0.75):
+    steps = dict(inspect.getmembers(built_in[0], inspect.isfunction))
+    stock = [name for name, step in steps.items() if getattr(kind, name) is step and not name.startswith("_")]
+    for parent in kind.__mro__:
+        if parent in built_in or parent.__module__.startswith("torch."):
+            continue
+        for name in vars(parent):
+            if name in stock and parent in kind.__mro__[kind.__mro__.index(built_in[0]) :]:
                 raise RapfError(
-                    f"Nothing calls {kind.__name__}.{name}, so it would be ignored. "
-                    f"To override the step {meant}, give it that name. Otherwise, give it a name less like it."
+                    f"{built_in[0].__name__}.{name} hides {parent.__name__}.{name}, which would be ignored. "
+                    f"Put {parent.__name__} first among the parents of {kind.__name__}."
                 )
+            function = getattr(kind, name, None)
+            if not inspect.isfunction(function) or name in steps or name in names_used:
+                continue
+            for meant in difflib.get_close_matches(name.strip("_").lower(), stock, n=1, cutoff=0.75):
+                arguments = _arguments(function)
+                if name.strip("_") == meant or (arguments and len(arguments) == len(_arguments(steps[meant]))):
+                    raise RapfError(
+                        f"Nothing calls {kind.__name__}.{name}, so it would be ignored. "
+                        f"To override the step {meant}, give it that name. Otherwise, give it a name less like it."
+                    )
+
+
+def _arguments(function: Callable[..., Any]) -> list[str]:
+    return [name for name in inspect.signature(function).parameters if name != "self"]

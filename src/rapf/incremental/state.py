@@ -4,6 +4,8 @@ Rebuilding imports nothing. A layout can name only torch's modules, optimisers a
 functions of the method that the user has passed again.
 """
 
+import inspect
+import math
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
@@ -22,6 +24,7 @@ from rapf.incremental.rapf.gaussians import Gaussian
 _SEQUENCES = list, tuple, set, frozenset, deque, torch.Size
 _MAPPINGS = dict, OrderedDict, defaultdict, Counter
 _BY_BARE_NAME = {kind.__name__: kind for kind in (*_SEQUENCES, *_MAPPINGS, int, float, Linear, Gaussian)}
+_TORCH_PARTS = "torch.nn.", "torch.optim.", "torch.distributions."
 _TORCH_OBJECTS = (
     nn.Module,
     torch.optim.Optimizer,
@@ -54,9 +57,10 @@ def _named(name: str, own: Mapping[str, Any]) -> Any:
     if found := own.get(name) or _BY_BARE_NAME.get(name):
         return found
     module, _, bare = name.rpartition(".")
-    found = vars(sys.modules[module]).get(bare) if module.startswith("torch.") and module in sys.modules else None
+    found = vars(sys.modules[module]).get(bare) if module.startswith(_TORCH_PARTS) and module in sys.modules else None
     is_object = isinstance(found, type) and issubclass(found, _TORCH_OBJECTS)
-    return found if is_object or (module == "torch.nn.functional" and callable(found) and bare[0] != "_") else None
+    is_function = module == "torch.nn.functional" and inspect.isroutine(found) and not bare.startswith("_")
+    return found if is_object or is_function else None
 
 
 class _Flattener:
@@ -68,6 +72,8 @@ class _Flattener:
         self._seen: dict[int, tuple[str, Any]] = {}  # by id: an object's place, and the object, lest its id be reused
 
     def node(self, value: Any, place: str) -> Any:
+        if type(value) is float and not math.isfinite(value):  # JSON has no such number
+            return {"is": "float", "place": place, "text": str(value)}
         if value is None or type(value) in (bool, int, float, str):
             return value
         if id(value) in self._seen:  # an optimiser, for one, holds its module's parameters
@@ -87,6 +93,9 @@ class _Flattener:
             return {"is": type(value).__name__, "dtype": str(value)}
         if isinstance(value, np.random.Generator):
             return {"is": "generator", "state": value.bit_generator.state}
+        if isinstance(value, torch.Generator):
+            self.arrays[place] = value.get_state().numpy()
+            return {"is": "torch generator", "device": value.device.type}
         if isinstance(value, Enum):
             return {"is": "member", "type": self._name(type(value), place), "member": value.name}
         if hasattr(value, "__qualname__"):
@@ -98,7 +107,8 @@ class _Flattener:
         elif isinstance(value, dict):
             found["pairs"] = [self._pair(key, item, place, number) for number, (key, item) in enumerate(value.items())]
         else:
-            attributes = value.__getstate__() or {}
+            slots = getattr(value, "__slots__", ())
+            attributes = {name: getattr(value, name) for name in slots} or value.__getstate__() or {}
             found["attributes"] = {name: self.node(item, f"{place}.{name}") for name, item in attributes.items()}
         for option in "maxlen", "default_factory":
             if isinstance(value, deque | defaultdict) and hasattr(value, option):
@@ -142,6 +152,10 @@ class _Rebuilder:
                 return self._arrays[node["place"]].copy()
             case "number":
                 return self._arrays[node["place"]][()]
+            case "float":
+                return float(node["text"])
+            case "torch generator":
+                return torch.Generator(node["device"]).set_state(torch.tensor(self._arrays[node["place"]]))
             case "dtype":
                 return _dtype(node)
             case "device":
@@ -151,7 +165,10 @@ class _Rebuilder:
                 generator.bit_generator.state = node["state"]
                 return generator
         if (code := _named(node["type"], self._own)) is None:
-            raise LookupError(f"it holds a {node['type']}, which the method does not have")
+            raise RapfError(
+                f"The model holds a {node['type'][:200]}, which is no part of its method. "
+                "Give the class as it was when it made the model."
+            )
         if node["is"] == "object":
             return self._object(code, node)
         return code[node["member"]] if node["is"] == "member" else code
@@ -169,7 +186,11 @@ class _Rebuilder:
                 made.default_factory = self.value(node["default_factory"])
         else:
             attributes = {name: self.value(item) for name, item in node["attributes"].items()}
-            getattr(made, "__setstate__", vars(made).update)(attributes)
+            if hasattr(made, "__setstate__") and not getattr(kind, "__slots__", ()):
+                made.__setstate__(attributes)
+            else:
+                for name, item in attributes.items():
+                    object.__setattr__(made, name, item)
         return made
 
 

@@ -1,11 +1,14 @@
 """Taking a learner through its tasks. Experiments and classifiers both do it this way."""
 
+import inspect
 import random
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from logging import Logger
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,6 +42,11 @@ class Trainer:
             self.learner: Learner = method.load()(seed=seed, device=device, **values)  # type: ignore[call-arg]
         self.params = parameters_of(self.learner)
         self._first_values = {name: deepcopy(getattr(self.learner, name)) for name in self.params}
+        self._tools = {  # `__init__` makes these again, so a model need not hold them
+            name: value
+            for name, value in vars(self.learner).items()
+            if inspect.isroutine(value) or isinstance(value, Logger | Path)
+        }
 
     def learn(self, rows: Embeddings) -> None:
         """Give the learner these rows as its next task."""
@@ -70,12 +78,13 @@ class Trainer:
 
     def state(self) -> dict[str, Any]:
         """Return what the learner has learned. A parameter is part of that only if learning has changed it."""
-        first = self._first_values
-        return {
-            name: value
-            for name, value in self.learner.state().items()
-            if name not in first or type(value) is not type(first[name]) or repr(value) != repr(first[name])
-        }
+        state = {}
+        for name, value in self.learner.state().items():
+            is_as_given = name in self._first_values and repr(value) == repr(self._first_values[name])
+            is_tool = name in self._tools and value is self._tools[name]
+            if not is_as_given and not is_tool:
+                state[name] = value
+        return state
 
     def save(self) -> Saved:
         """Return the state as arrays and JSON. With `ids` and `history`, it is enough to go on from."""
