@@ -104,7 +104,9 @@ def _package_digest(name: str) -> str:
     """Identify an installed library, which may be the user's own, by all its Python files."""
     module = vars(sys.modules[name]) if name in sys.modules else {}
     files = [path for folder in module.get("__path__", []) for path in sorted(Path(folder).rglob("*.py"))]
-    return fingerprint([file_hash(Path(file)) for file in files or [module.get("__file__")] if file])
+    if not files and module.get("__file__"):
+        files = [Path(module["__file__"])]
+    return fingerprint([file_hash(file) for file in files])
 
 
 def _lies_elsewhere(kind: type) -> bool:
