@@ -24,6 +24,14 @@ class Nearest(rapf.Learner):
         {inside}
         return {sign} * torch.cdist(x, self.means)
 """
+DECORATOR = """
+import functools
+class Flipped:
+    def __init__(self, function): functools.update_wrapper(self, function)
+    def __call__(self): return -1 * self.__wrapped__()
+@Flipped
+def sign(): return 1
+"""
 HELPER = "def sign():\n    return -1\n"
 
 
@@ -54,6 +62,7 @@ def swept(cache, method, **options):
         {"top": "import functools, operator\nsign = functools.partial(operator.mul, -1)", "sign": "sign(1)"},
         {"top": "class Options:\n    sign = -1", "sign": "Options.sign"},
         {"top": "import argparse\noptions = argparse.Namespace(sign=-1)", "sign": "options.sign"},
+        {"top": DECORATOR, "sign": "sign()"},
         {"top": "import signs", "sign": "signs.sign()"},
         {"top": "from signs import sign", "sign": "sign()"},
         {"inside": "from signs import sign", "sign": "sign()"},
@@ -93,6 +102,14 @@ def test_a_closure_is_part_of_the_code():
         return find_method(Kept).code
 
     assert made(0.5) == made(0.5) != made(0.6)
+
+
+def test_a_decorators_options_are_part_of_the_code():
+    def code(option):
+        write("near.py", source(f"@torch.autocast('cpu', enabled={option})\ndef sign(): return -1", sign="sign()"))
+        return find_method("near.py:Nearest").code
+
+    assert code(True) == code(True) != code(False)
 
 
 def test_an_installed_package_counts_by_all_its_files(monkeypatch, tmp_path):

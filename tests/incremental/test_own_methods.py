@@ -3,7 +3,10 @@
 import json
 import shlex
 import shutil
+import subprocess
+import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -145,6 +148,22 @@ def test_every_style_gives_the_same_here_and_on_workers(cache, styles):
     assert rapf.sweep(cache, method=styles, increment=2).reused == 4
 
 
+def test_a_scripts_own_classes_run_on_workers(cache):
+    script = f"""
+def made():
+    class Inner(Prototypes):
+        pass
+    return Inner
+
+if __name__ == "__main__":
+    methods = [Prototypes, made(), type("Typed", (Prototypes,), {{}})]
+    print(*(rapf.sweep({str(cache)!r}, method=methods, workers=workers).reused for workers in (1, None)))
+"""
+    Path("script.py").write_text(Path("ideas.py").read_text() + script)
+    ran = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert ran.stdout.split() == ["0", "3"], ran.stderr
+
+
 @pytest.mark.parametrize("number", range(4))
 def test_every_style_can_be_saved(cache, styles, number):
     rapf.learn("m.rapf", cache, method=styles[number])
@@ -278,8 +297,6 @@ def test_a_fault_in_the_method_keeps_its_traceback(cli, cache, fault, words):
 
 
 def test_features_changed_in_memory_do_not_pass_for_the_file(cache):
-    from dataclasses import replace
-
     true, loaded = rapf.sweep(cache, method="ncm").best.runs[0], rapf.load_cache(cache)
     changed = replace(loaded, train=replace(loaded.train, features=-loaded.train.features))
     assert rapf.sweep(changed, method="ncm").best.runs[0].correct != true.correct

@@ -188,8 +188,8 @@ class UsersCode:
         if not self._is_own(names.get("__name__", "__main__")):  # a library's decorator may still hold the user's code
             held = [*closure, getattr(function, "__wrapped__", None)]
             own = [each for each in held if isinstance(each, FunctionType) and self._is_own(each.__module__)]
-            plain = [each for each in closure if isinstance(each, int | float | str)]
-            return [self._library(names["__name__"], function.__qualname__), self._describe((*own, *plain))]
+            options = [each for each in closure if own or isinstance(each, int | float | str)]
+            return [self._library(names["__name__"], function.__qualname__), self._describe((*own, *options))]
         self.classes.setdefault(function.__qualname__, function)
         parts = code, function.__defaults__, function.__kwdefaults__, vars(function), *closure
         return [self._describe(parts), self._uses(code, names)]
@@ -245,8 +245,8 @@ class UsersCode:
                 self._describe(array.tolist()) if array.dtype.hasobject else hashlib.sha256(array.data).hexdigest()
             )
             return [str(array.dtype), array.shape, content]
-        if callable(wrapped := getattr(value, "__wrapped__", None)):  # a static method, or a cached function
-            return self._describe(wrapped)
+        if callable(wrapped := getattr(value, "__wrapped__", None)) and not self._is_own(type(value).__module__):
+            return self._describe(wrapped)  # a static method, or a cached function
         try:
             recipe = value.__reduce_ex__(4)
         except Exception:  # whatever cannot be copied cannot be described

@@ -95,9 +95,11 @@ class Method:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends a cached function or property as the function itself, which cloudpickle does not."""
+    """Also sends what cloudpickle cannot: cached functions and properties, and torch's own kinds of module."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:  # `task.classes` brings in torch.classes
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, cached_property):
             return cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, _lru_cache_wrapper) and identity.is_users(sys.modules.get(value.__module__)):
