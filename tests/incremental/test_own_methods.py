@@ -204,7 +204,9 @@ def test_a_search_and_an_ablation_take_a_class(cli, cache):
     assert results.to_frame("run")["keep"].between(0.1, 0.9).sum() == 3
     assert "Averaged" in results.save_report("paper.tex").read_text()
     assert rapf.sweep(cache, **options).reused == 3
-    ablated = cli("ablate", "--cache", cache, "--method", "ideas.py:Averaged", "--set", "epochs=1", "--runs-dir", "ablated")
+    ablated = cli(
+        "ablate", "--cache", cache, "--method", "ideas.py:Averaged", "--set", "epochs=1", "--runs-dir", "ablated"
+    )
     assert ablated.code == 0, ablated.err
     assert {each.runs[0].method for each in rapf.load_results("ablated").summaries} == {"Averaged"}
 
@@ -282,7 +284,11 @@ TYPO, NO_FILE, NO_MODULE = (
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        *((fault, words) for fault in (TYPO, NO_FILE, NO_MODULE) for words in ("run", "sweep --set lr=0.1:1 --trials 2")),
+        *(
+            (fault, words)
+            for fault in (TYPO, NO_FILE, NO_MODULE)
+            for words in ("run", "sweep --set lr=0.1:1 --trials 2")
+        ),
         (NO_FILE, "learn m.rapf"),
         (NO_FILE, "sweep --workers 1"),
     ],

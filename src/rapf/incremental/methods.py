@@ -4,13 +4,14 @@ import difflib
 import importlib
 import inspect
 import io
+import marshal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import _lru_cache_wrapper, cached_property, lru_cache
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -95,11 +96,13 @@ class Method:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Also sends what cloudpickle cannot: cached functions and properties, and torch's own kinds of module."""
+    """Also sends what cloudpickle fails on, or drops."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType) and type(value) is not ModuleType:  # `task.classes` brings in torch.classes
             return importlib.import_module, (value.__name__,)
+        if isinstance(value, CodeType):  # with the name of its file, for tracebacks
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, cached_property):
             return cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, _lru_cache_wrapper) and identity.is_users(sys.modules.get(value.__module__)):
