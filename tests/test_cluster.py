@@ -17,6 +17,7 @@ from helpers import blobs, image_tree, save_image
 import rapf
 from rapf import RapfError, cluster
 from rapf.cluster import open_cluster
+from rapf.experiment import runner
 from rapf.experiment.runner import Runner
 from rapf.extract.datasets import BENCHMARKS, Benchmark
 from rapf.extract.folders import read_folder
@@ -124,7 +125,7 @@ def test_a_sweep_is_the_same_when_the_worker_with_the_cache_is_killed(cli, cache
     expected = figures(cli(*SWEEP, "--runs-dir", "alone"))
     monkeypatch.setattr(cluster, "_CALLS_A_THREAD", 1)  # so that most of the work is still to come
     before = set(dask.client.nthreads())
-    after_the_first(monkeypatch, Runner, "store", lambda: [dask.kill_worker(worker) for worker in before])
+    after_the_first(monkeypatch, runner, "save_result", lambda: [dask.kill_worker(worker) for worker in before])
     assert figures(cli(*SWEEP, "--scheduler", dask.address)) == expected
     assert not before & set(dask.client.nthreads())
     assert {path.name for path in Path("runs").glob("*.json")} == {path.name for path in Path("alone").glob("*.json")}
@@ -262,7 +263,7 @@ def test_no_workers_and_then_a_dead_scheduler_lose_no_finished_run(cli, cache, t
         assert "No worker has been connected" in cli(*command).err
         own.add_workers(1)
         monkeypatch.setattr(cluster, "_SECONDS_TO_CONNECT", 2)
-        after_the_first(monkeypatch, Runner, "store", lambda: (own.client.close(), own.scheduler.kill()))
+        after_the_first(monkeypatch, runner, "save_result", lambda: (own.client.close(), own.scheduler.kill()))
         done = cli(*command)
     assert (done.code, "was lost" in done.err) == (1, True)
     assert "2 runs are stored already, and 14 are to do" in cli(*SWEEP).err
@@ -305,7 +306,6 @@ def test_a_finished_sweep_needs_no_cluster(cli, cache, dask, where):
     ("command", "message"),
     [
         ("sweep --workers 0", "cannot be 0 workers"),
-        ("sweep --workers 2 --trials 3", "search runs in one process"),
         ("ablate --workers 2 --scheduler tcp://127.0.0.1", "only one of them"),
         ("reproduce --scheduler=", "address is empty"),
         ("extract --dataset photos --workers 2 --device cuda:1", "its own GPU"),

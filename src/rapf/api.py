@@ -10,12 +10,12 @@ from rapf.cache.hdf5 import read_cache
 from rapf.cache.imports import import_arrays, import_values
 from rapf.cluster import open_cluster
 from rapf.errors import RapfError
-from rapf.experiment.execution import Executor, OnTask
+from rapf.experiment.execution import OnTask
 from rapf.experiment.grid import Grid, own_params, parse_list, parse_methods, parse_values
 from rapf.experiment.ranking import ranking_metric
 from rapf.experiment.request import Request, number, paths
 from rapf.experiment.result import Result, Summary
-from rapf.experiment.runner import open_runner, run_afresh
+from rapf.experiment.runner import open_runner
 from rapf.experiment.store import read_result, runs_folder
 from rapf.experiment.sweep import run_sweep
 from rapf.extract.options import DEFAULT_MODEL, EncoderOptions, given_options
@@ -134,6 +134,8 @@ def run(
     device: str = "auto",
     runs_dir: PathLike | None = None,
     save: bool = True,
+    workers: int | None = None,
+    scheduler: str | None = None,
     params: Mapping[str, object] | None = None,
     on_task: OnTask | None = None,
     **more_params: object,
@@ -155,7 +157,8 @@ def run(
         device=device,
         label_noise=number("label_noise", label_noise, float),
     )
-    return run_afresh(_cache(cache), request, runs_folder(runs_dir) if save else None, Executor(on_task))
+    with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task) as runner:
+        return runner.afresh(_cache(cache), request, save)
 
 
 def sweep(
@@ -173,6 +176,7 @@ def sweep(
     validation: float = 0.1,
     choose: str = "last",
     trials: int | None = None,
+    prune: bool = True,
     large: bool = False,
     device: str = "auto",
     cache_dir: PathLike | None = None,
@@ -188,8 +192,6 @@ def sweep(
     Where the command takes several values, give a list, or the command's own text, such as "0.4:0.7".
     """
     metric = ranking_metric(choose)
-    if trials is not None and (workers is not None or scheduler is not None):
-        raise RapfError("A search runs in one process. Leave out --workers and --scheduler, or leave out --trials.")
     grid = Grid(
         common=Request(
             orders=number("orders", orders, int),
@@ -208,7 +210,7 @@ def sweep(
     several = cache if isinstance(cache, Iterable) and not isinstance(cache, str) else [cache]
     caches = [_cache(each, name, cache_dir) for each in several for name in parse_list("--dataset", dataset, str)]
     with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task) as runner:
-        return Results.of_sweep(run_sweep(runner, caches, grid, metric, trials, large))
+        return Results.of_sweep(run_sweep(runner, caches, grid, metric, trials, large, prune))
 
 
 def load_result(path: PathLike) -> Result:

@@ -18,6 +18,7 @@ from unittest.mock import patch
 from uuid import uuid4
 
 from rapf.errors import RapfError, is_methods_fault, missing_extra, reason, some
+from rapf.machine import cores
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -28,11 +29,6 @@ _CALLS_A_THREAD = 4  # sent ahead, so that no worker waits for this process and 
 _KEPT = "Finished work is kept, and the same command resumes from it."
 
 T = TypeVar("T")
-
-
-def cores() -> int:
-    """Count the cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from rapf.errors import RapfError
 
@@ -51,6 +52,18 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def limited_threads(threads: int) -> Iterator[None]:
+    """Compute on at most so many threads: torch, and NumPy and SciPy too."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(threads, before))
+    try:
+        with threadpool_limits(min(threads, before), user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def map_on_threads(work: Callable[[Item], Value], items: Sequence[Item], device: torch.device) -> list[Value]:

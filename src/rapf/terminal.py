@@ -40,17 +40,20 @@ def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Calla
 
     def advance(units: int) -> None:
         nonlocal count, last_line
+        if not units:
+            return
         count += units
         now = time.monotonic()
         rate = (count - done) / max(now - start, 1e-9)
         left = timedelta(seconds=round(max(total - count, 0) / rate)) if rate > 0 else "unknown time"
         status = f"{count:,}/{total:,} {unit}, {rate:,.1f} {unit}/s, {left} left"
-        bar.update(task, completed=count, status=status)
+        bar.update(task, completed=count, status=status, refresh=True)
         if not stderr.is_terminal and (count == total or now - last_line > _SECONDS_BETWEEN_LINES):
             log.info("%s: %s", label, status)
             last_line = now
 
     columns = TextColumn(label), BarColumn(20), TextColumn("{task.fields[status]}")
-    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
+    # It has no thread of its own, which could hold the terminal's lock as a worker is forked.
+    with Progress(*columns, console=stderr, auto_refresh=False, transient=True, disable=not stderr.is_terminal) as bar:
         task = bar.add_task(label, total=total, completed=done, status="")
         yield advance

@@ -8,13 +8,15 @@ import time
 from pathlib import Path
 
 import numpy as np
+import optuna
 import pytest
 from helpers import blobs
 from learners import spy_on
 
 import rapf
-from rapf.experiment import training
+from rapf.experiment import search, training
 from rapf.experiment.grid import Range, parse_values
+from rapf.experiment.request import Job
 
 QUICK = "--set epochs=2 --set replay=50"
 
@@ -208,9 +210,31 @@ def test_bad_input_is_refused_before_any_training(cache, cli, monkeypatch, optio
     assert not Path("runs").exists()
 
 
-def test_a_pruned_trial_leaves_no_run_for_a_report(make_cache, sweep):
-    make_cache(arrays=blobs(classes=12, noise=3))
-    printed = sweep("--trials 25 --orders 3 --set lr=0.02:0.1 --set epochs=1 --set replay=50")
+NOISY = """
+import torch, rapf
+
+class Noisy(rapf.Learner):
+    noise: float = 0  # of the class means, with seed 1. Seed 0 has none
+
+    def learn(self, task):
+        means = torch.stack([rows.mean(dim=0) for rows in task.by_class()])
+        means += self.noise * self.seed * torch.randn_like(means)
+        self.means = torch.cat([self.means, means]) if task.number else means
+
+    def scores(self, x):
+        return -torch.cdist(x, self.means)
+"""
+
+
+@pytest.fixture
+def noisy_search(make_cache):
+    make_cache(arrays=blobs(classes=12, rows=60))
+    Path("noisy.py").write_text(NOISY)
+    return "--method noisy.py:Noisy --trials 12 --seed 0,1 --set noise=0:5"
+
+
+def test_a_pruned_trial_leaves_no_run_for_a_report(noisy_search, sweep):
+    printed = sweep(noisy_search)
     assert any("in run 1" not in stop["reason"] for stop in printed["pruned"])
     assert {str(path) for path in Path("runs").glob("*.json")} == {f for row in printed["rows"] for f in row["files"]}
 
@@ -230,5 +254,38 @@ def test_joint_is_a_reference_and_does_not_win(make_cache, sweep):
 
 
 def test_runs_that_trained_together_divide_their_time_by_their_work(cache, sweep):
-    short, long = (rapf.load_result(row["files"][0]) for row in sweep("--set epochs=1,4 --set replay=50")["rows"])
+    short, long = (
+        rapf.load_result(row["files"][0]) for row in sweep("--set epochs=1,4 --set replay=50 --workers 1")["rows"]
+    )
     assert (short.runs_together, long.seconds / short.seconds) == (2, pytest.approx(4))
+
+
+def test_a_search_gives_the_same_on_any_number_of_workers_and_need_not_prune(noisy_search, sweep):
+    options = noisy_search
+    one, three = (sweep(f"{options} --workers {count} --runs-dir runs{count}") for count in (1, 3))
+    assert one["pruned"]
+    assert (figures(one), one["pruned"]) == (figures(three), three["pruned"])
+    unpruned = sweep(f"{options} --no-prune")
+    assert (len(unpruned["rows"]), unpruned["pruned"]) == (12, [])
+
+
+def test_pruning_is_optunas_median_rule_on_the_latest_accuracy():
+    random, stops = np.random.default_rng(0), set()
+    pruner = optuna.pruners.MedianPruner(search.TRIALS_BEFORE_PRUNING, search.TASKS_BEFORE_PRUNING)
+    study, finished = optuna.create_study(direction="maximize", pruner=pruner), []
+    for _ in range(60):
+        curve = (90 - random.integers(5, size=8).cumsum()).tolist()
+        trial, theirs = study.ask(), None
+        for task, accuracy in enumerate(curve[:-1]):
+            trial.report(1000 * task + accuracy, task)  # the offset makes the latest value the best so far
+            if trial.should_prune():
+                theirs = task
+                break
+        assert Job(None, None, None, None, search.median_floors(finished)).pruned_after(curve) == theirs
+        stops.add(theirs)
+        if theirs is None:
+            finished.append(curve)
+            study.tell(trial, curve[-1])
+        else:
+            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+    assert {None, 2, 3} <= stops

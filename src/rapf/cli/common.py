@@ -16,7 +16,13 @@ Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps
 RunsDir = Annotated[
     Path | None, Option(metavar="DIR", help="The folder of results.  [default: $RAPF_RUNS_DIR, or runs]")
 ]
-Workers = Annotated[int | None, Option(metavar="N", help="Share the work among N processes on this machine.")]
+Workers = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        help="Share the work among N processes on this machine.  [default: for runs on a CPU, as many as fit]",
+    ),
+]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster, such as tcp://HOST:8786.")]
 Weights = Annotated[Path | None, Option(metavar="PATH", help="The model's weights, in place of a download.")]
 TextModel = Annotated[str | None, Option(metavar="M", help="Encodes class names when --model has no text tower.")]

@@ -59,6 +59,8 @@ def run(
     as_json: Json = False,
     cache_dir: CacheDir = None,
     runs_dir: RunsDir = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Learn a cache's classes task by task, and report the accuracy."""
     summary = api.run(
@@ -74,6 +76,8 @@ def run(
         device=device,
         label_noise=label_noise,
         runs_dir=runs_dir,
+        workers=workers,
+        scheduler=scheduler,
     )
     if as_json:
         print(json.dumps(summary.to_dict()))

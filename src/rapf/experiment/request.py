@@ -1,6 +1,6 @@
 """What a user asks for, and the runs that come of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -71,6 +71,8 @@ class Setting:
     version: int
     device: str
     accelerated: bool  # with other such settings, it takes less time
+    keeps_rows: bool
+    working_bytes: int
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,13 @@ class Conditions:
     label_noise: float
     validation: float
 
+    def rows_key(self) -> Hashable:
+        """Return a key that conditions share if each class trains on the same rows under them."""
+        return self.validation and (self.validation, self.scenario.order), self.label_noise and (
+            self.label_noise,
+            self.seed,
+        )
+
 
 @dataclass(frozen=True)
 class Job:
@@ -91,7 +100,21 @@ class Job:
     setting: Setting
     conditions: Conditions
     preset: str | None
+    floors: tuple[float, ...] = ()  # in a search: after each task, the validation accuracy below which it is pruned
+
+    def pruned_after(self, curve: Sequence[float]) -> int | None:
+        """Return the first task after which these validation accuracies are below the floor, if there is one."""
+        return next(
+            (task for task, pair in enumerate(zip(curve, self.floors, strict=False)) if pair[0] < pair[1]), None
+        )
 
     @property
     def tasks(self) -> int:
         return len(self.conditions.scenario.tasks())
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """A run that was stopped at its floor."""
+
+    curve: list[float]  # its validation accuracy after each task until then

@@ -1,6 +1,6 @@
 """Getting results: stored ones where there are any, and else trained and stored at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 from rapf.cache.embeddings import Cache
 from rapf.cluster import open_cluster
 from rapf.errors import RapfError
-from rapf.experiment.execution import ClusterExecutor, Executor, OnTask, Outcome
+from rapf.experiment.execution import Advance, ClusterExecutor, Executor, OnTask, Outcome
 from rapf.experiment.plan import Planner, ResolvedSettings
 from rapf.experiment.request import Job, Request
 from rapf.experiment.result import Result, Source, Summary
@@ -17,36 +17,18 @@ from rapf.files import fingerprint
 from rapf.terminal import log, progress
 
 
-def run_afresh(cache: Cache, request: Request, folder: Path | None, executor: Executor) -> Summary:
-    """Train every order, and save each in `folder` as it finishes."""
-    jobs = Planner(cache, executor.resolve).jobs(request)
-    if folder is not None:
-        check_writable(folder)
-    finished: dict[int, Result] = {}
-    with progress("Learning", sum(job.tasks for job in jobs), "tasks") as advance:
-        for job, outcome in executor.run(cache, jobs, advance):
-            if isinstance(outcome, RapfError):
-                raise outcome
-            finished[id(job)] = outcome
-            if folder is not None:
-                save_result(outcome, result_path(folder, cache, job))
-    files = tuple(result_path(folder, cache, job) for job in jobs) if folder else ()
-    warn([summary := Summary(tuple(finished[id(job)] for job in jobs), files)])
-    return summary
-
-
 @contextmanager
 def open_runner(
     folder: Path, workers: int | None, scheduler: str | None, device: str, on_task: OnTask | None = None
 ) -> Iterator["Runner"]:
-    """Yield a runner that trains in this process, on workers started here, or on a scheduler's."""
-    with open_cluster(workers, scheduler, device) as cluster:
-        if cluster is None:
-            yield Runner(folder, Executor(on_task))
-        elif on_task:
-            raise RapfError("on_task is called in this process, where no worker trains. Leave out one of the two.")
+    """Yield a runner that trains on this machine, or on a scheduler's workers."""
+    if on_task and (scheduler is not None or (workers or 1) > 1):
+        raise RapfError("on_task is called in this process, where no worker trains. Leave out one of the two.")
+    with open_cluster(None if workers == 1 and scheduler is None else workers, scheduler, device) as cluster:
+        if cluster is None or scheduler is None:
+            yield Runner(folder, Executor(workers, on_task, gpus=cluster))
         else:  # other machines resolve parameters in their own way, so they get a record of their own
-            notes = None if scheduler is None else folder / ".clusters" / fingerprint(scheduler)[:20]
+            notes = folder / ".clusters" / fingerprint(scheduler)[:20]
             yield Runner(folder, ClusterExecutor(cluster, notes), notes)
 
 
@@ -79,9 +61,33 @@ class Runner:
             result, params=job.setting.params, preset=job.preset, cache=source, method_source=job.method.source
         )
 
-    def store(self, result: Result, path: Path) -> None:
-        save_result(result, path)
-        self.trained += 1
+    def train(self, runs: Mapping[Path, tuple[Cache, Job]], advance: Advance) -> dict[Path, Outcome]:
+        """Return each run's outcome. A result is stored at its path as soon as it is there."""
+        check_writable(self.folder)
+        paths, outcomes = list(runs), {}
+        for number, outcome in self.executor.run(list(runs.values()), advance):
+            outcomes[paths[number]] = outcome
+            if isinstance(outcome, Result):
+                save_result(outcome, paths[number])
+                self.trained += 1
+        return outcomes
+
+    def afresh(self, cache: Cache, request: Request, save: bool) -> Summary:
+        """Train every order, whatever is stored, and stop at the first failure."""
+        jobs = Planner(cache, self.executor.resolve).jobs(request)
+        paths, finished = [result_path(self.folder, cache, job) for job in jobs], {}
+        if save:
+            check_writable(self.folder)
+        with progress("Learning", sum(job.tasks for job in jobs), "tasks") as advance:
+            for number, outcome in self.executor.run([(cache, job) for job in jobs], advance):
+                if isinstance(outcome, RapfError):
+                    raise outcome
+                assert isinstance(outcome, Result)
+                finished[number] = outcome
+                if save:
+                    save_result(outcome, paths[number])
+        warn([summary := Summary(tuple(finished[number] for number in range(len(jobs))), tuple(paths if save else ()))])
+        return summary
 
     def summaries(self, plans: Sequence[tuple[Cache, list[Job]]]) -> list[Summary | RapfError]:
         """Return the summary of each plan's jobs, or why one of them failed."""
@@ -95,10 +101,10 @@ class Runner:
         outcomes: dict[Path, Outcome] = {
             path: result for path, (cache, job) in wanted.items() if (result := self.stored(cache, job, path))
         }
-        if missing := [run for path, run in wanted.items() if path not in outcomes]:
-            check_writable(self.folder)
+        if missing := {path: run for path, run in wanted.items() if path not in outcomes}:
             log.info("%s runs are stored already, and %s are to do.", f"{len(outcomes):,}", f"{len(missing):,}")
-            outcomes |= self._train(missing)
+            with progress("Learning", sum(job.tasks for _, job in missing.values()), "tasks") as advance:
+                outcomes |= self.train(missing, advance)
         return [_summary([outcomes[path] for path in its_paths], its_paths) for its_paths in paths]
 
     def complete(self, cache: Cache, requests: Sequence[Request]) -> list[Summary]:
@@ -110,16 +116,6 @@ class Runner:
             summaries.append(summary)
         warn(summaries)
         return summaries
-
-    def _train(self, runs: list[tuple[Cache, Job]]) -> dict[Path, Outcome]:
-        outcomes = {}
-        with progress("Learning", sum(job.tasks for _, job in runs), "tasks") as advance:
-            for cache in dict.fromkeys(cache for cache, _ in runs):
-                for job, outcome in self.executor.run(cache, [job for its, job in runs if its is cache], advance):
-                    outcomes[path := result_path(self.folder, cache, job)] = outcome
-                    if isinstance(outcome, Result):
-                        self.store(outcome, path)
-        return outcomes
 
 
 def warn(summaries: Sequence[Summary]) -> None:

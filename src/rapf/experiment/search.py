@@ -1,23 +1,26 @@
 """Searching ranges with Optuna, which needs the `search` extra.
 
-The sampler is seeded, so a search that is asked again proposes the same trials and finds them stored.
+Trials are proposed a batch at a time, and a batch runs side by side. The sampler is seeded and the batches' sizes are
+fixed, so a search proposes the same trials on any machine, and when it is asked again it finds them stored.
 """
 
 import json
-from collections.abc import Sequence
+import math
+import statistics
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from rapf.cache.embeddings import Cache
 from rapf.errors import RapfError, missing_extra
+from rapf.experiment.execution import Outcome
 from rapf.experiment.grid import Grid, Range, Values
 from rapf.experiment.ranking import Metric, Row, Stop
-from rapf.experiment.request import Job, Request
+from rapf.experiment.request import Job, Pruned, Request
 from rapf.experiment.result import Result, Summary
 from rapf.experiment.runner import Runner
-from rapf.experiment.store import check_writable, result_path
+from rapf.experiment.store import result_path
 from rapf.files import fingerprint, publish
 from rapf.terminal import log, progress
 
@@ -27,12 +30,23 @@ try:
 except ImportError as error:
     raise missing_extra("--trials", "search") from error
 
-_TRIALS_BEFORE_PRUNING = 5
-_TASKS_BEFORE_PRUNING = 2  # early tasks are easy, and many parameters have no effect on the first
+_LEAST_BATCH = 5  # later batches have a quarter as many trials as went before them
+TRIALS_BEFORE_PRUNING = 5
+TASKS_BEFORE_PRUNING = 2  # early tasks are easy, and many parameters have no effect on the first
+
+
+@dataclass(eq=False)
+class Trial:
+    """A proposed setting, and how far its runs have come."""
+
+    request: Request
+    jobs: list[Job] = field(default_factory=list)
+    runs: list[Result] = field(default_factory=list)
+    stop: Pruned | RapfError | None = None
 
 
 def run_search(
-    runner: Runner, caches: Sequence[Cache], grid: Grid, metric: Metric, trials: int
+    runner: Runner, caches: Sequence[Cache], grid: Grid, metric: Metric, trials: int, prune: bool
 ) -> tuple[list[Row | Stop], list[Stop]]:
     """Return the trials that finished or failed, and those that were pruned. Each of the grid's parts is one search."""
     if trials < 1 or not grid.common.validation:
@@ -50,33 +64,61 @@ def run_search(
     pruned: list[Stop] = []
     with progress("Searching", trials * len(searches), "trials") as advance:
         for cache, request, distributions in searches:
-            study = optuna.create_study(
-                direction="maximize",
-                sampler=optuna.samplers.TPESampler(seed=request.seeds[0] % 2**32),
-                pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING),
-            )
-            for _ in range(trials):
-                trial = study.ask(distributions)
-                params = {name: float(f"{v:.4g}") if isinstance(v, float) else v for name, v in trial.params.items()}
-                asked = replace(request, params=params)
-                try:
-                    summary = _run_trial(runner, cache, asked, trial)
-                except optuna.TrialPruned as stop:
-                    study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-                    pruned.append(Stop(asked, str(cache.path), str(stop)))
-                except TrialError as failure:
-                    study.tell(trial, state=optuna.trial.TrialState.FAIL)
-                    ended.append(Stop(asked, str(cache.path), str(failure)))
+            for trial in _search(runner, cache, request, distributions, metric, trials, prune):
+                if isinstance(trial.stop, Pruned):
+                    where = f"task {len(trial.stop.curve)} of {trial.jobs[0].tasks} in run {len(trial.runs) + 1}"
+                    pruned.append(Stop(trial.request, str(cache.path), f"Pruned after {where}."))
+                elif trial.stop:
+                    ended.append(Stop(trial.request, str(cache.path), str(trial.stop)))
                 else:
-                    study.tell(trial, summary.validation[metric].mean)
-                    if not any(isinstance(row, Row) and row.summary.files == summary.files for row in ended):
-                        ended.append(Row(asked, summary))
+                    files = _publish_runs(runner, cache, trial)
+                    if not any(isinstance(row, Row) and row.summary.files == files for row in ended):
+                        ended.append(Row(trial.request, Summary(tuple(trial.runs), files)))
                 advance(1)
     return ended, pruned
 
 
-class TrialError(RapfError):
-    """Training failed. Unlike a full disk, this does not end the search."""
+def _search(
+    runner: Runner,
+    cache: Cache,
+    request: Request,
+    distributions: dict[str, BaseDistribution],
+    metric: Metric,
+    trials: int,
+    prune: bool,
+) -> Iterator[Trial]:
+    sampler = optuna.samplers.TPESampler(seed=request.seeds[0] % 2**32)
+    study, done, finished = optuna.create_study(direction="maximize", sampler=sampler), 0, list[Trial]()
+    while done < trials:
+        proposals = [study.ask(distributions) for _ in range(min(max(_LEAST_BATCH, done // 4), trials - done))]
+        batch = [_planned(runner, cache, request, proposal.params) for proposal in proposals]
+        runner.settings.save()
+        for number in range(request.runs):
+            floors = median_floors([_curve(trial.runs[number]) for trial in finished] if prune else [])
+            _run_next(runner, cache, [trial for trial in batch if not trial.stop], floors)
+        for proposal, trial in zip(proposals, batch, strict=True):
+            if isinstance(trial.stop, Pruned):  # the sampler ranks pruned trials by how far they came
+                proposal.report(trial.stop.curve[-1], len(trial.runs) * trial.jobs[0].tasks + len(trial.stop.curve))
+                study.tell(proposal, state=optuna.trial.TrialState.PRUNED)
+            elif trial.stop:
+                study.tell(proposal, state=optuna.trial.TrialState.FAIL)
+            else:
+                study.tell(proposal, Summary(tuple(trial.runs)).validation[metric].mean)
+                finished.append(trial)
+            yield trial
+        done += len(batch)
+
+
+def median_floors(curves: Sequence[Sequence[float]]) -> tuple[float, ...]:
+    """Return, for each task but the last, the median validation accuracy that finished trials had after it.
+
+    This is Optuna's MedianPruner on the latest accuracy. On the best so far, as Optuna has it, the first task would
+    decide, because accuracy falls as classes arrive.
+    """
+    if len(curves) < TRIALS_BEFORE_PRUNING:
+        return ()
+    medians = [statistics.median(accuracies) for accuracies in zip(*curves, strict=True)][:-1]
+    return tuple(-math.inf if task < TASKS_BEFORE_PRUNING else median for task, median in enumerate(medians))
 
 
 def _distributions(
@@ -105,69 +147,56 @@ def _distributions(
     return found
 
 
-def _run_trial(runner: Runner, cache: Cache, request: Request, trial: optuna.Trial) -> Summary:
-    """Runs wait in a hidden folder until the whole trial has finished, so that no report takes a part for the whole."""
+def _planned(runner: Runner, cache: Cache, request: Request, proposed: dict[str, object]) -> Trial:
+    params = {name: float(f"{value:.4g}") if isinstance(value, float) else value for name, value in proposed.items()}
+    trial = Trial(replace(request, params=params))
     try:
-        jobs = runner.jobs(cache, request)
+        trial.jobs = runner.jobs(cache, trial.request)
     except RapfError as error:  # values that are valid apart, and not together
-        raise TrialError(error) from error
-    runner.settings.save()
-    runs = [_run_job(runner, cache, job, trial, number) for number, job in enumerate(jobs)]
-    paths = tuple(result_path(runner.folder, cache, job) for job in jobs)
-    for path in paths:
-        with suppress(FileNotFoundError):  # it was in place already
-            _waiting(path).replace(path)
-    return Summary(tuple(runs), paths)
+        trial.stop = error
+    return trial
+
+
+def _run_next(runner: Runner, cache: Cache, trials: Sequence[Trial], floors: tuple[float, ...]) -> None:
+    """Take each trial through its next run: from what is stored where that decides, and otherwise by training."""
+    jobs = [replace(trial.jobs[len(trial.runs)], floors=floors) for trial in trials]
+    paths = [_waiting(result_path(runner.folder, cache, job)) for job in jobs]
+    wanted = dict(zip(paths, jobs, strict=True))
+    outcomes = {path: found for path, job in wanted.items() if (found := _stored(runner, cache, job))}
+    if missing := {path: (cache, job) for path, job in wanted.items() if path not in outcomes}:
+        outcomes |= runner.train(missing, lambda _: None)
+    for trial, path in zip(trials, paths, strict=True):
+        if isinstance(outcome := outcomes[path], Result):
+            trial.runs.append(outcome)
+            continue
+        trial.stop = outcome
+        if isinstance(outcome, Pruned) and path in missing:
+            with publish(path.with_suffix(".pruned")) as temporary:
+                temporary.write_text(json.dumps([fingerprint(outcome.curve), outcome.curve]))
+
+
+def _stored(runner: Runner, cache: Cache, job: Job) -> Outcome | None:
+    path = result_path(runner.folder, cache, job)
+    result = runner.stored(cache, job, path) or runner.stored(cache, job, _waiting(path))
+    curve = _curve(result) if result else _read_curve(_waiting(path).with_suffix(".pruned"))
+    return result if (task := job.pruned_after(curve)) is None else Pruned(curve[: task + 1])
+
+
+def _curve(run: Result) -> list[float]:
+    return run.validation.accuracy if run.validation else []
 
 
 def _waiting(path: Path) -> Path:
+    """Runs wait in a hidden folder until the whole trial has finished, so that no report takes a part for the whole."""
     return path.parent / ".trials" / path.name
 
 
-def _run_job(runner: Runner, cache: Cache, job: Job, trial: optuna.Trial, number: int) -> Result:
-    """Show the pruner the job's validation accuracy, task by task: from what is stored, and then by training."""
-    tasks = job.tasks
-    path = result_path(runner.folder, cache, job)
-    curve_path = _waiting(path).with_suffix(".pruned")
-    shown = 0
-
-    def show(curve: list[float]) -> None:
-        nonlocal shown
-        for task in range(shown, min(len(curve), tasks - 1)):
-            shown, step = task + 1, number * tasks + task
-            # Optuna judges a trial by its best value so far, and accuracy falls. The offset makes the latest the best.
-            trial.report(1000 * step + curve[task], step)
-            if task >= _TASKS_BEFORE_PRUNING and trial.should_prune():
-                raise optuna.TrialPruned(f"Pruned after task {task + 1} of {tasks} in run {number + 1}.")
-
-    curve: list[float] = []
-
-    def watch(learner: object, figures: dict[str, Any]) -> None:
-        if runner.executor.on_task:
-            runner.executor.on_task(learner, figures)
-        curve.append(figures["validation"])
-        show(curve)
-
-    if result := runner.stored(cache, job, path) or runner.stored(cache, job, _waiting(path)):
-        show(result.validation.accuracy if result.validation else [])
-        return result
-    show(_read_curve(curve_path))
-    check_writable(runner.folder)
-
-    from rapf.experiment.training import as_failure, run_together
-
-    try:
-        (result,) = run_together(cache, [job], watch)
-    except optuna.TrialPruned:
-        with publish(curve_path) as temporary:
-            temporary.write_text(json.dumps([fingerprint(curve), curve]))
-        raise
-    except Exception as error:
-        if (failure := as_failure(error, job.method)) is None:
-            raise
-        raise TrialError(failure) from error
-    runner.store(result, _waiting(path))
-    return result
+def _publish_runs(runner: Runner, cache: Cache, trial: Trial) -> tuple[Path, ...]:
+    paths = tuple(result_path(runner.folder, cache, job) for job in trial.jobs)
+    for path in paths:
+        with suppress(FileNotFoundError):  # it was in place already
+            _waiting(path).replace(path)
+    return paths
 
 
 def _read_curve(path: Path) -> list[float]:

@@ -17,7 +17,13 @@ MOST_RUNS = 10_000
 
 
 def run_sweep(
-    runner: Runner, caches: Sequence[Cache], grid: Grid, metric: Metric, trials: int | None = None, large: bool = False
+    runner: Runner,
+    caches: Sequence[Cache],
+    grid: Grid,
+    metric: Metric,
+    trials: int | None = None,
+    large: bool = False,
+    prune: bool = True,
 ) -> Sweep:
     """Check every setting, then run those that are not stored. With `trials`, search in place of the whole grid."""
     settings = grid.size() if trials is None else trials * len(list(grid.parts()))
@@ -31,7 +37,7 @@ def run_sweep(
     else:
         from rapf.experiment.search import run_search
 
-        ended, pruned = run_search(runner, caches, grid, metric, trials)
+        ended, pruned = run_search(runner, caches, grid, metric, trials, prune)
 
     rows, failed = [row for row in ended if isinstance(row, Row)], [stop for stop in ended if isinstance(stop, Stop)]
     if not rows:

@@ -2,21 +2,24 @@
 
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from rapf.cache.embeddings import Cache, Embeddings
+from rapf.cache.embeddings import Cache, Embeddings, Integers
 from rapf.devices import pick_device
 from rapf.errors import RapfError, reason
-from rapf.experiment.request import Conditions, Job, Setting
+from rapf.experiment.request import Conditions, Job, Pruned, Setting
 from rapf.experiment.result import Result, Source, Validation
 from rapf.incremental.methods import Method
 from rapf.incremental.rapf.fast import accelerator
+from rapf.incremental.rapf.gaussians import known_gaussians
 from rapf.incremental.rows import held_out_rows, noisy_labels
 from rapf.incremental.scenario import Scenario
 from rapf.incremental.trainer import Trainer, learn_together
@@ -25,7 +28,15 @@ from rapf.incremental.trainer import Trainer, learn_together
 def resolve(method: Method, params: Mapping[str, object], device: str) -> Setting:
     """Check the parameters, and fill in the rest as this machine would."""
     trainer = Trainer(method, params, 0, pick_device(device))
-    return Setting(trainer.params, trainer.learner.version, str(trainer.device), accelerator.applies(trainer.learner))
+    learner = trainer.learner
+    return Setting(
+        params=trainer.params,
+        version=learner.version,
+        device=str(trainer.device),
+        accelerated=accelerator.applies(learner),
+        keeps_rows=learner.keeps_rows,
+        working_bytes=learner.working_bytes(),
+    )
 
 
 class Evaluation:
@@ -56,38 +67,77 @@ class Evaluation:
         return classes
 
 
-def divide(train: Embeddings, conditions: Conditions) -> tuple[Iterator[Embeddings], Embeddings]:
-    """Return the tasks' rows, made one task at a time, and the validation rows, whose labels are never made noisy."""
+def training_labels(train: Embeddings, conditions: Conditions) -> tuple[Integers, NDArray[np.bool_]]:
+    """Return the label that each row is learned under, and which rows are held out. Those keep their true labels."""
     held = held_out_rows(train.labels, conditions.validation, conditions.scenario.order)
     labels = train.labels.copy()
     labels[~held] = noisy_labels(labels[~held], conditions.label_noise, conditions.seed)
-    tasks = (replace(train, labels=labels).select(classes, among=~held) for classes in conditions.scenario.tasks())
-    return tasks, train.select(range(len(train.ids)), among=held)
+    return labels, held
 
 
-def run_together(cache: Cache, jobs: Sequence[Job], on_task: Callable[[Any, dict[str, Any]], object]) -> list[Result]:
-    """Run jobs under the same conditions on one device. `on_task` may raise, to stop them all."""
-    conditions, device = jobs[0].conditions, pick_device(jobs[0].setting.device)
-    scenario = conditions.scenario
-    trainers = [Trainer(job.method, job.setting.params, conditions.seed, device) for job in jobs]
+def shared_statistics(cache: Cache, jobs: Sequence[Job]) -> AbstractContextManager[None]:
+    """Fit the class Gaussians of these runs of RAPF, which train on the same rows, once for all of them."""
+    labels, held = training_labels(cache.train, jobs[0].conditions)
+    labels[held], device = -1, pick_device(jobs[0].setting.device)
 
-    start = time.perf_counter()
-    tasks, held_out = divide(cache.train, conditions)
-    test = Evaluation(cache.test, scenario, device)
-    validation = Evaluation(held_out, scenario, device) if len(held_out.labels) else None
-    for number, rows in enumerate(tasks):
-        learn_together(trainers, rows)
-        for trainer in trainers:
-            figures = {"task": number, "classes": len(trainer.ids), "order": scenario.order, "seed": conditions.seed}
-            figures |= {"accuracy": test.score(trainer), "validation": validation and validation.score(trainer)}
-            paused = time.perf_counter()
-            on_task(trainer.learner, {"losses": []} | trainer.figures | figures)
-            start += time.perf_counter() - paused
-    work = {trainer: sum(task.get("trained_rows", 1) for task in trainer.history) for trainer in trainers}
-    seconds = (time.perf_counter() - start) / sum(work.values())
+    def rows_of(number: int) -> torch.Tensor:
+        return torch.as_tensor(cache.train.features[labels == number], device=device).float()
 
-    def result(job: Job, trainer: Trainer) -> Result:
-        learner, diagnosis, order = trainer.learner, trainer.diagnosis(), scenario.order
+    return known_gaussians(rows_of, len(cache.train.ids), {job.setting.params["shrinkage"] for job in jobs}, device)
+
+
+class TaskSequence:
+    """The rows that runs under one set of conditions learn, and are scored on."""
+
+    def __init__(self, cache: Cache, conditions: Conditions, device: torch.device) -> None:
+        labels, held = training_labels(cache.train, conditions)
+        self._train, self._kept = replace(cache.train, labels=labels), ~held
+        self._tasks = conditions.scenario.tasks()
+        self.test = Evaluation(cache.test, conditions.scenario, device)
+        held_out = cache.train.select(range(len(cache.train.ids)), among=held)
+        self.validation = Evaluation(held_out, conditions.scenario, device) if held.any() else None
+
+    def rows(self, task: int) -> Embeddings:
+        return self._train.select(self._tasks[task], among=self._kept)
+
+
+class Run:
+    """A job in progress."""
+
+    def __init__(self, job: Job, sequence: TaskSequence, device: torch.device) -> None:
+        self.job, self.sequence = job, sequence
+        self.trainer = Trainer(job.method, job.setting.params, job.conditions.seed, device)
+        self.curve: list[float] = []  # validation accuracies
+
+    @property
+    def is_pruned(self) -> bool:
+        return self.job.pruned_after(self.curve) is not None
+
+    @property
+    def work(self) -> float:
+        return sum(task.get("trained_rows", 1) for task in self.trainer.history)
+
+    def score(self) -> dict[str, Any]:
+        """Score the learner after a task, and return the task's figures."""
+        trainer, conditions, validation = self.trainer, self.job.conditions, self.sequence.validation
+        accuracy = self.sequence.test.score(trainer)
+        if validation:
+            self.curve.append(validation.score(trainer))
+        return {
+            "losses": [],
+            **trainer.figures,
+            "task": len(trainer.history) - 1,
+            "classes": len(trainer.ids),
+            "order": conditions.scenario.order,
+            "seed": conditions.seed,
+            "accuracy": accuracy,
+            "validation": self.curve[-1] if validation else None,
+        }
+
+    def result(self, cache: Cache, seconds: float, runs_together: int) -> Result:
+        job, trainer, test, validation = self.job, self.trainer, self.sequence.test, self.sequence.validation
+        conditions, learner, diagnosis = job.conditions, trainer.learner, trainer.diagnosis()
+        order = conditions.scenario.order
         held = Validation(conditions.validation, validation.rows, validation.correct[trainer]) if validation else None
         return Result(
             method=job.method.name,
@@ -97,13 +147,13 @@ def run_together(cache: Cache, jobs: Sequence[Job], on_task: Callable[[Any, dict
             params=trainer.params,
             preset=job.preset,
             seed=conditions.seed,
-            base=scenario.base,
-            increment=scenario.increment,
+            base=conditions.scenario.base,
+            increment=conditions.scenario.increment,
             order=order,
             cache=Source.of(cache),
-            device=device.type,
+            device=trainer.device.type,
             versions={"python": platform.python_version(), **{key: version(key) for key in ("rapf", "torch", "numpy")}},
-            seconds=seconds * work[trainer],
+            seconds=seconds,
             test_rows=test.rows,
             correct=test.correct[trainer],
             tasks=trainer.history,
@@ -118,10 +168,28 @@ def run_together(cache: Cache, jobs: Sequence[Job], on_task: Callable[[Any, dict
             caveat=learner.caveat(),
             neighbours=[(order[old], order[new], distance) for old, new, distance in diagnosis.neighbours],
             text_distances=diagnosis.text_distances,
-            runs_together=len(jobs),
+            runs_together=runs_together,
         )
 
-    return [result(job, trainer) for job, trainer in zip(jobs, trainers, strict=True)]
+
+def run_together(
+    cache: Cache, jobs: Sequence[Job], on_task: Callable[[Any, dict[str, Any]], object]
+) -> list[Result | Pruned]:
+    """Take jobs of equally many tasks through them in step, on one device."""
+    device, start = pick_device(jobs[0].setting.device), time.perf_counter()
+    sequences = {each: TaskSequence(cache, each, device) for each in dict.fromkeys(job.conditions for job in jobs)}
+    runs = [Run(job, sequences[job.conditions], device) for job in jobs]
+    for task in range(jobs[0].tasks):
+        going = [run for run in runs if not run.is_pruned]
+        rows = {sequence: sequence.rows(task) for sequence in dict.fromkeys(run.sequence for run in going)}
+        learn_together({run.trainer: rows[run.sequence] for run in going})
+        del rows
+        for run in going:
+            figures, paused = run.score(), time.perf_counter()
+            on_task(run.trainer.learner, figures)
+            start += time.perf_counter() - paused
+    seconds = (time.perf_counter() - start) / sum(run.work for run in runs)
+    return [Pruned(run.curve) if run.is_pruned else run.result(cache, seconds * run.work, len(runs)) for run in runs]
 
 
 def as_failure(error: Exception, method: Method) -> RapfError | None:

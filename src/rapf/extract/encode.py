@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from rapf.cache.embeddings import Backbone, Floats
-from rapf.cluster import cores
 from rapf.devices import check_precision, has_bfloat16, pick_device
 from rapf.errors import RapfError
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
@@ -21,6 +20,7 @@ from rapf.extract.options import EncoderOptions
 from rapf.extract.read import ImageBatches, read_ahead
 from rapf.extract.shards import Shard, Shards, gather
 from rapf.extract.text import encode_names
+from rapf.machine import cores
 from rapf.terminal import log
 
 LEAST_COSINE = 0.999  # between features in half precision and in float32

@@ -95,6 +95,10 @@ class Learner(metaclass=LearnerType):
         """Take up a saved `state`. The learner is new, and has the same parameters."""
         vars(self).update(state)
 
+    def working_bytes(self) -> int:
+        """Return the memory that it needs beyond a few copies of a task's rows. Fewer runs then go side by side."""
+        return 0
+
     def trained_weights(self) -> int | None:
         """Return how many numbers were fitted by optimising a loss, if that is known. Class statistics do not count."""
         return None

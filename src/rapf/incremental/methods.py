@@ -139,6 +139,11 @@ def find_method(given: "str | type[Learner] | Method") -> Method:
         return _method_of(getattr(module_, name), given)
 
 
+def is_patched() -> bool:
+    """Say whether this program has replaced a part of a built-in method."""
+    return any(identity.replaced_attributes(find_method(name).load()) for name in METHODS)
+
+
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
     """Let the method import the modules beside it, as a script can, and as they are on disk now."""

@@ -50,7 +50,7 @@ class Trainer:
 
     def learn(self, rows: Embeddings) -> None:
         """Give the learner these rows as its next task."""
-        learn_together([self], rows)
+        learn_together({self: rows})
 
     @torch.no_grad()
     def scores(self, features: Floats | Tensor) -> Tensor:
@@ -163,18 +163,20 @@ class Trainer:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def learn_together(trainers: Sequence[Trainer], rows: Embeddings) -> None:
-    """Give the same rows to learners that have had the same tasks, with one seed on one device."""
-    fast = [trainer for trainer in trainers if accelerator.applies(trainer.learner)]
-    for trainer in trainers:
-        if trainer not in fast:
+def learn_together(rows_of: Mapping[Trainer, Embeddings]) -> None:
+    """Give each learner its next task, on one device. Those that get the same rows must have had the same tasks."""
+    fast: dict[Trainer, accelerator.Learning] = {}
+    tasks: dict[Embeddings, Task] = {}
+    for trainer, rows in rows_of.items():
+        if accelerator.applies(trainer.learner):
+            shared = tasks[rows] = tasks.get(rows) or trainer.task_of(rows)
+            task = replace(shared, seed=trainer.seed, figures={})
+            fast[trainer] = accelerator.Learning(trainer.learner, task, trainer.calling)
+        else:
             task = trainer.task_of(rows)
             with trainer.calling("learn"):
                 trainer.learner.learn(task)
             trainer.record(rows, task)
-    if fast:
-        task = fast[0].task_of(rows)
-        runs = [accelerator.Run(each.learner, replace(task, figures={}), each.calling) for each in fast]
-        accelerator.learn(runs)
-        for trainer, run in zip(fast, runs, strict=True):
-            trainer.record(rows, run.task)
+    accelerator.learn(list(fast.values()))
+    for trainer, learning in fast.items():
+        trainer.record(rows_of[trainer], learning.task)

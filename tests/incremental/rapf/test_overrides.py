@@ -116,10 +116,10 @@ def test_fuse_with_a_parameter_that_each_run_keeps_to_itself():
 
     rows = splits(noise=1.5)[0]
     never, always = (new_learner(Averaged, keep=keep, **USUAL) for keep in (0, 1))
-    learn_together([never, always], rows.select([0, 1]))
+    learn_together(dict.fromkeys([never, always], rows.select([0, 1])))
     first = weight(never).clone()
     for classes in [2, 3], [4, 5]:
-        learn_together([never, always], rows.select(classes))
+        learn_together(dict.fromkeys([never, always], rows.select(classes)))
     assert accelerator.applies(never.learner)
     assert torch.equal(weight(never), first)
     assert_close(weight(always), weight(train("rapf", fusion="none")))

@@ -113,13 +113,13 @@ SETTINGS = [
 def together(train, device="cpu", **usual):
     trainers = [new_learner("rapf", device=device, **usual | params) for params in SETTINGS]
     for classes in [0, 1], [2, 3], [4, 5]:
-        learn_together(trainers, train.select(classes))
+        learn_together(dict.fromkeys(trainers, train.select(classes)))
     return trainers
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_runs_trained_together_end_as_each_would_alone(monkeypatch, device):
-    monkeypatch.setattr(accelerator, "_RUNS_A_THREAD", 100)  # stacks as deep as a GPU's
+    monkeypatch.setattr(accelerator, "stacks_runs", lambda device: True)  # as on a GPU
     train, usual = splits(noise=1.5)[0], {"alpha": 0.9, "replay": 100, "epochs": 5, "precision": "float32"}
     for trainer, params in zip(together(train, device, **usual), SETTINGS, strict=True):
         alone = trained("rapf", train, device=device, **usual | params)
@@ -135,7 +135,7 @@ def test_settings_share_the_tasks_that_their_differences_cannot_affect(monkeypat
     trainers = [new_learner("rapf", alpha=alpha, fusion_bias=bias, epochs=1) for alpha in (0, 2) for bias in (0.5, 0.8)]
     for classes, adapters in ([0, 1], 1), ([2, 3], 2), ([4, 5], 4):
         stacked.clear()
-        learn_together(trainers, splits()[0].select(classes))
+        learn_together(dict.fromkeys(trainers, splits()[0].select(classes)))
         assert sum(stacked) == adapters
     assert len({tuple(trainer.learner.gaussians) for trainer in trainers}) == 1
 
@@ -166,7 +166,7 @@ def test_runs_whose_svds_are_spread_over_threads_end_as_on_one_thread():
         torch.set_num_threads(count)
         trainers = [new_learner("rapf", lr=lr, epochs=1, replay=100, precision="float32") for lr in (1e-3, 2e-3, 3e-3)]
         for classes in [0, 1, 2], [3, 4, 5]:
-            learn_together(trainers, train.select(classes))
+            learn_together(dict.fromkeys(trainers, train.select(classes)))
         weights.append(torch.stack([trainer.learner.adapter.weight for trainer in trainers]))
         assert torch.get_num_threads() == count
     torch.set_num_threads(threads)

@@ -50,6 +50,9 @@ class Ranpac(Learner):
         self.exponent = torch.tensor(round(np.log10(self.columns)) - 1, device=self.device)  # where the search starts
         self.scale = torch.tensor(10.0, device=self.device)  # turns predictions into logits
 
+    def working_bytes(self) -> int:
+        return 4 * 4 * self.columns**2
+
     def trained_weights(self) -> int:
         return self.weights.numel()
 

@@ -1,14 +1,15 @@
 """A Gaussian for each old class, which is all that RAPF remembers of its rows, and the ways to draw from them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rapf.devices import one_thread
+from rapf.devices import map_on_threads, one_thread
 
 RIDGE = 1e-6  # times a row's mean squared length: the authors' 1e-4 on features of length 10
 _NAPA_NEIGHBOURS = 5
@@ -54,6 +55,9 @@ class Gaussian:
         return centre.add_(spread, alpha=self.across**0.5).addmm_(noise[:, :rank], self.factor)
 
 
+_known: dict[Hashable, Gaussian] = {}  # while `known_gaussians` lasts
+
+
 def mean_variance(rows: Tensor) -> float:
     """Return the mean of the diagonal of the covariance of two or more rows."""
     return float((rows - rows.mean(dim=0)).square().sum()) / (rows.numel() - rows.shape[1])
@@ -96,8 +100,44 @@ def fit_gaussians(
     typical = float(np.mean(variances or [0.0]))
     if sampler != "gaussian":
         return [Gaussian(rows.mean(dim=0), rows[:0].clone(), typical, typical) for rows in class_rows], variances
-    few = {"on": math.inf, "off": 0, "auto": 0.75 * class_rows[0].shape[1]}[shrinkage]
-    return [fit_gaussian(rows, len(rows) < few, typical) for rows in class_rows], variances
+    return [_known_or_fitted(rows, _shrinks(rows, shrinkage), typical) for rows in class_rows], variances
+
+
+def _shrinks(rows: Tensor, shrinkage: str) -> bool:
+    return {"on": True, "off": False, "auto": len(rows) < 0.75 * rows.shape[1]}[shrinkage]
+
+
+def _known_or_fitted(rows: Tensor, shrink: bool, fallback_variance: float) -> Gaussian:
+    if _known and (known := _known.get(_key(rows, shrink))):
+        return replace(known, mean=known.mean.clone())  # a method may move its own mean
+    return fit_gaussian(rows, shrink, fallback_variance)
+
+
+def _key(rows: Tensor, shrink: bool) -> Hashable:
+    """Tell rows by their projections on one direction, since a method may change them before it remembers them."""
+    direction = torch.arange(1, rows.shape[1] + 1, device=rows.device).sin()
+    return shrink, rows.shape, rows.device, (rows * direction).sum(dim=1).numpy(force=True).tobytes()
+
+
+@contextmanager
+def known_gaussians(
+    rows_of: Callable[[int], Tensor], classes: int, shrinkages: set[str], device: torch.device
+) -> Iterator[None]:
+    """Fit each class once, for all the runs that take place within the block, and for workers forked there."""
+
+    def fit(number: int) -> dict[Hashable, Gaussian]:
+        rows = rows_of(number)
+        choices = {_shrinks(rows, shrinkage) for shrinkage in shrinkages if len(rows) > 1}
+        with one_thread():
+            return {_key(rows, shrink): fit_gaussian(rows, shrink) for shrink in choices}
+
+    fitted = {key: each for found in map_on_threads(fit, range(classes), device) for key, each in found.items()}
+    _known.update(fitted)
+    try:
+        yield
+    finally:
+        for key in fitted:
+            _known.pop(key, None)
 
 
 def draw_gaussian(gaussians: Sequence[Gaussian], classes: Tensor, random: np.random.Generator) -> Tensor:

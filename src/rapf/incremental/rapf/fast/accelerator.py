@@ -1,6 +1,5 @@
 """Takes the place of `RAPF.learn` where it computes the same thing. What several runs have in common is done once."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -30,10 +29,9 @@ _REPLACED: tuple[str, ...] = "learn", "make_adapter", "make_optimizer", "draw", 
 _REPLACED += "_cosines", "_train", "_remember_classes"
 _AS_DEFINED = {name: vars(RAPF)[name] for name in _REPLACED}
 _LR_DROPS = (4, 10)  # the rate falls tenfold after these many epochs
-_RUNS_A_THREAD = 3  # more would push each other's weights out of the CPU's cache
 
 
-class Run(NamedTuple):
+class Learning(NamedTuple):
     learner: Any  # a RAPF that `applies` to
     task: Task
     calling: Callable[[str], AbstractContextManager[None]]  # surrounds a call of what may be a user's code
@@ -74,13 +72,15 @@ class _Training:
         return cls(content(_weight(learner)), learner.lr, hinge, *form)
 
 
-def learn(runs: Sequence[Run]) -> None:
-    """Do what `RAPF.learn` does, for learners that have had the same tasks with one seed."""
+def learn(runs: Sequence[Learning]) -> None:
+    """Do what `RAPF.learn` does, for several learners on one device."""
     same_rows = defaultdict(list)
     for run in runs:
         with run.calling("learn"):
             run.learner._start_task(run.task)
-        same_rows[_memory(run.learner), Schedule.of(run.learner, run.task), run.learner.precision].append(run)
+        same_rows[
+            _memory(run.learner, run.task), run.task.seed, Schedule.of(run.learner, run.task), run.learner.precision
+        ].append(run)
     for group in same_rows.values():
         _train(group)
 
@@ -91,18 +91,18 @@ def learn(runs: Sequence[Run]) -> None:
 
     first_of: dict[object, RAPF] = {}
     for learner, task, _ in runs:
-        if (first := first_of.setdefault(_memory(learner), learner)) is learner:
+        if (first := first_of.setdefault(_memory(learner, task), learner)) is learner:
             learner._remember_classes(task)
         else:
             learner.gaussians, learner._variances = list(first.gaussians), first._variances
 
 
-def _memory(learner: RAPF) -> object:
-    """Return a key that learners share if they draw the same rows of old classes."""
-    return learner.sampler, learner.shrinkage, tuple(learner.gaussians)
+def _memory(learner: RAPF, task: Task) -> object:
+    """Return a key that learners share if they have the same rows, and the same Gaussians of old classes."""
+    return id(task.x), learner.sampler, learner.shrinkage, tuple(learner.gaussians)
 
 
-def _needs_basis(run: Run) -> bool:
+def _needs_basis(run: Learning) -> bool:
     return run.task.number > 0 and run.learner.fusion == "svd" and type(run.learner).fuse is RAPF.fuse
 
 
@@ -110,7 +110,7 @@ def _weight(learner: RAPF) -> Tensor:
     return next(learner.adapter.parameters()).detach()
 
 
-def _train(runs: Sequence[Run]) -> None:
+def _train(runs: Sequence[Learning]) -> None:
     """Train adapters that see the same real and replayed rows."""
     learner, task, _ = runs[0]
     schedule, alike = Schedule.of(learner, task), defaultdict(list)
@@ -133,7 +133,12 @@ def _train(runs: Sequence[Run]) -> None:
                 diagnostics.record(run.learner, run.task, its_losses)
 
 
-def _stacks(runs: dict[_Training, Run], schedule: Schedule) -> Iterator[tuple[list[_Training], Stack]]:
+def stacks_runs(device: torch.device) -> bool:
+    """On a CPU, runs in one stack would push each other's weights out of the cache, and round unlike one alone."""
+    return device.type != "cpu"
+
+
+def _stacks(runs: dict[_Training, Learning], schedule: Schedule) -> Iterator[tuple[list[_Training], Stack]]:
     """Stack the trainings whose steps have one shape and one rate."""
     learner, task, _ = next(iter(runs.values()))
     text = learner.text.to(getattr(torch, learner.precision))
@@ -144,9 +149,8 @@ def _stacks(runs: dict[_Training, Run], schedule: Schedule) -> Iterator[tuple[li
         alone = training if training.hinge.rows and not training.hinge.pooled else None
         alike[training.lr, training.euclidean, training.hinge.rows, alone].append(training)
 
-    most = _RUNS_A_THREAD * torch.get_num_threads() if text.is_cpu else math.inf
     for group in alike.values():
-        size = int(min(most, len(group)))
+        size = len(group) if stacks_runs(text.device) else 1
         for members in (group[start : start + size] for start in range(0, len(group), size)):
             first, drawn = members[0], None
             margins = task.x.new_tensor([member.margin for member in members]).view(-1, 1, 1)

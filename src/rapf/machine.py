@@ -1,0 +1,57 @@
+"""What this process may use of the machine, within its affinity and its container's limits."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_MEMORY_FILES = ("memory.max", "memory.stat", "anon"), ("memory.limit_in_bytes", "memory.stat", "total_rss")  # v2, v1
+
+
+def cores() -> int:
+    import joblib  # slow to import
+
+    return int(joblib.cpu_count())
+
+
+def free_memory() -> int:
+    """Return how many more bytes can be allocated. A container's or a batch job's limit counts."""
+    free = int(psutil.virtual_memory().available)
+    for folder in _own_cgroups():
+        for limit, statistics, used in _MEMORY_FILES:
+            with suppress(OSError, ValueError, KeyError):  # the other version of cgroups, or no limit
+                held = dict(line.split() for line in (folder / statistics).read_text().splitlines())[used]
+                free = min(free, int((folder / limit).read_text()) - int(held))
+    return free
+
+
+def _own_cgroups() -> list[Path]:
+    """Return the folders of this process's memory cgroup and of those above it."""
+    folders = []
+    with suppress(OSError):  # it is not Linux
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controller, place = line.split(":", 2)
+            if controller in ("", "memory"):
+                own = Path(place.lstrip("/"))
+                folders += [_CGROUPS / controller / folder for folder in (own, *own.parents)]
+    return folders
+
+
+def serve_parent(parent: int) -> None:
+    """Make this a worker: it leaves Ctrl-C to the process `parent`, and ends when that does, however that ends."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def watch() -> None:
+        with suppress(psutil.Error):
+            process = psutil.Process(parent)
+            while process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
