@@ -180,6 +180,44 @@ def test_a_parameter_that_switches_an_override_off_is_named(params, step):
     assert not train(Both).diagnosis().warnings
 
 
+@pytest.mark.parametrize(
+    ("params", "words"),
+    [
+        ({"alpha": 0}, "hinge_loss is not called"),
+        ({"pairs": "none", "replay": 0}, "draw is not called"),
+        ({"pairs": "random"}, "keeps only the number"),
+    ],
+)
+def test_a_step_that_has_nothing_to_do_is_named(params, words):
+    class Others(RAPF):
+        def hinge_loss(self, batch):
+            return super().hinge_loss(batch)
+
+        def draw(self, classes):
+            return super().draw(classes)
+
+        def find_pairs(self, old_text, new_text):
+            return super().find_pairs(old_text, new_text)
+
+    assert words in " ".join(train(Others, **params).diagnosis().warnings.values())
+    assert not train(Others).diagnosis().warnings
+
+
+def test_runs_that_train_together_keep_their_changes_of_the_gaussians_to_themselves():
+    class Shifted(RAPF):
+        shift: float = 0
+
+        def find_pairs(self, old_text, new_text):
+            self.gaussians[0].mean += self.shift
+            return super().find_pairs(old_text, new_text)
+
+    still, moved = (new_learner(Shifted, shift=shift, **USUAL) for shift in (0, 5))
+    for classes in [0, 1], [2, 3], [4, 5]:
+        learn_together(dict.fromkeys([still, moved], splits(noise=1.5)[0].select(classes)))
+    assert torch.equal(weight(still), weight(train("rapf")))
+    assert torch.equal(weight(moved), weight(train(Shifted, shift=5)))
+
+
 def test_previous_is_a_frozen_copy_from_the_start_of_the_task():
     trainer, rows = new_learner("rapf", **USUAL), splits()[0]
     trainer.learn(rows.select([0, 1]))

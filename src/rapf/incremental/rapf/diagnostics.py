@@ -72,13 +72,20 @@ def _warnings(learner: "RAPF", history: History) -> dict[str, str]:
     if has_hinge and learner.alpha != "auto" and not is_overridden("find_pairs"):
         misfit = threshold_warning(learner.text, learner.alpha, total("pairs"), total("possible_pairs"))
         found |= {"misfit threshold": misfit} if misfit else {}
+    no_hinge = not has_hinge and ("pairs=none" if learner.pairs == "none" else f"sampler={learner.sampler}")
+    no_pairs = no_hinge or (len(history) > 1 and not total("pairs") and "The lack of neighbour pairs")
     switches = {
         "fuse": learner.fusion == "none" and "fusion=none",
-        "find_pairs": not has_hinge and ("pairs=none" if learner.pairs == "none" else f"sampler={learner.sampler}"),
+        "find_pairs": no_hinge,
+        "hinge_loss": no_pairs,
+        "draw": no_pairs and not learner.replay and "replay=0",
     }
+    name = type(learner).__name__
     for step, switch in switches.items():
         if switch and is_overridden(step):
-            found[f"{step} is off"] = f"{switch} switches a step off, so {type(learner).__name__}.{step} is not called."
+            found[f"{step} is off"] = f"{switch} switches a step off, so {name}.{step} is not called."
+    if has_hinge and learner.pairs == "random" and is_overridden("find_pairs"):
+        found["random pairs"] = f"pairs=random keeps only the number of the pairs that {name}.find_pairs returns."
     return found
 
 
