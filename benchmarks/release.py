@@ -2,6 +2,7 @@
 
 A case compares two commands. Every command runs in a process of its own, and each round reverses their order. A ratio
 is taken within a round, both of the seconds of learning and scoring and of the whole command, and its median counts.
+Where runs go side by side, their seconds overlap, so only the whole command is timed.
 It needs this repository's history, from which it unpacks the release.
 """
 
@@ -20,6 +21,7 @@ from pathlib import Path
 import numpy as np
 from commands import command, flags, measure
 from sets import WITH_PARAMS, Set, chosen_sets, parse, positive
+from synthetic import widened
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 RELEASE = "9ea6b70"
@@ -34,6 +36,7 @@ class Command:
     name: str = "run"
     options: dict = field(default_factory=dict)
     params: dict = field(default_factory=dict)
+    wide: bool = False  # the set's image features are lifted to 2,048 columns
 
 
 @dataclass(frozen=True)
@@ -42,15 +45,30 @@ class Case:
     beside: Command
     most_times: float | None = None  # as long as the other takes
     most_points: float | None = None  # between the two in Avg, or in Last, of any setting
+    clocks: tuple[str, ...] = ("learning", "whole")  # those that `most_times` holds for
+
+
+def beside_release(most_times: float, clock: str, *words, **fields) -> Case:
+    return Case(Command("tree", *words, **fields), Command("release", *words, **fields), most_times, 0.5, (clock,))
 
 
 STOCK = Command("tree")
+ONE_CLASS = {"base": 0, "increment": 1}
+TWELVE_SETTINGS = {"alpha": "0.4,0.45,0.55,0.65", "fusion_bias": "0.5,0.65,0.8"}
 CASES = {
     "stock": Case(STOCK, beside=Command("release"), most_times=1.1, most_points=0.5),
     "distilled": Case(Command("tree", options={"method": DISTILLED}), beside=STOCK, most_times=2),
     "strength-0": Case(
         Command("tree", options={"method": DISTILLED}, params={"strength": 0}), beside=STOCK, most_points=1.0
     ),
+    "four-orders": beside_release(0.6, "whole", options={"orders": 4}),
+    "ablate": beside_release(0.75, "whole", "ablate"),
+    "sweep": beside_release(0.75, "whole", "sweep", options={"orders": 2}, params=TWELVE_SETTINGS),
+    "rapf-one-class": beside_release(0.6, "learning", options=ONE_CLASS),
+    "auto-one-class": beside_release(0.6, "learning", options=ONE_CLASS | {"method": "auto"}),
+    "rapf-wide": beside_release(0.6, "learning", wide=True),
+    "auto-wide": beside_release(0.6, "learning", options={"method": "auto"}, wide=True),
+    "ranpac": beside_release(1.0, "learning", options={"method": "ranpac"}),
 }
 
 
@@ -79,7 +97,9 @@ def prepare(source: Path) -> None:
 
 
 def run(what: Command, features: Set, cache: Path, sources: dict[str, Path], device: str) -> Outcome:
-    options = flags(features.scenario | {"device": device} | what.options, features.params | what.params)
+    params = features.params if what.options.get("method", DISTILLED) == DISTILLED else {}
+    options = flags(features.scenario | {"device": device} | what.options, params | what.params)
+    cache = widened(cache, Path(sources["release"].parent, f"{features.name}-wide.h5")) if what.wide else cache
     with tempfile.TemporaryDirectory() as runs:
         start = time.perf_counter()
         printed = command(what.name, cache, runs, *options, source=sources[what.source])
@@ -103,14 +123,14 @@ def judge(case: Case, ours: list[Outcome], theirs: list[Outcome]) -> tuple[list[
     """Return a case's cells of the table, and whether it keeps to its limits."""
     cells, passed = [], True
     for clock in "learning", "whole":
-        if case.most_times is None:
+        if case.most_times is None or (clock == "learning" and clock not in case.clocks):
             cells.append("not timed")
             continue
         seconds = np.array([[getattr(outcome, clock) for outcome in side] for side in (ours, theirs)])
         ratios = seconds[0] / seconds[1]
         ratio, (our_time, their_time) = statistics.median(ratios), np.median(seconds, axis=1)
         cells.append(f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}): {our_time:.1f} s / {their_time:.1f} s")
-        passed &= ratio <= case.most_times
+        passed &= ratio <= case.most_times or clock not in case.clocks
     apart = np.abs(ours[0].scores - theirs[0].scores).max()
     cells += [f"{ours[0].scores[-1, 1]:.2f} / {theirs[0].scores[-1, 1]:.2f}", f"{apart:.2f}"]
     passed &= case.most_points is None or apart <= case.most_points

@@ -16,7 +16,7 @@ from synthetic import write_synthetic
 SHAPES = (100, 1280), (1000, 128), (1000, 1280)  # classes, and rows a class
 FLOOR = Path(__file__).with_name("floor.py")
 TASKS = 10
-MOST_GB = 5
+MOST_GB = 3.5  # from a float16 cache. One in float32 takes its own 1.3 GB more
 
 
 def main() -> None:
@@ -39,7 +39,7 @@ def main() -> None:
             flush=True,
         )
     *tenths, (large, peak) = found
-    sys.exit(peak >= MOST_GB or any(large > small for small, _ in tenths))
+    sys.exit(peak > MOST_GB + 1.3 * (args.dtype == "float32") or any(large > small for small, _ in tenths))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Time RAPF against the arithmetic floor, and take its peak memory. Fails if a limit is passed.
 
-Each round runs `rapf run` in each precision that the CPU has, and then floor.py, each in a process of its own.
+Each round runs `rapf run` in each precision that the CPU has, and then floor.py, each in a process of its own. Several
+orders go side by side, so theirs is the time of the whole command, start-up included, divided among them.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import json
 import statistics
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -15,20 +17,22 @@ from commands import flags, measure
 from sets import Set, chosen_sets, parse, positive
 
 FLOOR = Path(__file__).with_name("floor.py")
-MOST_TIMES_THE_FLOOR = {"bfloat16": 1.5, "float32": 2.5}
+MOST_TIMES_THE_FLOOR = {"bfloat16": 1.2, "float32": 2.0}
+MOST_TIMES_THE_FLOOR_ALONE = {"bfloat16": 1.5, "float32": 2.5}
 MOST_GB = 2
 
 
-def time_set(features: Set, scratch: str, rounds: int) -> bool:
+def time_set(features: Set, scratch: str, orders: int, rounds: int) -> bool:
     words = ["-m", "rapf", "run", "--cache", features.cache(scratch), "--runs-dir", scratch, "--device=cpu", "--json"]
-    words += flags(features.scenario, features.params)
+    words += flags(features.scenario | {"orders": orders}, features.params)
     floors, timings = [], defaultdict(list)
     for _ in range(rounds):
         for asked in "auto", "float32":
+            start = time.perf_counter()
             printed, peak = measure(*words, f"--set=precision={asked}")
-            summary = json.loads(printed)
+            summary, whole = json.loads(printed), time.perf_counter() - start
             precision = summary["params"]["precision"]
-            timings[precision].append((summary["runs"][0]["seconds"], peak))
+            timings[precision].append((whole / orders if orders > 1 else summary["runs"][0]["seconds"], peak))
             if precision == "float32":
                 break
         floors.append(float(measure(FLOOR, summary["files"][0])[0]))
@@ -37,11 +41,14 @@ def time_set(features: Set, scratch: str, rounds: int) -> bool:
     passed = True
     for precision, found in timings.items():
         seconds, peaks = zip(*found, strict=True)
-        ratios = [time / floor for time, floor in zip(seconds, floors, strict=True)]
-        ratio, limit = statistics.median(ratios), MOST_TIMES_THE_FLOOR[precision]
+        ratios = [each / floor for each, floor in zip(seconds, floors, strict=True)]
+        ratio, limit = (
+            statistics.median(ratios),
+            (MOST_TIMES_THE_FLOOR if orders > 1 else MOST_TIMES_THE_FLOOR_ALONE)[precision],
+        )
         print(
-            f"{precision}: {statistics.median(seconds):.2f} s, {ratio:.2f} times the floor "
-            f"({min(ratios):.2f} to {max(ratios):.2f}; the limit is {limit}), peak memory {max(peaks):.2f} GB"
+            f"{precision}: {statistics.median(seconds):.2f} s an order, {ratio:.2f} times the floor "
+            f"({min(ratios):.2f} to {max(ratios):.2f}; the limit is {limit}), largest process {max(peaks):.2f} GB"
         )
         passed &= max(peaks) < MOST_GB and ratio <= limit
     return passed
@@ -49,11 +56,12 @@ def time_set(features: Set, scratch: str, rounds: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--orders", type=positive, default=4)
     parser.add_argument("--rounds", type=positive, default=5)
     args, passed = parse(parser, ["cifar100"]), True
     with tempfile.TemporaryDirectory() as scratch:
         for features in chosen_sets(args):
-            passed &= time_set(features, scratch, args.rounds)
+            passed &= time_set(features, scratch, args.orders, args.rounds)
     sys.exit(not passed)
 
 
