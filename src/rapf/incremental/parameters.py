@@ -10,7 +10,6 @@ from dataclasses import MISSING
 from functools import cache
 from typing import Any, ClassVar, get_origin
 
-import torch
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from rapf.errors import RapfError
@@ -28,7 +27,7 @@ def parameter_types(kind: type) -> dict[str, Any]:
     if "_parameter_types" not in vars(kind):  # kept on the class, with which it travels to workers that lack its module
         types: dict[str, Any] = {}
         for parent in reversed(kind.__mro__):
-            if parent is torch.nn.Module:
+            if parent.__module__.startswith("torch."):  # nn.Module annotates fields of its own
                 continue
             for name, hint in inspect.get_annotations(parent).items():
                 if not name.startswith("_") and name not in _RESERVED and (plain := _plain_type(hint, parent)):
