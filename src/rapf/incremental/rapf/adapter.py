@@ -48,8 +48,13 @@ def left_singular_vectors(matrix: Tensor) -> Tensor:
 def known_bases(matrices: Sequence[Tensor]) -> Iterator[None]:
     """Decompose the matrices of runs that train together at once, and equal ones only once."""
     distinct = {content(matrix): matrix for matrix in matrices}
-    bases = map_on_threads(left_singular_vectors, list(distinct.values()), matrices[0].device) if matrices else []
-    _bases.update(zip(distinct, bases, strict=True))
+    for shape, device in {(matrix.shape, matrix.device) for matrix in matrices}:
+        alike = {key: matrix for key, matrix in distinct.items() if matrix.shape == shape}
+        if device.type == "cpu":
+            bases = map_on_threads(left_singular_vectors, list(alike.values()), device)
+        else:
+            bases = torch.linalg.svd(torch.stack(list(alike.values())), full_matrices=True).U
+        _bases.update(zip(alike, bases, strict=True))
     try:
         yield
     finally:

@@ -161,17 +161,21 @@ class HingePool:
         self._each = max(min(self._steps // 4, 256, _MOST_POOL_ROWS // task.old_classes), 32)
         self._classes: Integers = np.unique([old for hinge in hinges for old, _ in hinge.pairs])
         classes = torch.as_tensor(self._classes.repeat(self._each), device=task.x.device)
-        self._rows = _draw(learner, task, classes, task.random("pool"))
+        self.rows = _draw(learner, task, classes, task.random("pool"))
 
     def batches(self, hinges: Sequence[HingeRows]) -> HingeBatches:
-        """Return the rows of runs that take equally many a step, each for pairs chosen at random among its own.
+        """Return the rows of runs that take equally many a step."""
+        places, pairs = self.choose(hinges)
+        drawn = (self.rows.index_select(0, step).view(len(hinges), hinges[0].rows, -1) for step in places.flatten(1))
+        return zip(drawn, pairs, strict=True)
+
+    def choose(self, hinges: Sequence[HingeRows]) -> tuple[Tensor, Tensor]:
+        """Return [steps, runs, rows] places in the pool, and their pairs, which each run chooses among its own.
 
         Every pair is equally likely and every row is a draw of its old class, so the expected loss is the paper's.
         """
-        random, shape, device = self._task.random("hinge"), (self._steps, hinges[0].rows), self._rows.device
+        random, shape, device = self._task.random("hinge"), (self._steps, hinges[0].rows), self.rows.device
         which_pair, which_row = random.random(shape), random.integers(self._each, size=shape)
         chosen = np.stack([np.array(own.pairs)[(which_pair * len(own.pairs)).astype(np.int64)] for own in hinges], 1)
         places = self._classes.searchsorted(chosen[..., 0]) * self._each + which_row[:, None]
-        steps = torch.as_tensor(places, device=device).flatten(1)
-        drawn = (self._rows.index_select(0, step).view(len(hinges), shape[1], -1) for step in steps)
-        return zip(drawn, torch.as_tensor(chosen, device=device), strict=True)
+        return torch.as_tensor(places, device=device), torch.as_tensor(chosen, device=device)

@@ -1,7 +1,7 @@
 """Takes the place of `RAPF.learn` where it computes the same thing. What several runs have in common is done once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,8 @@ from rapf.incremental.rapf import definition, diagnostics
 from rapf.incremental.rapf.adapter import Linear, content, known_bases
 from rapf.incremental.rapf.batches import HingePool, HingeRows, Schedule, epochs, fresh_hinge_batches
 from rapf.incremental.rapf.definition import RAPF
-from rapf.incremental.rapf.fast.objective import cosine_hinge, euclidean_hinge
+from rapf.incremental.rapf.fast.gpu_stack import GpuStack, Source
+from rapf.incremental.rapf.fast.objective import Hinge, cosine_hinge, euclidean_hinge
 from rapf.incremental.rapf.fast.stack import Stack
 from rapf.incremental.task import Task
 
@@ -35,6 +36,9 @@ class Learning(NamedTuple):
     learner: Any  # a RAPF that `applies` to
     task: Task
     calling: Callable[[str], AbstractContextManager[None]]  # surrounds a call of what may be a user's code
+
+
+Twins = list[Learning]  # runs that would reach equal weights, so only the first is trained
 
 
 def applies(learner: Learner) -> bool:
@@ -81,8 +85,7 @@ def learn(runs: Sequence[Learning]) -> None:
         same_rows[
             _memory(run.learner, run.task), run.task.seed, Schedule.of(run.learner, run.task), run.learner.precision
         ].append(run)
-    for group in same_rows.values():
-        _train(group)
+    _train(same_rows.values())
 
     with known_bases([run.learner.previous.weight for run in runs if _needs_basis(run)]):
         for run in runs:
@@ -111,57 +114,85 @@ def _weight(learner: RAPF) -> Tensor:
     return next(learner.adapter.parameters()).detach()
 
 
-def _train(runs: Sequence[Learning]) -> None:
-    """Train adapters that see the same real and replayed rows."""
-    learner, task, _ = runs[0]
-    schedule, alike = Schedule.of(learner, task), defaultdict(list)
-    for run in runs:
-        alike[_Training.of(run.learner)].append(run)
-
-    with torch.inference_mode():
-        stacks = list(_stacks({training: same[0] for training, same in alike.items()}, schedule))
-        losses: dict[Stack, list[Tensor]] = defaultdict(list)
-        for number, epoch in enumerate(epochs(learner, task, schedule)):
-            decay = 0.1 ** sum(number >= drop for drop in _LR_DROPS)
-            for members, stack in stacks:
-                losses[stack].append(stack.train(epoch, members[0].lr * decay))
-
-    for members, stack in stacks:
-        by_run = torch.stack(losses[stack], dim=1).tolist()
-        for training, weight, its_losses in zip(members, stack.weights, by_run, strict=True):
-            for run in alike[training]:
-                _weight(run.learner).copy_(weight)
-                diagnostics.record(run.learner, run.task, its_losses)
-
-
 def stacks_runs(device: torch.device) -> bool:
     """On a CPU, runs in one stack would push each other's weights out of the cache, and round unlike one alone."""
     return device.type != "cpu"
 
 
-def _stacks(runs: dict[_Training, Learning], schedule: Schedule) -> Iterator[tuple[list[_Training], Stack]]:
-    """Stack the trainings whose steps have one shape and one rate."""
-    learner, task, _ = next(iter(runs.values()))
-    text = learner.text.to(getattr(torch, learner.precision))
-    if pooled := [training.hinge for training in runs if training.hinge.pooled]:
-        pool = HingePool(learner, task, pooled, schedule)
-    alike = defaultdict(list)
-    for training in runs:
-        alone = training if training.hinge.rows and not training.hinge.pooled else None
-        alike[training.lr, training.euclidean, training.hinge.rows, alone].append(training)
+def _train(same_rows: Iterable[Sequence[Learning]]) -> None:
+    """Train the adapters of groups of runs. Those of a group see the same real and replayed rows."""
+    stacks: dict[object, dict[int, list[Twins]]] = defaultdict(lambda: defaultdict(list))
+    for number, group in enumerate(same_rows):
+        twins, in_turn = defaultdict(list), []
+        for run in group:
+            twins[_Training.of(run.learner)].append(run)
+        for training, runs in twins.items():
+            draws_at_each_step = training.hinge.rows and not training.hinge.pooled
+            if stacks_runs(runs[0].learner.device) and not draws_at_each_step:
+                stacks[_step_shape(runs[0].learner)][number].append(runs)
+            else:
+                in_turn.append(runs)
+        if in_turn:
+            _train_in_turn(in_turn)
+    for groups in stacks.values():
+        _train_stacked(list(groups.values()))
 
-    for group in alike.values():
-        size = len(group) if stacks_runs(text.device) else 1
-        for members in (group[start : start + size] for start in range(0, len(group), size)):
-            first, drawn = members[0], None
-            margins = task.x.new_tensor([member.margin for member in members]).view(-1, 1, 1)
-            hinge = partial(cosine_hinge, margin=margins)
-            if first.euclidean:
-                counts = task.x.new_tensor([len(member.hinge.pairs) for member in members]).view(-1, 1, 1)
-                hinge = partial(euclidean_hinge, margin=margins, pairs=counts)
-            if first.hinge.pooled:
-                drawn = pool.batches([member.hinge for member in members])
-            elif first.hinge.rows:
-                drawn = fresh_hinge_batches(learner, task, first.hinge)
-            weights = torch.stack([_weight(runs[member].learner) for member in members])
-            yield members, Stack(weights, text, hinge, drawn)
+
+def _step_shape(learner: RAPF) -> object:
+    """Return a key that learners share if their steps can be padded to one shape with little waste."""
+    sizes = learner.epochs, learner.batch_size, learner.replay, learner.hinge_rows
+    return _weight(learner).shape, len(learner.text), learner.precision, learner.hinge, sizes
+
+
+def _train_in_turn(members: Sequence[Twins]) -> None:
+    """Make each epoch's rows once, and take one adapter after another through them."""
+    learners, task = [twins[0].learner for twins in members], members[0][0].task
+    schedule, hinges = Schedule.of(learners[0], task), [HingeRows.of(learner) for learner in learners]
+    with torch.inference_mode():
+        if pooled := [hinge for hinge in hinges if hinge.pooled]:
+            pool = HingePool(learners[0], task, pooled, schedule)
+        stacks = []
+        for learner, hinge in zip(learners, hinges, strict=True):
+            drawn = None
+            if hinge.rows:
+                drawn = pool.batches([hinge]) if hinge.pooled else fresh_hinge_batches(learner, task, hinge)
+            text = learner.text.to(getattr(torch, learner.precision))
+            stacks.append(Stack(_weight(learner)[None].clone(), text, _hinge([learner]), drawn))
+
+        losses: dict[Stack, list[Tensor]] = defaultdict(list)
+        for number, epoch in enumerate(epochs(learners[0], task, schedule)):
+            for learner, stack in zip(learners, stacks, strict=True):
+                losses[stack].append(stack.train(epoch, learner.lr * _decay(number)))
+    for twins, stack in zip(members, stacks, strict=True):
+        _keep([twins], stack.weights, losses[stack])
+
+
+def _train_stacked(groups: Sequence[Sequence[Twins]]) -> None:
+    members = [twins for group in groups for twins in group]
+    learners = [twins[0].learner for twins in members]
+    sources = [Source(group[0][0].task, [twins[0].learner for twins in group]) for group in groups]
+    with torch.inference_mode():
+        stack = GpuStack(sources, _hinge(learners))
+        losses = [stack.train(number, _decay(number)) for number in range(learners[0].epochs)]
+    _keep(members, stack.weights, losses)
+
+
+def _decay(epoch: int) -> float:
+    return 0.1 ** sum(epoch >= drop for drop in _LR_DROPS)
+
+
+def _hinge(learners: Sequence[RAPF]) -> Hinge:
+    """Return the hinge of learners that use one form of it."""
+    margins = learners[0].text.new_tensor([learner.margin for learner in learners]).view(-1, 1, 1)
+    if learners[0].hinge == "cosine":
+        return partial(cosine_hinge, margin=margins)
+    pairs = margins.new_tensor([len(learner.neighbours) for learner in learners]).view(-1, 1, 1)
+    return partial(euclidean_hinge, margin=margins, pairs=pairs)
+
+
+def _keep(members: Sequence[Twins], weights: Tensor, losses: list[Tensor]) -> None:
+    """Give the runs their trained weights, and record each epoch's loss."""
+    for twins, weight, its_losses in zip(members, weights, torch.stack(losses, dim=1).tolist(), strict=True):
+        for run in twins:
+            _weight(run.learner).copy_(weight)
+            diagnostics.record(run.learner, run.task, its_losses)
