@@ -173,7 +173,7 @@ def _train_stacked(groups: Sequence[Sequence[Twins]]) -> None:
     sources = [Source(group[0][0].task, [twins[0].learner for twins in group]) for group in groups]
     with torch.inference_mode():
         stack = GpuStack(sources, _hinge(learners))
-        losses = [stack.train(number, _decay(number)) for number in range(learners[0].epochs)]
+        losses = stack.train([_decay(number) for number in range(learners[0].epochs)])
     _keep(members, stack.weights, losses)
 
 

@@ -4,7 +4,7 @@ Shorter steps are padded with rows that have no share in the loss. A run with fe
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -43,11 +43,14 @@ class GpuStack:
         self._epochs = [epochs(learners[0], task, Schedule.of(learners[0], task)) for task, learners in sources]
         self._source_of_run = torch.tensor([n for n, each in enumerate(sources) for _ in each.learners], device=device)
         self._pool, self._drawn, self._hinge_shares = _hinge_draws(sources)
-        graphed = self.weights.is_cuda and os.environ.get("RAPF_CUDA_GRAPHS") == "1"
-        self._take_step = CapturedStep(partial(self._step), device) if graphed else self._step
 
-    def train(self, number: int, decay: float) -> Tensor:
-        """Take the steps of the epoch of that number, and return each run's mean loss."""
+    def train(self, decays: Sequence[float]) -> list[Tensor]:
+        """Take an epoch for each factor on the rates, and return the runs' mean losses in each."""
+        graphed = self.weights.is_cuda and os.environ.get("RAPF_CUDA_GRAPHS") == "1"
+        step = CapturedStep(partial(self._step), self.weights.device) if graphed else self._step
+        return [self._train_epoch(step, number, decay) for number, decay in enumerate(decays)]
+
+    def _train_epoch(self, step: Callable[..., list[Tensor]], number: int, decay: float) -> Tensor:
         current = [next(each) for each in self._epochs]
         rows = torch.cat([self._pool, *(epoch.rows for epoch in current)])
         starts = accumulate((len(epoch.rows) for epoch in current), initial=len(self._pool))
@@ -60,7 +63,7 @@ class GpuStack:
 
         losses = []
         for its_places, *rest in zip(places, labels, shares, pairs, adam, strict=True):
-            losses += self._take_step(rows[its_places], *rest)
+            losses += step(rows[its_places], *rest)
         by_step = torch.cat(losses, dim=1).view(len(self.weights), len(places), -1).sum(dim=2)
         taken = shares[:, :, 0, 0].T > 0
         return (by_step * taken).sum(dim=1) / taken.sum(dim=1)
