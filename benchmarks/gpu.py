@@ -1,7 +1,8 @@
 """Every check and timing that needs a GPU. Fails if a check does, or if an aim for an H100 is missed.
 
-The timings are on a made-up cache of ImageNet-100's shape, with and without CUDA graphs. Each part has a time
-limit, and together they come to under ten minutes. `--device cpu --rows 20` tries the script itself.
+The timings are on a made-up cache of ImageNet-100's shape, with and without CUDA graphs. Each is the wall time of one
+call on one GPU, in a process of its own that has loaded the cache and warmed up. Each part has a time limit, and
+together they come to ten minutes. `--device cpu --rows 4 --width 8 --epochs 1` tries the timing code itself.
 """
 
 import argparse
@@ -10,16 +11,43 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
 
 from synthetic import write_synthetic
 
+import rapf
+
 HERE = Path(__file__).parent
-AIMS = {"an order": 2, "100 settings": 30}  # seconds
-COMMANDS = {
-    "an order": ["run", "--orders=2"],  # the first warms CUDA up
-    "100 settings": ["sweep", "--validation=0", "--set=margin=0.02:0.2:0.02", "--set=fusion_bias=0.45:0.9:0.05"],
+
+
+class Part(NamedTuple):
+    grid: dict
+    runs: int
+    aim: int  # seconds
+    limit: int  # seconds, for the whole process
+
+
+PARTS = {
+    "3 orders": Part({"orders": 3}, runs=3, aim=3, limit=50),
+    "100 settings": Part({"orders": 1, "margin": "0.02:0.2:0.02", "fusion_bias": "0.45:0.9:0.05"}, 100, 30, 110),
 }
+
+
+def time_part(part: Part, args: argparse.Namespace) -> dict:
+    """Return the seconds that the runs take in this process, and their mean Last."""
+    cache = rapf.load_cache(args.cache)
+    options = {"increment": 10, "validation": 0, "device": args.device, "workers": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        rapf.sweep(cache, runs_dir=Path(folder, "warm-up"), orders=1, epochs=1, **options)
+        start = time.perf_counter()
+        results = rapf.sweep(cache, runs_dir=Path(folder, "timed"), epochs=args.epochs, **options, **part.grid)
+        seconds = time.perf_counter() - start
+    if results.failed or results.trained != part.runs:
+        raise SystemExit(f"{results.trained} runs were trained, not {part.runs}. Failed: {results.failed}")
+    return {"seconds": seconds, "last": mean(summary.last.mean for summary in results.summaries)}
 
 
 def python(*words, limit: int, **options) -> subprocess.CompletedProcess:
@@ -30,37 +58,46 @@ def python(*words, limit: int, **options) -> subprocess.CompletedProcess:
         return subprocess.CompletedProcess(words, 1)
 
 
-def train(part: str, cache: Path, device: str, graphs: str) -> tuple[float, float] | None:
-    """Return the seconds of learning and scoring, and the mean Last."""
-    with tempfile.TemporaryDirectory() as runs:
-        words = *COMMANDS[part], f"--cache={cache}", f"--device={device}", f"--runs-dir={runs}", "--json"
-        environment = os.environ | {"RAPF_CUDA_GRAPHS": graphs}
-        done = python(
-            "-m", "rapf", *words, limit=40 if part == "an order" else 100, stdout=subprocess.PIPE, env=environment
-        )
-    if done.returncode or (printed := json.loads(done.stdout)).get("failed"):
-        return None
-    results = [row["runs"][-1] for row in printed.get("rows", [printed])]
-    return sum(run["seconds"] for run in results), sum(run["last"] for run in results) / len(results)
+def meets_aim(name: str, cache: Path) -> bool:
+    """The quicker of the two ways must meet the aim, and graphs must leave the accuracy as it is."""
+    part, found = PARTS[name], []
+    for graphs in "01":
+        words = Path(__file__).resolve(), *sys.argv[1:], f"--part={name}", f"--cache={cache}"
+        done = python(*words, limit=part.limit, stdout=subprocess.PIPE, env=os.environ | {"RAPF_CUDA_GRAPHS": graphs})
+        found.append(None if done.returncode else json.loads(done.stdout))
+        outcome = "{seconds:.2f} s, Last {last:.2f}".format(**found[-1]) if found[-1] else "FAILED"
+        print(f"{name}, RAPF_CUDA_GRAPHS={graphs}: {outcome}. The aim is {part.aim} s.", flush=True)
+    plain, graphed = found
+    if not plain or not graphed:
+        return False
+    return min(plain["seconds"], graphed["seconds"]) <= part.aim and abs(plain["last"] - graphed["last"]) <= 0.5
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--rows", type=int, default=1300, help="training rows a class")
+    parser.add_argument("--width", type=int, default=512)
+    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--part", choices=PARTS, help="only time this part, on --cache, and print JSON")
+    parser.add_argument("--cache", type=Path)
     args = parser.parse_args()
-    passed = not python("-m", "pytest", "-q", "-k", "cuda", limit=150).returncode
+    if args.part:
+        print(json.dumps(time_part(PARTS[args.part], args)))
+        return
+
+    on_gpu, passed = args.device != "cpu", []
+    if on_gpu:
+        passed.append(not python("-m", "pytest", "-q", "-k", "cuda", limit=130).returncode)
     with tempfile.TemporaryDirectory() as scratch:
-        cache = write_synthetic(Path(scratch, "made-up.h5"), 100, args.rows)
-        for part, aim in AIMS.items():
-            found = {graphs: train(part, cache, args.device, graphs) for graphs in "01"}
-            for graphs, figures in found.items():
-                outcome = "{:.2f} s, Last {:.2f}".format(*figures) if figures else "FAILED"
-                print(f"{part}, RAPF_CUDA_GRAPHS={graphs}: {outcome}. The aim is {aim} s.", flush=True)
-            passed &= all(found.values()) and min(found.values())[0] <= aim and abs(found["0"][1] - found["1"][1]) < 1
-    images = [] if args.device == "cpu" else ["--images=16384"]
-    passed &= not python(HERE / "extraction.py", f"--device={args.device}", *images, limit=150).returncode
-    sys.exit(not passed)
+        cache = write_synthetic(Path(scratch, "made-up.h5"), 100, args.rows, width=args.width)
+        passed += [meets_aim(name, cache) for name in PARTS]
+    if on_gpu:
+        words = HERE / "extraction.py", f"--device={args.device}", "--images=16384"
+        passed.append(not python(*words, limit=150).returncode)
+    if not on_gpu or any(vars(args)[size] != parser.get_default(size) for size in ("rows", "width", "epochs")):
+        print("The aims are for a GPU and the default sizes, so these times say nothing of them.")
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":
