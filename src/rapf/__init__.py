@@ -7,7 +7,16 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from rapf.api import cache_from_arrays, extract_features, import_features, load_cache, load_result, run, sweep
+from rapf.api import (
+    cache_from_arrays,
+    concat_caches,
+    extract_features,
+    import_features,
+    load_cache,
+    load_result,
+    run,
+    sweep,
+)
 from rapf.classifier.classifier import Classifier, learn
 from rapf.errors import RapfError
 from rapf.report.interface import Results, load_results
@@ -24,6 +33,7 @@ __all__ = [
     "RapfError",
     "Results",
     "cache_from_arrays",
+    "concat_caches",
     "extract_features",
     "import_features",
     "learn",

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from rapf.cache.catalog import cache_folder, find_cache, list_caches
+from rapf.cache.concat import concatenate
 from rapf.cache.embeddings import Cache
 from rapf.cache.hdf5 import read_cache
 from rapf.cache.imports import import_arrays, import_values
 from rapf.cluster import open_cluster
 from rapf.errors import RapfError
 from rapf.experiment.execution import OnTask
-from rapf.experiment.grid import Grid, own_params, parse_list, parse_methods, parse_values
+from rapf.experiment.grid import Grid, own_params, parse_list, parse_methods, parse_scenarios, parse_values
 from rapf.experiment.ranking import ranking_metric
-from rapf.experiment.request import Request, number, paths
+from rapf.experiment.request import Request, number, paths, scenario_fields
 from rapf.experiment.result import Result, Summary
 from rapf.experiment.runner import open_runner
 from rapf.experiment.store import read_result, runs_folder
@@ -21,6 +22,7 @@ from rapf.experiment.sweep import run_sweep
 from rapf.extract.options import DEFAULT_MODEL, EncoderOptions, given_options
 from rapf.files import PathLike, user_path
 from rapf.incremental.methods import find_method
+from rapf.incremental.protocols import protocol_options
 from rapf.report.interface import Results
 from rapf.terminal import log
 
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from rapf.incremental.learner import Learner
 
 Value = TypeVar("Value")
+Caches: TypeAlias = Cache | PathLike | Iterable[Cache | PathLike]
 Several: TypeAlias = Value | Iterable[Value] | str
 
 
@@ -128,6 +131,8 @@ def run(
     order_files: PathLike | Iterable[PathLike] = (),
     base: int | None = None,
     increment: int | None = None,
+    tasks: str | Iterable[int] | None = None,
+    also_score: Caches = (),
     seed: int = 0,
     preset: str | None = None,
     label_noise: float = 0.0,
@@ -138,31 +143,32 @@ def run(
     scheduler: str | None = None,
     params: Mapping[str, object] | None = None,
     on_task: OnTask | None = None,
-    **more_params: object,
+    **keywords: object,
 ) -> Summary:
-    """Learn the cache's classes task by task, as `rapf run` does. Other keywords are the method's parameters.
+    """Learn the cache's classes task by task, as `rapf run` does. `on_task(learner, figures)` is called after each.
 
-    `on_task(learner, figures)` is called after each task.
+    Other keywords are the options of protocols, such as `shots`, and the method's parameters.
     """
     found = find_method(method)
+    scenario: dict[str, object] = {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise}
+    scenario |= {name: keywords.pop(name, None) for name in protocol_options()}
     request = Request(
         method=found,
-        params=own_params(found, _joined(params, more_params), [found]),
+        params=own_params(found, _joined(params, keywords), [found]),
         orders=number("orders", orders, int),
         order_files=paths(order_files),
-        base=number("base", base, int),
-        increment=number("increment", increment, int),
+        also_score=read_caches(also_score),
         seeds=(number("seed", seed, int),),
         preset=preset,
         device=device,
-        label_noise=number("label_noise", label_noise, float),
+        **scenario_fields(scenario),
     )
     with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task) as runner:
         return runner.afresh(_cache(cache), request, save)
 
 
 def sweep(
-    cache: Cache | PathLike | Iterable[Cache | PathLike] | None = None,
+    cache: Caches | None = None,
     *,
     dataset: Several[str] | None = None,
     method: "Several[str | type[Learner]]" = "rapf",
@@ -170,6 +176,8 @@ def sweep(
     order_files: PathLike | Iterable[PathLike] = (),
     base: Several[int] | None = None,
     increment: Several[int] | None = None,
+    tasks: Several[str] | None = None,
+    also_score: Caches = (),
     seed: Several[int] = 0,
     preset: Several[str] | None = None,
     label_noise: Several[float] = 0.0,
@@ -185,30 +193,32 @@ def sweep(
     scheduler: str | None = None,
     params: Mapping[str, object] | None = None,
     on_task: OnTask | None = None,
-    **more_params: object,
+    **keywords: object,
 ) -> Results:
-    """Run a grid of settings, or search ranges, as `rapf sweep` does. Other keywords are the methods' parameters.
+    """Run a grid of settings, or search ranges, as `rapf sweep` does. Other keywords are as for `run`.
 
     Where the command takes several values, give a list, or the command's own text, such as "0.4:0.7".
     """
     metric = ranking_metric(choose)
+    scenario: dict[str, object] = {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise}
+    scenario |= {name: keywords.pop(name, None) for name in protocol_options()}
     grid = Grid(
         common=Request(
             orders=number("orders", orders, int),
             order_files=paths(order_files),
             seeds=tuple(parse_list("--seed", seed, int)),
+            also_score=read_caches(also_score),
             device=device,
             validation=number("validation", validation, float),
         ),
-        bases=parse_list("--base", base, int),
-        increments=parse_list("--increment", increment, int),
-        label_noises=parse_list("--label-noise", label_noise, float),
+        scenarios=parse_scenarios(scenario),
         methods=parse_methods(method),
-        presets=parse_list("--preset", preset, str),
-        params={name: parse_values(name, values) for name, values in _joined(params, more_params).items()},
+        presets=parse_list("--preset", preset),
+        params={name: parse_values(name, values) for name, values in _joined(params, keywords).items()},
     )
-    several = cache if isinstance(cache, Iterable) and not isinstance(cache, str) else [cache]
-    caches = [_cache(each, name, cache_dir) for each in several for name in parse_list("--dataset", dataset, str)]
+    caches = [
+        _cache(each, name, cache_dir) for each in _listed_caches(cache) for name in parse_list("--dataset", dataset)
+    ]
     with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task) as runner:
         return Results.of_sweep(run_sweep(runner, caches, grid, metric, trials, large, prune))
 
@@ -216,6 +226,19 @@ def sweep(
 def load_result(path: PathLike) -> Result:
     """Read and verify a result that `run` saved."""
     return read_result(user_path(path))
+
+
+def concat_caches(caches: Iterable[Cache | PathLike], out: PathLike) -> Path:
+    """Write several datasets as one cache, as `rapf concat` does, and return its path."""
+    return concatenate(read_caches(caches), user_path(out))
+
+
+def read_caches(given: Caches) -> tuple[Cache, ...]:
+    return tuple(map(_cache, _listed_caches(given)))
+
+
+def _listed_caches(given: Caches | None) -> list[Cache | PathLike | None]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _cache(given: Cache | PathLike | None, dataset: str | None = None, cache_dir: PathLike | None = None) -> Cache:

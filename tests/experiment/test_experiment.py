@@ -147,7 +147,7 @@ def test_other_settings_never_replace_a_result(make_cache, tmp_path):
     ("change", "message"),
     [
         (lambda saved: saved["result"]["correct"][0].append(1), "checksum"),
-        (lambda saved: saved.update(format_version=2), "newer rapf"),
+        (lambda saved: saved.update(format_version=99), "newer rapf"),
         (lambda saved: saved.pop("format"), "not a rapf result"),
     ],
 )

@@ -18,6 +18,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 app.command()(caches.extract)
 app.command("import")(caches.import_)
+app.command()(caches.concat)
 app.command()(caches.info)
 app.command()(experiments.run)
 app.command()(sweep.sweep)

@@ -100,6 +100,14 @@ def import_(
     )
 
 
+def concat(
+    caches: Annotated[list[Path], Argument(metavar="CACHE...", help="Caches from one encoder, in their tasks' order.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The cache to write.")],
+) -> None:
+    """Join several datasets as one cache, for `rapf run --tasks by-dataset`."""
+    _announce(api.concat_caches(caches, out))
+
+
 def info(
     cache: Annotated[str | None, Argument(help="A cache, the name of a dataset that has one, or a model.")] = None,
     cache_dir: CacheDir = None,

@@ -1,13 +1,18 @@
 """Options and output that several commands share."""
 
+import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from rich.console import Console
 from typer import Option
 
 from rapf.errors import RapfError
+from rapf.incremental.protocols import protocol_options
+
+Command = TypeVar("Command", bound=Callable[..., None])
 
 CacheDir = Annotated[
     Path | None, Option(metavar="DIR", help="The folder of caches.  [default: $RAPF_CACHE_DIR, or cache]")
@@ -52,3 +57,14 @@ def parse_settings(settings: list[str] | None, alpha: str | None = None) -> dict
         if parameters.setdefault(method + dot + name.replace("-", "_"), value) != value:
             raise RapfError(f"{name} is given two values. Keep one.")
     return parameters
+
+
+def with_protocols(command: Command) -> Command:
+    """Give a command an option for each field of each protocol. It takes them as its other keywords."""
+    signature = inspect.signature(command)
+    named = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    for name, field in protocol_options().items():
+        option = Annotated[str | None, Option(metavar=field.title, help=field.description)]
+        named.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option))
+    command.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+    return command

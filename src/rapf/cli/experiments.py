@@ -2,18 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from rapf import api
 from rapf.cache.catalog import cache_folder
-from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show
+from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show, with_protocols
 from rapf.experiment.grid import own_params
 from rapf.experiment.paper.ablation import Ablation, step_requests
 from rapf.experiment.paper.reproduce import reproduce as reproduce_tables
 from rapf.experiment.paper.tables import TITLES, table_key
-from rapf.experiment.request import Request, paths
+from rapf.experiment.request import Request, paths, scenario_fields
 from rapf.experiment.runner import open_runner
 from rapf.experiment.store import runs_folder
 from rapf.incremental.methods import METHODS, find_method
@@ -29,6 +29,13 @@ Alpha = Annotated[
 Orders = Annotated[int | None, Option(metavar="N", help="How many seeded class orders to run.  [default: 1]")]
 Base = Annotated[int | None, Option(metavar="N", help="Classes in the first task; 0 for as many as in the rest.")]
 Increment = Annotated[int | None, Option(metavar="N", help="Classes in each task.  [default: for about ten tasks]")]
+Tasks = Annotated[
+    str | None, Option(metavar="N+N+...", help="Each task's classes, or by-dataset for a cache from `rapf concat`.")
+]
+AlsoScore = Annotated[
+    list[Path] | None,
+    Option(metavar="CACHE", help="After each task, label this cache by its text; repeat for several."),
+]
 OrderFiles = Annotated[list[Path] | None, Option(metavar="F", help="A class order to run; repeat for several.")]
 Seed = Annotated[int, Option(metavar="S", help="Seeds training. It never changes a class order.")]
 Preset = Annotated[
@@ -42,6 +49,7 @@ LabelNoise = Annotated[float, Option(metavar="P", help="Give this share of train
 METHOD_NAMES = f"{', '.join(METHODS)}, or your own: FILE.py:Class or module:Class"
 
 
+@with_protocols
 def run(
     dataset: Dataset = None,
     cache: CacheFile = None,
@@ -50,6 +58,8 @@ def run(
     orders: Orders = None,
     base: Base = None,
     increment: Increment = None,
+    tasks: Tasks = None,
+    also_score: AlsoScore = None,
     order_file: OrderFiles = None,
     seed: Seed = 0,
     preset: Preset = None,
@@ -61,6 +71,7 @@ def run(
     runs_dir: RunsDir = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
+    **protocol: Any,
 ) -> None:
     """Learn a cache's classes task by task, and report the accuracy."""
     summary = api.run(
@@ -78,6 +89,9 @@ def run(
         runs_dir=runs_dir,
         workers=workers,
         scheduler=scheduler,
+        tasks=tasks,
+        also_score=also_score or (),
+        **protocol,
     )
     if as_json:
         print(json.dumps(summary.to_dict()))
@@ -85,6 +99,7 @@ def run(
         show(summary_tables(summary))
 
 
+@with_protocols
 def ablate(
     dataset: Dataset = None,
     cache: CacheFile = None,
@@ -95,6 +110,8 @@ def ablate(
     ] = None,
     base: Base = None,
     increment: Increment = None,
+    tasks: Tasks = None,
+    also_score: AlsoScore = None,
     order_file: OrderFiles = None,
     seed: Seed = 0,
     preset: Preset = None,
@@ -106,6 +123,7 @@ def ablate(
     runs_dir: RunsDir = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
+    **protocol: Any,
 ) -> None:
     """Run the paper's Table 5 on any cache: RAPF's parts, added one at a time."""
     found = find_method(method)
@@ -114,12 +132,13 @@ def ablate(
         params=own_params(found, parse_settings(settings, alpha), [found]),
         orders=3 if orders is None and not order_file else orders,
         order_files=paths(order_file),
-        base=base,
-        increment=increment,
+        also_score=api.read_caches(also_score or ()),
         seeds=(seed,),
         preset=preset,
         device=device,
-        label_noise=label_noise,
+        **scenario_fields(
+            {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise, **protocol}
+        ),
     )
     features = api.load_cache(cache, dataset=dataset, cache_dir=cache_dir)
     with open_runner(runs_folder(runs_dir), workers, scheduler, device) as runner:

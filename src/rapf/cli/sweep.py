@@ -2,18 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from rapf import api
-from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show
-from rapf.cli.experiments import METHOD_NAMES, Orders
+from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show, with_protocols
+from rapf.cli.experiments import METHOD_NAMES, AlsoScore, Orders
 from rapf.experiment.sweep import MOST_RUNS
 from rapf.files import user_path
 from rapf.report.sweeps import sweep_tables
 
 
+@with_protocols
 def sweep(
     dataset: Annotated[str | None, Option(metavar="NAME,...", help="Use these datasets' latest caches.")] = None,
     cache: Annotated[
@@ -33,6 +34,8 @@ def sweep(
     orders: Orders = None,
     base: Annotated[str | None, Option(metavar="N,...", help="Classes in the first task.")] = None,
     increment: Annotated[str | None, Option(metavar="N,...", help="Classes in each task.")] = None,
+    tasks: Annotated[str | None, Option(metavar="N+N+...,...", help="Each task's classes, or by-dataset.")] = None,
+    also_score: AlsoScore = None,
     order_file: Annotated[list[str] | None, Option(metavar="F,...", help="Class orders to average over.")] = None,
     seed: Annotated[str, Option(metavar="S,...", help="Training seeds to average over.")] = "0",
     preset: Annotated[str | None, Option(metavar="P,...", help="Presets for rapf and its subclasses.")] = None,
@@ -50,6 +53,7 @@ def sweep(
     runs_dir: RunsDir = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
+    **protocol: Any,
 ) -> None:
     """Run a grid of settings, or search ranges, and choose on validation rows."""
     done = api.sweep(
@@ -74,6 +78,9 @@ def sweep(
         runs_dir=runs_dir,
         workers=workers,
         scheduler=scheduler,
+        tasks=tasks,
+        also_score=also_score or (),
+        **protocol,
     )._sweep
     assert done is not None
     if as_json:

@@ -9,7 +9,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from rapf.errors import RapfError
-from rapf.experiment.request import Request, number
+from rapf.experiment.request import Request, number, scenario_fields
 from rapf.incremental.methods import Method, find_method
 from rapf.incremental.parameters import UnknownParameterError
 
@@ -50,16 +50,25 @@ def parse_values(name: str, given: object) -> Values:
     return list(dict.fromkeys(values))
 
 
-def parse_list(flag: str, given: object, kind: type) -> list[Any]:
+def parse_list(flag: str, given: object, kind: type | None = None) -> list[Any]:
     """Read the values of an option that cannot be searched."""
     values = parse_values(flag, given)
     if isinstance(values, Range):
         raise RapfError(f"{flag} cannot be searched over a range. Give a list, such as 5,10.")
     try:
-        return list(dict.fromkeys(value if kind is str else number(flag, value, kind) for value in values))
+        return values if kind is None else list(dict.fromkeys(number(flag, value, kind) for value in values))
     except RapfError as error:
         wanted = "whole numbers" if kind is int else "numbers"
         raise RapfError(f"{flag} cannot be '{given}'. Give {wanted}, with commas between them.") from error
+
+
+def parse_scenarios(options: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return every combination of the values of these scenario options."""
+    kinds, lists = {"base": int, "increment": int, "label_noise": float}, {}
+    for name, given in options.items():
+        is_one = name == "tasks" and isinstance(given, list | tuple) and all(isinstance(size, int) for size in given)
+        lists[name] = [given] if is_one else parse_list(f"--{name.replace('_', '-')}", given, kinds.get(name))
+    return [scenario_fields(dict(zip(lists, values, strict=True))) for values in itertools.product(*lists.values())]
 
 
 def parse_methods(given: Any) -> list[Method]:
@@ -111,20 +120,16 @@ class Grid:
     """Every combination of these, the last changing fastest."""
 
     common: Request  # its orders, seeds, device and validation share hold for every setting
-    bases: Sequence[int | None] = (None,)
-    increments: Sequence[int | None] = (None,)
-    label_noises: Sequence[float] = (0.0,)
+    scenarios: Sequence[Mapping[str, Any]]  # each as `scenario_fields` has it
     methods: Sequence[Method]
     presets: Sequence[str | None] = (None,)
     params: Mapping[str, Values]
 
     def parts(self) -> Iterator[tuple[Request, dict[str, Values]]]:
-        """Yield a request for each scenario, noise, method and preset, with the values that its parameters take."""
+        """Yield a request for each scenario, method and preset, with the values that its parameters take."""
         some_are_rapf = any(method.is_rapf for method in self.methods)
-        for base, increment, noise, method in itertools.product(
-            self.bases, self.increments, self.label_noises, self.methods
-        ):
-            request = replace(self.common, base=base, increment=increment, label_noise=noise, method=method)
+        for scenario, method in itertools.product(self.scenarios, self.methods):
+            request = replace(self.common, method=method, **scenario)
             for preset in self.presets if method.is_rapf or not some_are_rapf else [None]:
                 yield replace(request, preset=preset), own_params(method, self.params, self.methods)
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from rapf.errors import RapfError
 from rapf.experiment.request import Request
 from rapf.experiment.result import Summary
+from rapf.incremental.protocols import options_of
 
 Metric = Literal["last", "avg"]
 
@@ -70,13 +71,13 @@ class Row:
         """Return the `rapf run` command for this setting. It trains on every training row."""
         request, run = self.request, self.summary.runs[0]
         words = ["rapf", "run", "--cache", run.cache.path, "--method", run.method_source or run.method]
-        words += ["--base", str(run.base), "--increment", str(run.increment)]
+        words += run.scenario_flags
+        words += [word for other in request.also_score for word in ("--also-score", str(other.path))]
         words += [word for path in request.order_files for word in ("--order-file", str(path))]
         options = {
             "--orders": request.orders,
             "--seed": run.seed,
             "--preset": request.preset,
-            "--label-noise": request.label_noise,
             "--device": request.device != "auto" and request.device,
         }
         words += [word for flag, value in options.items() if value for word in (flag, str(value))]
@@ -94,7 +95,8 @@ class Stop:
     reason: str
 
     def to_dict(self) -> dict[str, Any]:
-        asked = {name: getattr(self.request, name) for name in ("params", "base", "increment", "label_noise")}
+        asked = {name: getattr(self.request, name) for name in ("params", "base", "increment", "tasks", "label_noise")}
+        asked |= options_of(self.request.protocols)
         return {"method": str(self.request.method), **asked, "cache": self.cache, "reason": self.reason}
 
 

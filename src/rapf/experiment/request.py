@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from rapf.cache.embeddings import Cache, Embeddings
 from rapf.errors import RapfError
 from rapf.files import PathLike, user_path
 from rapf.incremental.methods import Method, find_method
+from rapf.incremental.protocols import Protocol, protocol_options, protocols_of
 from rapf.incremental.scenario import Scenario
 
 Value = TypeVar("Value")
@@ -25,6 +27,9 @@ class Request:
     order_files: tuple[Path, ...] = ()
     base: int | None = None
     increment: int | None = None
+    tasks: str | None = None  # as --tasks has it, in place of a base and an increment
+    protocols: tuple[Protocol, ...] = ()
+    also_score: tuple[Cache, ...] = ()
     seeds: tuple[int, ...] = (0,)
     preset: str | None = None
     device: str = "auto"
@@ -37,6 +42,8 @@ class Request:
         for flag, share in ("--label-noise", self.label_noise), ("--validation", self.validation):
             if not 0 <= share < 1:
                 raise RapfError(f"{flag} cannot be {share:g}. Give a share from 0 to below 1: 0.1 is 10%.")
+        if self.tasks is not None and (self.base, self.increment) != (None, None):
+            raise RapfError("--tasks gives every task's size. Leave out --base and --increment, or leave out --tasks.")
         if self.orders is not None and self.orders < 1:
             raise RapfError(f"There cannot be {self.orders} orders. Give --orders 1 or more.")
         if self.order_files and self.orders not in (None, len(self.order_files)):
@@ -48,6 +55,24 @@ class Request:
     @property
     def runs(self) -> int:
         return (len(self.order_files) or self.orders or 1) * len(self.seeds)
+
+
+def scenario_options() -> list[str]:
+    """Name the options that make a scenario. A sweep has a table for each combination of their values."""
+    return ["base", "increment", "tasks", "label_noise", *protocol_options()]
+
+
+def scenario_fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of a Request for one value each of `scenario_options`."""
+    tasks = options.get("tasks")
+    is_list = isinstance(tasks, Iterable) and not isinstance(tasks, str)
+    return {
+        "base": number("base", options.get("base"), int),
+        "increment": number("increment", options.get("increment"), int),
+        "tasks": None if tasks is None else "+".join(map(str, tasks if is_list else [tasks])),
+        "label_noise": number("label_noise", options.get("label_noise") or 0.0, float),
+        "protocols": protocols_of(options),
+    }
 
 
 def number(name: str, value: object, kind: type[Value]) -> Any:
@@ -83,13 +108,21 @@ class Conditions:
     seed: int
     label_noise: float
     validation: float
+    protocols: tuple[Protocol, ...] = ()
 
     def rows_key(self) -> Hashable:
         """Return a key that conditions share if each class trains on the same rows under them."""
-        return self.validation and (self.validation, self.scenario.order), self.label_noise and (
-            self.label_noise,
-            self.seed,
-        )
+        chosen = (self.validation or self.protocols) and (self.validation, self.protocols, self.scenario)
+        return chosen, self.label_noise and (self.label_noise, self.seed)
+
+
+@dataclass(frozen=True)
+class OtherTest:
+    """Another cache's test rows, to be labelled by their text features alone."""
+
+    name: str
+    sha256: str
+    rows: Embeddings
 
 
 @dataclass(frozen=True)
@@ -101,6 +134,7 @@ class Job:
     conditions: Conditions
     preset: str | None
     floors: tuple[float, ...] = ()  # in a search: after each task, the validation accuracy below which it is pruned
+    also_score: tuple[OtherTest, ...] = ()
 
     def pruned_after(self, curve: Sequence[float]) -> int | None:
         """Return the first task after which these validation accuracies are below the floor, if there is one."""

@@ -4,10 +4,13 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from html import escape
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from rapf.cache.embeddings import Backbone, Cache
+from rapf.incremental.protocols import protocols_of
+from rapf.incremental.scenario import BY_DATASET, scenario_name
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,15 @@ class Validation:
     @property
     def last(self) -> float:
         return self.accuracy[-1]
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Accuracy on another cache's test rows, labelled by its text features alone."""
+
+    sha256: str
+    zero_shot: float | None  # of the frozen features. None if the text does not share their space
+    accuracy: list[float]  # after each task
 
 
 def _accuracy(correct: list[list[int]], rows: list[int]) -> list[float]:
@@ -84,6 +96,14 @@ class Result:
     # A digest of the method's code: None in results of rapf's first release, and "unidentified-..." if none was found.
     method_code: str | None = None
     method_source: str | None = None  # where a user's method came from, as "ideas.py:Distilled". Only for showing
+    # Results of format 1 have none of what follows.
+    task_sizes: tuple[int, ...] = ()  # where a base and an increment cannot describe them
+    protocol: dict[str, Any] = field(default_factory=dict)  # the options that limited the training rows
+    train_rows: list[int] | None = field(default=None, repr=False)  # [task]
+    state_bytes: int | None = None  # of the arrays that the method keeps, after the last task
+    group_accuracy: dict[str, float] = field(default_factory=dict, repr=False)  # final, on a protocol's sets of classes
+    zero_shot: float | None = field(default=None, repr=False)  # its Last, if the text shares the images' space
+    retention: dict[str, Retention] = field(default_factory=dict, repr=False)  # by dataset
 
     @property
     def accuracy(self) -> list[float]:
@@ -109,6 +129,53 @@ class Result:
         return statistics.fmean(drops or [0])
 
     @property
+    def matrix(self) -> list[list[float]]:
+        """[t][s]: the accuracy on the test rows of task s after task t, for s up to t."""
+        return [[100 * right / rows for right, rows in zip(row, self.test_rows, strict=False)] for row in self.correct]
+
+    @property
+    def backward_transfer(self) -> float:
+        """The mean, over every task but the last, of its final accuracy less that just after it was learned."""
+        *earlier, final = self.matrix
+        return statistics.fmean([final[task] - row[task] for task, row in enumerate(earlier)] or [0])
+
+    @property
+    def base_accuracy(self) -> float:
+        """The final accuracy on the first task's classes."""
+        return self.matrix[-1][0]
+
+    @property
+    def new_accuracy(self) -> float | None:
+        """The final accuracy on the classes of all later tasks, if there are any."""
+        return 100 * sum(self.correct[-1][1:]) / sum(self.test_rows[1:]) if len(self.correct) > 1 else None
+
+    @property
+    def harmonic_mean(self) -> float | None:
+        """Of the accuracies on base and on new classes."""
+        new = self.new_accuracy
+        return None if new is None else float(statistics.harmonic_mean([self.base_accuracy, new]))
+
+    @property
+    def also_scored(self) -> dict[str, list[float]]:
+        return {name: retention.accuracy for name, retention in self.retention.items()}
+
+    @property
+    def scenario_name(self) -> str:
+        """Such as "B60 Inc5, 5-shot"."""
+        noise = [f"label noise {self.label_noise:g}"] if self.label_noise else []
+        tasks = scenario_name(self.base, self.increment, self.task_sizes)
+        return ", ".join([tasks, *map(str, protocols_of(self.protocol)), *noise])
+
+    @property
+    def scenario_flags(self) -> list[str]:
+        """The words of a command that ask for this scenario."""
+        options: dict[str, Any] = {"base": self.base, "increment": self.increment}
+        if self.task_sizes:
+            options = {"tasks": "+".join(map(str, self.task_sizes)) if self.base else BY_DATASET}
+        options |= self.protocol | ({"label_noise": self.label_noise} if self.label_noise else {})
+        return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+    @property
     def is_reference(self) -> bool:
         """Whether the method is not incremental, and so is shown beside the others but never ranked among them."""
         return self.method == "joint" and self.method_source is None
@@ -119,15 +186,16 @@ class Result:
         return self.method, self.method_version, self.method_code
 
     @property
-    def conditions(self) -> tuple[str, int, int, float, float]:
-        """The cache, scenario, label noise and validation fraction. Only runs that share them are compared."""
+    def conditions(self) -> tuple[str, tuple[str, ...], float]:
+        """The cache, scenario and validation fraction. Only runs that share them are compared."""
         held_out = self.validation.fraction if self.validation else 0
-        return self.cache.sha256, self.base, self.increment, self.label_noise, held_out
+        return self.cache.sha256, tuple(self.scenario_flags), held_out
 
     @property
     def classes(self) -> list[int]:
         """The number of classes so far, after each task."""
-        return [(self.base or self.increment) + task * self.increment for task in range(len(self.correct))]
+        regular = [self.base or self.increment, *[self.increment] * (len(self.correct) - 1)]
+        return list(accumulate(self.task_sizes or regular))
 
     @property
     def pairs(self) -> list[int]:
@@ -175,6 +243,18 @@ class Summary:
         checks = [run.validation for run in self.runs if run.validation]
         return {name: Spread.of([getattr(check, name) for check in checks]) for name in ("avg", "last") if checks}
 
+    def measures(self) -> dict[str, Spread]:
+        """Return the further measures that every run has, by the names that tables give them."""
+        each = []
+        for run in self.runs:
+            found = {"Backward transfer": run.backward_transfer, "Base classes": run.base_accuracy}
+            found |= {f"{name.title()} classes": accuracy for name, accuracy in run.group_accuracy.items()}
+            optional = {"New classes": run.new_accuracy, "Harmonic mean": run.harmonic_mean}
+            found |= {name: value for name, value in optional.items() if value is not None}
+            each.append(found | {f"On {name}": accuracies[-1] for name, accuracies in run.also_scored.items()})
+        shared = [name for name in each[0] if all(name in found for found in each)]
+        return {name: Spread.of([found[name] for found in each]) for name in shared}
+
     @property
     def orders(self) -> int:
         return len({run.order for run in self.runs})
@@ -197,7 +277,7 @@ class Summary:
         first = self.runs[0]
         rows = {
             "Method": " ".join([first.method, *(f"{name}={value}" for name, value in first.params.items())]),
-            "Scenario": f"{first.cache.dataset}, B{first.base} Inc{first.increment}",
+            "Scenario": f"{first.cache.dataset}, {first.scenario_name}",
             "Runs": str(len(self.runs)),
         }
         rows |= {f"Validation {name.title()}": score.text(len(self.runs)) for name, score in self.validation.items()}
@@ -210,12 +290,28 @@ class Summary:
     def to_dict(self) -> dict[str, Any]:
         """Return what `rapf run --json` prints."""
         first = self.runs[0]
-        setting = "method", "params", "preset", "seed", "base", "increment", "label_noise", "device", "versions"
-        each = "seed", "accuracy", "avg", "last", "forgetting", "pairs", "seconds", "warnings"
+        setting: tuple[str, ...] = (
+            "method",
+            "params",
+            "preset",
+            "seed",
+            "base",
+            "increment",
+            "label_noise",
+            "device",
+            "versions",
+        )
+        setting += ("protocol",)
+        each: tuple[str, ...] = "seed", "accuracy", "avg", "last", "forgetting", "pairs", "seconds", "warnings"
+        each += "matrix", "backward_transfer", "base_accuracy", "new_accuracy", "harmonic_mean", "group_accuracy"
+        each += "state_bytes", "train_rows", "also_scored"
         return {
             **{name: getattr(first, name) for name in setting},
             "cache": asdict(first.cache),
             **{name: getattr(first, name) for name in ("method_code", "trained_weights", "keeps_rows", "caveat")},
+            "classes": first.classes,
+            "zero_shot": first.zero_shot,
+            "also_zero_shot": {name: retention.zero_shot for name, retention in first.retention.items()},
             "scored_on": "test",
             "validation": {name: asdict(spread) for name, spread in self.validation.items()} or None,
             **{name: asdict(getattr(self, name)) for name in ("avg", "last", "forgetting")},

@@ -55,6 +55,10 @@ class Runner:
         except RapfError:
             log.warning("The result %s is damaged, so it is computed again.", path)
             return None
+        scored = {retention.sha256: retention for retention in result.retention.values()}
+        if any(other.sha256 not in scored for other in job.also_score):  # only the live learner can be scored
+            return None
+        result = replace(result, retention={other.name: scored[other.sha256] for other in job.also_score})
         self.reused += 1
         source = Source.of(cache)
         return replace(

@@ -12,9 +12,10 @@ from rapf.errors import RapfError, reason
 from rapf.experiment.request import Job
 from rapf.experiment.result import Result
 from rapf.files import PathLike, fingerprint, publish, user_path
+from rapf.incremental.protocols import options_of
 
 FORMAT = "rapf-result"
-VERSION = 1
+VERSION = 2
 
 _RESULT = TypeAdapter(Result)
 _BEFORE_CONTENT = b', "result": '
@@ -38,7 +39,7 @@ def result_path(folder: Path, cache: Cache, job: Job) -> Path:
         [
             [VERSION, cache.sha256],
             [job.method.name, job.method.code, setting.version, setting.params, setting.device.partition(":")[0]],
-            [scenario.base, scenario.increment, scenario.order],
+            [scenario.base, scenario.increment, scenario.sizes, scenario.order, options_of(conditions.protocols)],
             [conditions.seed, float(conditions.label_noise), float(conditions.validation)],
         ]
     )

@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from rapf.cache.embeddings import Cache, Embeddings, Integers
+from rapf.cache.embeddings import Cache, Embeddings
 from rapf.devices import pick_device
 from rapf.errors import RapfError, reason
+from rapf.experiment.evaluation import ScoredRows, accuracy, zero_shot_accuracy
 from rapf.experiment.request import Conditions, Job, Pruned, Setting
-from rapf.experiment.result import Result, Source, Validation
+from rapf.experiment.result import Result, Retention, Source, Validation
 from rapf.incremental.methods import Method
+from rapf.incremental.protocols import options_of
 from rapf.incremental.rapf.fast import accelerator
 from rapf.incremental.rapf.gaussians import known_gaussians
-from rapf.incremental.rows import held_out_rows, noisy_labels
-from rapf.incremental.scenario import Scenario
+from rapf.incremental.rows import DividedRows, divide_rows
 from rapf.incremental.trainer import Trainer, learn_together
 
 
@@ -39,46 +39,18 @@ def resolve(method: Method, params: Mapping[str, object], device: str) -> Settin
     )
 
 
-class Evaluation:
-    """Rows to be scored. They go to the device once, sorted by arrival, so the classes so far are the first rows."""
-
-    def __init__(self, split: Embeddings, scenario: Scenario, device: torch.device) -> None:
-        self._order, sizes = np.array(scenario.order), [len(classes) for classes in scenario.tasks()]
-        arrival = self._order.argsort()[split.labels]
-        self._sort = arrival.argsort(kind="stable")
-        self._x, self._labels = torch.as_tensor(split.features[self._sort], device=device), arrival[self._sort]
-        self._task_of_row = np.repeat(np.arange(len(sizes)), sizes)[self._labels]
-        self.rows: list[int] = np.bincount(self._task_of_row, minlength=len(sizes)).tolist()  # [task]
-        self.correct: dict[Trainer, list[list[int]]] = {}  # [t][s]: rows of task s that were right after task t
-        self._answers: dict[Trainer, Any] = {}
-
-    def score(self, trainer: Trainer) -> float:
-        """Score the rows of the tasks that the learner has had, and return its accuracy."""
-        tasks = len(trainer.history)
-        rows = sum(self.rows[:tasks])
-        answers = self._answers[trainer] = trainer.predict(self._x[:rows]).cpu().numpy()
-        right = np.bincount(self._task_of_row[:rows][answers == self._labels[:rows]], minlength=tasks).tolist()
-        self.correct.setdefault(trainer, []).append(right)
-        return float(100 * sum(right) / rows)
-
-    def predictions(self, trainer: Trainer) -> list[int]:
-        """Return the answers after the last task, in the split's own order and numbering."""
-        classes: list[int] = self._order[self._answers[trainer]][self._sort.argsort()].tolist()
-        return classes
-
-
-def training_labels(train: Embeddings, conditions: Conditions) -> tuple[Integers, NDArray[np.bool_]]:
-    """Return the label that each row is learned under, and which rows are held out. Those keep their true labels."""
-    held = held_out_rows(train.labels, conditions.validation, conditions.scenario.order)
-    labels = train.labels.copy()
-    labels[~held] = noisy_labels(labels[~held], conditions.label_noise, conditions.seed)
-    return labels, held
+def divided_rows(train: Embeddings, conditions: Conditions) -> DividedRows:
+    kept = counts = train.counts()
+    for protocol in conditions.protocols:
+        kept = np.minimum(kept, protocol.rows_kept(counts, conditions.scenario))
+    order = conditions.scenario.order
+    return divide_rows(train.labels, kept, conditions.validation, order, conditions.label_noise, conditions.seed)
 
 
 def shared_statistics(cache: Cache, jobs: Sequence[Job]) -> AbstractContextManager[None]:
     """Fit the class Gaussians of these runs of RAPF, which train on the same rows, once for all of them."""
-    labels, held = training_labels(cache.train, jobs[0].conditions)
-    labels[held], device = -1, pick_device(jobs[0].setting.device)
+    divided, device = divided_rows(cache.train, jobs[0].conditions), pick_device(jobs[0].setting.device)
+    labels = np.where(divided.learned, divided.labels, -1)
 
     def rows_of(number: int) -> torch.Tensor:
         return torch.as_tensor(cache.train.features[labels == number], device=device).float()
@@ -90,15 +62,18 @@ class TaskSequence:
     """The rows that runs under one set of conditions learn, and are scored on."""
 
     def __init__(self, cache: Cache, conditions: Conditions, device: torch.device) -> None:
-        labels, held = training_labels(cache.train, conditions)
-        self._train, self._kept = replace(cache.train, labels=labels), ~held
+        labels, self._learned, held, self.kept = divided_rows(cache.train, conditions)
+        self._train, self.train_rows = replace(cache.train, labels=labels), list[int]()
+        self.zero_shot = zero_shot_accuracy(cache.test)
         self._tasks = conditions.scenario.tasks()
-        self.test = Evaluation(cache.test, conditions.scenario, device)
+        self.test = ScoredRows(cache.test, conditions.scenario, device)
         held_out = cache.train.select(range(len(cache.train.ids)), among=held)
-        self.validation = Evaluation(held_out, conditions.scenario, device) if held.any() else None
+        self.validation = ScoredRows(held_out, conditions.scenario, device) if held.any() else None
 
     def rows(self, task: int) -> Embeddings:
-        return self._train.select(self._tasks[task], among=self._kept)
+        rows = self._train.select(self._tasks[task], among=self._learned)
+        self.train_rows.append(len(rows.labels))
+        return rows
 
 
 class Run:
@@ -108,6 +83,7 @@ class Run:
         self.job, self.sequence = job, sequence
         self.trainer = Trainer(job.method, job.setting.params, job.conditions.seed, device)
         self.curve: list[float] = []  # validation accuracies
+        self.also_scored: dict[str, list[float]] = {other.name: [] for other in job.also_score}
 
     @property
     def is_pruned(self) -> bool:
@@ -120,7 +96,9 @@ class Run:
     def score(self) -> dict[str, Any]:
         """Score the learner after a task, and return the task's figures."""
         trainer, conditions, validation = self.trainer, self.job.conditions, self.sequence.validation
-        accuracy = self.sequence.test.score(trainer)
+        on_test = self.sequence.test.score(trainer)
+        for other in self.job.also_score:
+            self.also_scored[other.name].append(accuracy(trainer.label_by_text(other.rows), other.rows.labels))
         if validation:
             self.curve.append(validation.score(trainer))
         return {
@@ -130,7 +108,8 @@ class Run:
             "classes": len(trainer.ids),
             "order": conditions.scenario.order,
             "seed": conditions.seed,
-            "accuracy": accuracy,
+            "accuracy": on_test,
+            "also_scored": {name: accuracies[-1] for name, accuracies in self.also_scored.items()},
             "validation": self.curve[-1] if validation else None,
         }
 
@@ -139,6 +118,15 @@ class Run:
         conditions, learner, diagnosis = job.conditions, trainer.learner, trainer.diagnosis()
         order = conditions.scenario.order
         held = Validation(conditions.validation, validation.rows, validation.correct[trainer]) if validation else None
+        predictions, groups = test.predictions(trainer), {}
+        for protocol in conditions.protocols:
+            for name, classes in protocol.class_groups(self.sequence.kept).items():
+                if (rows := np.isin(cache.test.labels, classes)).any():
+                    groups[name] = accuracy(np.array(predictions)[rows], cache.test.labels[rows])
+        retention = {
+            other.name: Retention(other.sha256, zero_shot_accuracy(other.rows), self.also_scored[other.name])
+            for other in job.also_score
+        }
         return Result(
             method=job.method.name,
             method_version=learner.version,
@@ -160,7 +148,7 @@ class Run:
             warnings=diagnosis.warnings,
             names=cache.test.names,
             labels=cache.test.labels.tolist(),
-            predictions=test.predictions(trainer),
+            predictions=predictions,
             label_noise=conditions.label_noise,
             validation=held,
             trained_weights=learner.trained_weights(),
@@ -169,6 +157,13 @@ class Run:
             neighbours=[(order[old], order[new], distance) for old, new, distance in diagnosis.neighbours],
             text_distances=diagnosis.text_distances,
             runs_together=runs_together,
+            task_sizes=conditions.scenario.sizes,
+            protocol=options_of(conditions.protocols),
+            train_rows=self.sequence.train_rows,
+            state_bytes=learner.state_bytes(),
+            group_accuracy=groups,
+            zero_shot=self.sequence.zero_shot,
+            retention=retention,
         )
 
 

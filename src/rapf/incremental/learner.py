@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rapf.errors import RapfError
 from rapf.incremental.parameters import checked_parameters
+from rapf.incremental.sizes import array_bytes
 from rapf.incremental.task import Task
 
 CLIP_SCALE = 100.0  # turns CLIP's cosines into logits
@@ -83,6 +84,13 @@ class Learner(metaclass=LearnerType):
     def scores(self, x: Tensor) -> Tensor:
         """Return [rows, classes so far] scores, higher for likelier classes."""
 
+    def text_scores(self, x: Tensor, text: Tensor) -> Tensor | None:
+        """Return [rows, len(text)] scores for classes that it has not learned, from their unit text features alone.
+
+        None means that it leaves features and text as they are, so that it keeps their zero-shot accuracy.
+        """
+        return None
+
     def state(self) -> dict[str, Any]:
         """Return what a model saves: every attribute but the cached properties, which can be worked out again."""
         return {
@@ -94,6 +102,10 @@ class Learner(metaclass=LearnerType):
     def restore(self, state: dict[str, Any]) -> None:
         """Take up a saved `state`. The learner is new, and has the same parameters."""
         vars(self).update(state)
+
+    def state_bytes(self) -> int:
+        """Return the bytes of the arrays that it keeps between tasks."""
+        return array_bytes(Learner.state(self))
 
     def working_bytes(self) -> int:
         """Return the memory that it needs beyond a few copies of a task's rows. Fewer runs then go side by side."""

@@ -1,10 +1,33 @@
 """Which training rows a run trains on, and with which labels."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from rapf.cache.embeddings import Integers
 from rapf.errors import RapfError
+
+
+class DividedRows(NamedTuple):
+    labels: Integers  # [rows]: what each is learned as. A held-out row keeps its true label
+    learned: NDArray[np.bool_]  # [rows]
+    held_out: NDArray[np.bool_]  # [rows]
+    kept: Integers  # [classes]: the rows that the protocol allows
+
+
+def divide_rows(
+    labels: Integers, kept: Integers, validation: float, order: tuple[int, ...], label_noise: float, seed: int
+) -> DividedRows:
+    """Choose `kept[c]` rows of each class c to learn, and a share of each class for validation.
+
+    Validation takes the rows that are not kept first, so a few-shot class is left its shots if it has rows to spare.
+    """
+    held = held_out_rows(labels, validation, order)
+    learned = (ranks_in_class(labels, np.random.default_rng(order)) >= (np.bincount(labels) - kept)[labels]) & ~held
+    noisy = labels.copy()
+    noisy[learned] = noisy_labels(labels[learned], label_noise, seed)
+    return DividedRows(noisy, learned, held, kept)
 
 
 def held_out_rows(labels: Integers, fraction: float, order: tuple[int, ...]) -> NDArray[np.bool_]:

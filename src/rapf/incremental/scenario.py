@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import accumulate, dropwhile, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ import yaml
 from rapf.cache import limits
 from rapf.errors import RapfError, reason, some
 from rapf.files import read_text
+
+BY_DATASET = "by-dataset"
 
 _WHOLE_NUMBER = re.compile(r"\d{1,9}(\.\d+(e\+0\d)?)?")  # as typed, or as a spreadsheet or numpy.savetxt writes it
 
@@ -23,9 +26,12 @@ class Scenario:
     base: int
     increment: int
     order: tuple[int, ...]
+    sizes: tuple[int, ...] = ()  # of every task, where a base and an increment cannot describe them
 
     def __post_init__(self) -> None:
         classes = len(self.order)
+        if self.sizes:
+            return
         if not 0 <= self.base <= classes or not 1 <= self.increment <= classes:
             raise RapfError(
                 f"{self} does not fit {classes} classes. Give a --base from 0 to {classes} "
@@ -40,13 +46,41 @@ class Scenario:
             )
 
     def __str__(self) -> str:
-        return f"B{self.base} Inc{self.increment}"
+        return scenario_name(self.base, self.increment, self.sizes)
 
     def tasks(self) -> list[tuple[int, ...]]:
         """Return each task's classes."""
-        first = self.base or self.increment
-        later = range(first, len(self.order), self.increment)
-        return [self.order[:first], *(self.order[start : start + self.increment] for start in later)]
+        ends = list(
+            accumulate(self.sizes)
+            if self.sizes
+            else range(self.base or self.increment, len(self.order) + 1, self.increment)
+        )
+        return [self.order[start:end] for start, end in pairwise([0, *ends])]
+
+
+def scenario_name(base: int, increment: int, sizes: Sequence[int]) -> str:
+    return "+".join(map(str, sizes)) or f"B{base} Inc{increment}"
+
+
+def read_sizes(text: str, classes: int, datasets: Sequence[int]) -> list[int]:
+    """Read --tasks: `98+98+47`, or `by-dataset` for the sizes of the cache's datasets."""
+    if text == BY_DATASET:
+        if not datasets:
+            raise RapfError(f"--tasks {BY_DATASET} needs a cache of several datasets. Make one with `rapf concat`.")
+        return list(datasets)
+    if not re.fullmatch(r"0*[1-9]\d{0,8}(\+0*[1-9]\d{0,8})*", text.replace(" ", ""), re.ASCII):
+        raise RapfError(f"--tasks cannot be '{text[:80]}'. Give each task's classes, as in 98+98+47, or {BY_DATASET}.")
+    if sum(sizes := [int(size) for size in text.split("+")]) != classes:
+        raise RapfError(
+            f"--tasks adds up to {sum(sizes)} classes, and the cache has {classes}. Make them add up to that."
+        )
+    return sizes
+
+
+def grouped_by_dataset(order: tuple[int, ...], datasets: Sequence[int]) -> tuple[int, ...]:
+    """Let the datasets arrive as the cache has them. The order still decides within each."""
+    dataset_of_class = np.repeat(np.arange(len(datasets)), datasets)
+    return tuple(sorted(order, key=lambda c: dataset_of_class[c]))
 
 
 def task_sizes(classes: int, base: int | None, increment: int | None, usual: int | None = None) -> tuple[int, int]:
@@ -57,7 +91,7 @@ def task_sizes(classes: int, base: int | None, increment: int | None, usual: int
             increment = max(size for size in range(1, increment + 1) if (classes - base) % size == 0)
         elif classes % increment:
             base = increment + classes % increment
-    return (0 if base is None or base == increment else base), increment
+    return base or 0, increment
 
 
 def seeded_order(classes: int, number: int) -> tuple[int, ...]:

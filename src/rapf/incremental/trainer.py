@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Embeddings, Floats
+from rapf.cache.embeddings import Embeddings, Floats, Integers
 from rapf.errors import RapfError, faults_of, some
 from rapf.incremental.learner import Diagnosis, Learner
 from rapf.incremental.methods import Method
@@ -72,6 +72,23 @@ class Trainer:
         """Return each row's class."""
         starts = range(0, len(features), _ROWS_AT_ONCE)
         return torch.cat([self.scores(features[start : start + _ROWS_AT_ONCE]).argmax(dim=1) for start in starts])
+
+    @torch.no_grad()
+    def label_by_text(self, rows: Embeddings) -> Integers:
+        """Return the classes of another dataset's rows, from that dataset's text features."""
+        assert rows.text is not None
+        text, answers = normalize(self._tensor(rows.text)), []
+        for start in range(0, len(rows.labels), _ROWS_AT_ONCE):
+            x = self._tensor(rows.features[start : start + _ROWS_AT_ONCE])
+            with self.calling("text_scores"):
+                scores = self.learner.text_scores(x, text)
+            if scores is None and not rows.backbone.aligned:
+                raise RapfError(
+                    f"{self.method} does not map images to text, and these features do not share the text's space. "
+                    "Leave out --also-score, or use features of a CLIP model."
+                )
+            answers.append((normalize(x) @ text.T if scores is None else scores).argmax(dim=1))
+        return torch.cat(answers).cpu().numpy()
 
     def diagnosis(self) -> Diagnosis:
         return self.learner.diagnose(self.history)

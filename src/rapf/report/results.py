@@ -16,8 +16,7 @@ def scenario_facts(summary: Summary) -> list[tuple[str, object]]:
     return [
         ("Cache", describe_cache(first.cache)),
         ("Weights", describe_weights(first.cache.backbone)),
-        ("Scenario", f"B{first.base} Inc{first.increment}, {repeats}"),
-        ("Label noise", first.label_noise and f"{100 * first.label_noise:g}% of training rows"),
+        ("Scenario", f"{first.scenario_name}, {repeats}"),
     ]
 
 
@@ -46,10 +45,16 @@ def summary_tables(summary: Summary) -> Group:
         cells = [str(task + 1), str(first.classes[task]), Spread.of(accuracy).text(runs), f"{round(pairs[task], 1):g}"]
         tasks.add_row(*cells[: len(titles)])
 
+    references = {
+        f"On {name}": f" (zero-shot: {r.zero_shot:.2f})" for name, r in first.retention.items() if r.zero_shot
+    }
     totals = [
         ("Avg", summary.avg.text(runs)),
         ("Last", summary.last.text(runs)),
         ("Forgetting", summary.forgetting.text(runs)),
+        *((name, spread.text(runs) + references.get(name, "")) for name, spread in summary.measures().items()),
+        ("Zero-shot", first.zero_shot and f"{first.zero_shot:.2f}"),
+        ("State", first.state_bytes and f"{first.state_bytes / 1e6:,.2f} MB"),
         ("Time", f"{summary.seconds:.2f} s an order on {first.device}"),
         ("Saved", summary.files and f"in {summary.files[0].parent}"),
     ]

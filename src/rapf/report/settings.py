@@ -79,9 +79,8 @@ class SettingGroup:
     @property
     def title(self) -> str:
         first = self.first
-        noise = f", label noise {first.label_noise:g}" if first.label_noise else ""
         held_out = f", validation {self.validation:g}" if self.validation else ""
-        return f"{first.cache.dataset}, B{first.base} Inc{first.increment}{noise}{held_out}"
+        return f"{first.cache.dataset}, {first.scenario_name}{held_out}"
 
     @cached_property
     def rankings(self) -> list[list[SettingRuns]]:
@@ -104,8 +103,7 @@ class SettingGroup:
     def sweep_command(self, *options: str) -> str:
         """Return a command that adds runs to this group. Only a sweep can hold out the same validation rows."""
         first = self.first
-        words = ["--cache", first.cache.path, "--base", first.base, "--increment", first.increment]
-        words += ["--label-noise", first.label_noise] if first.label_noise else []
+        words: list[object] = ["--cache", first.cache.path, *first.scenario_flags]
         words += ["--validation", self.validation or 0, "--orders", self.comparable[0].summary.orders]
         return shlex.join(["rapf", "sweep", *map(str, words), *options])
 

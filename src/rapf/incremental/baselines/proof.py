@@ -74,6 +74,10 @@ class Proof(Learner):
         images, texts, to_texts, to_prototypes = self._forward(normalize(x), *learned, lambda weights: weights)
         return images @ texts.T + to_texts + to_prototypes
 
+    def text_scores(self, x: Tensor, text: Tensor) -> Tensor:
+        """Unknown classes have no prototypes to attend to, so only the maps take part."""
+        return normalize(normalize(x) @ self.image_map) @ normalize(text @ self.text_map).T
+
     def _forward(
         self,
         u: Tensor,

@@ -171,5 +171,5 @@ class RAPF(Learner):
         self.gaussians = [*self.gaussians, *gaussians]
 
     # What is saved and reported, which is not the paper's concern.
-    state, restore = saving.state, saving.restore
+    state, restore, state_bytes, text_scores = saving.state, saving.restore, saving.state_bytes, diagnostics.text_scores
     diagnose, caveat, trained_weights = diagnostics.diagnose, diagnostics.caveat, diagnostics.trained_weights

@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING
 
 import torch
+from torch.nn.functional import normalize
 
 from rapf.errors import RapfError
 from rapf.incremental.learner import Diagnosis, History
@@ -87,6 +88,11 @@ def _warnings(learner: "RAPF", history: History) -> dict[str, str]:
     if has_hinge and learner.pairs == "random" and is_overridden("find_pairs"):
         found["random pairs"] = f"pairs=random keeps only the number of the pairs that {name}.find_pairs returns."
     return found
+
+
+def text_scores(learner: "RAPF", x: torch.Tensor, text: torch.Tensor) -> torch.Tensor | None:
+    """Eq. 1, with the text of classes that it has not learned."""
+    return normalize(learner.adapter(x)) @ text.T
 
 
 def caveat(learner: "RAPF") -> str | None:

@@ -8,6 +8,7 @@ from torch import nn
 from rapf.incremental.learner import Learner
 from rapf.incremental.rapf.adapter import Linear
 from rapf.incremental.rapf.gaussians import Gaussian
+from rapf.incremental.sizes import array_bytes
 
 if TYPE_CHECKING:
     from rapf.incremental.rapf.definition import RAPF
@@ -28,6 +29,12 @@ def state(learner: "RAPF") -> dict[str, Any]:
         "spreads": torch.tensor([(each.across, each.along) for each in gaussians], dtype=torch.float64),
     }
     return saved
+
+
+def state_bytes(learner: "RAPF") -> int:
+    """The next task replaces the previous adapter, and the pairs are kept only for reports."""
+    passing = "previous", "neighbours", "_all_neighbours"
+    return array_bytes({name: value for name, value in Learner.state(learner).items() if name not in passing})
 
 
 def restore(learner: "RAPF", state: dict[str, Any]) -> None:

@@ -48,6 +48,7 @@ def _file_name(group: SettingGroup, plot: Plot) -> str:
     first = group.first
     words = [first.cache.dataset[:40], first.cache.sha256[:8], f"b{first.base}", f"inc{first.increment}"]
     words += [f"noise{first.label_noise}"] if first.label_noise else []
+    words += [fingerprint(first.scenario_flags)[:8]] if first.task_sizes or first.protocol else []
     words += [f"validation{group.validation}"] if group.validation else []
     words.append(plot.name[:80])
     if not re.fullmatch(r"[a-z0-9-]{,80}", plot.name):  # two users' methods may differ only in what is left out
