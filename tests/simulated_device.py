@@ -128,7 +128,7 @@ class Simulation(TorchDispatchMode):
         return _each(wrap, result)
 
     def _check(self, name, args, given, target):
-        if any(part in name for part in self.refused_operations):
+        if any(f"_{words}_" in f"_{name}_" for words in self.refused_operations):
             raise NotImplementedError(f"The simulated device has no {name}.")
         on_cpu = [tensor for tensor in given if not isinstance(tensor, OnDevice)]
         assert not any(tensor.is_meta for tensor in on_cpu), f"the simulation lost the values that {name} was given"
@@ -180,7 +180,8 @@ def _as_index(index):
 def simulated_device(refused_operations=(), refused_dtypes=()):
     """Let `DEVICE` work on this thread, and let rapf find it.
 
-    It refuses each operation whose name contains one of `refused_operations`, and tensors of `refused_dtypes`.
+    It refuses tensors of `refused_dtypes`, and operations with one of `refused_operations` among the words of their
+    name: "cholesky" stands for linalg_cholesky_ex and cholesky_solve.
     """
     pick_device = devices.pick_device
 

@@ -15,7 +15,7 @@ from rapf.incremental.trainer import learn_together
 EXAMPLES = "ideas.py:Distilled", "ideas.py:Averaged", "ideas.py:Prototypes", "mlp_adapter.py:MLP"
 SHORT = {"epochs": 2, "replay": 20, "alpha": 1.1, "lr": 0.02, "precision": "float32"}
 PARAMS = SMALL | dict.fromkeys(["rapf", *EXAMPLES], SHORT) | {"ideas.py:Prototypes": {}}
-PARAMS |= {"proof": {"epochs": 1}}
+PARAMS |= {"proof": {"epochs": 1}, "joint": {"c": 1.0}}
 MISTAKES = {
     "a sum": lambda x: x + torch.ones(3),
     "a product": lambda x: torch.eye(3) @ x,
@@ -49,6 +49,7 @@ def test_the_simulation_allows_what_a_gpu_does():
 def test_the_simulation_refuses_chosen_operations_and_dtypes():
     with simulated_device(["cholesky", "qr", "eigh"], [torch.float64]):
         on_cpu, on_device = torch.eye(3), torch.eye(3, device=DEVICE)
+        assert on_device.sqrt().sum() == 3  # "qr" is no word of its name
         for operation in torch.linalg.cholesky, torch.linalg.qr, torch.linalg.eigh, torch.Tensor.double:
             operation(on_cpu)
             with pytest.raises((NotImplementedError, TypeError), match="simulated device has no"):
