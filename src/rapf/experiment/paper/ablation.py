@@ -6,6 +6,7 @@ from typing import Any
 from rapf.errors import RapfError
 from rapf.experiment.request import Request
 from rapf.experiment.result import Spread, Summary
+from rapf.experiment.statistics import paired_difference
 
 STEPS = {
     "baseline": {"pairs": "none", "fusion": "none"},
@@ -27,11 +28,6 @@ def step_requests(request: Request) -> list[Request]:
     return [replace(request, params={**request.params, **step}) for step in STEPS.values()]
 
 
-def paired_difference(summary: Summary, other: Summary) -> Spread:
-    """Return the spread of the differences in Last between runs of the same order and seed."""
-    return Spread.of([run.last - its.last for run, its in zip(summary.runs, other.runs, strict=True)])
-
-
 @dataclass(frozen=True)
 class Ablation:
     summaries: list[Summary]  # for each of STEPS
@@ -39,7 +35,8 @@ class Ablation:
     def differences(self, row: int) -> dict[str, Spread]:
         """Compare a row's Last with the first row's and with the one above."""
         others = {"from_baseline": 0, "from_previous": row - 1} if row else {}
-        return {name: paired_difference(self.summaries[row], self.summaries[other]) for name, other in others.items()}
+        found = {name: paired_difference(self.summaries[row], self.summaries[other]) for name, other in others.items()}
+        return {name: difference.spread for name, difference in found.items() if difference}
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `rapf ablate --json` prints."""

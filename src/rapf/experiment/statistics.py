@@ -1,0 +1,115 @@
+"""Whether two settings can be told apart: the paired t-test over their runs, and the margin of error of their rows."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rapf.experiment.result import Result, Spread, Summary
+
+LEVEL = 0.05
+_NORMAL_QUANTILE = 1.96  # of a 95% interval
+_ROUNDING = 1e-9  # points of accuracy
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A less B, in points. One pair has no interval and no p."""
+
+    spread: Spread
+    pairs: int
+    interval: tuple[float, float] | None = None  # 95%
+    p: float | None = None  # two-sided
+    by_order: "Difference | None" = None  # of each order's mean, where several orders have several seeds
+
+    @classmethod
+    def of(cls, differences: Sequence[float]) -> "Difference":
+        """The t-test of `scipy.stats.ttest_rel`, but p is 1 where every difference is 0."""
+        spread, pairs = Spread.of(differences), len(differences)
+        if pairs == 1:
+            return cls(spread, pairs)
+        if spread.std < _ROUNDING:
+            return cls(spread, pairs, (spread.mean, spread.mean), float(abs(spread.mean) < _ROUNDING))
+        from scipy.special import stdtr, stdtrit  # Student's t. scipy.stats is far slower to import
+
+        error = spread.std / math.sqrt(pairs)
+        half = float(stdtrit(pairs - 1, 1 - LEVEL / 2)) * error
+        p = 2 * float(stdtr(pairs - 1, -abs(spread.mean) / error))
+        return cls(spread, pairs, (spread.mean - half, spread.mean + half), p)
+
+    @property
+    def varies(self) -> bool:
+        """Whether the pairs differ among themselves. If not, they are one measurement, and test nothing."""
+        return (self.by_order or self).spread.std >= _ROUNDING
+
+    @property
+    def significant(self) -> bool:
+        """Seeds on one order are not independent, so the orders' means decide where there are such."""
+        p = (self.by_order or self).p
+        return self.varies and p is not None and p < LEVEL
+
+
+def _score(run: Result, metric: str, validation: bool) -> float:
+    return float(getattr(run.validation if validation else run, metric))
+
+
+def paired_difference(a: Summary, b: Summary, metric: str = "last", validation: bool = False) -> Difference | None:
+    """Return A less B over the runs of the same order and seed, or None if they share none."""
+    theirs = {(run.order, run.seed): run for run in b.runs}
+    by_order = defaultdict(list)
+    for run in a.runs:
+        if other := theirs.get((run.order, run.seed)):
+            by_order[run.order].append(_score(run, metric, validation) - _score(other, metric, validation))
+    if not by_order:
+        return None
+    difference = Difference.of([each for seeds in by_order.values() for each in seeds])
+    if 1 < len(by_order) < difference.pairs:
+        return replace(difference, by_order=Difference.of([Spread.of(seeds).mean for seeds in by_order.values()]))
+    return difference
+
+
+def margin_of_error(summary: Summary, metric: str = "last", validation: bool = False) -> float:
+    """Return half the 95% interval of an accuracy, in points, from the number of rows that one run scored."""
+    first = summary.runs[0]
+    rows = sum(first.validation.rows if validation and first.validation else first.test_rows)
+    share = Spread.of([_score(run, metric, validation) for run in summary.runs]).mean / 100
+    share = min(max(share, 1 / (rows + 1)), rows / (rows + 1))  # a perfect score on few rows is not certain
+    return 100 * _NORMAL_QUANTILE * math.sqrt(share * (1 - share) / rows)
+
+
+def tied_with_best(summaries: Sequence[Summary], metric: str = "last", validation: bool = False) -> list[bool]:
+    """Say of each summary whether it is the best in "last" or "avg", or cannot be told from the best.
+
+    The paired test decides. Where there is none, the gap must exceed the best's margin of error. On validation rows,
+    which are few, it must do both.
+    """
+    means = [Spread.of([_score(run, metric, validation) for run in summary.runs]).mean for summary in summaries]
+    if not means:
+        return []
+    best_mean = max(means)
+    best = summaries[means.index(best_mean)]
+    margin = margin_of_error(best, metric, validation)
+    ties = []
+    for summary, mean in zip(summaries, means, strict=True):
+        within_margin = best_mean - mean <= margin
+        difference = paired_difference(best, summary, metric, validation)
+        if difference and difference.varies:
+            ties.append(not difference.significant or (validation and within_margin))
+        else:
+            ties.append(within_margin)
+    return ties
+
+
+def on_shared_orders(summaries: Sequence[Summary]) -> list[Summary]:
+    """Return each summary with only its runs on the class orders that all have, or nothing if they share none."""
+    shared = {run.order for summary in summaries for run in summary.runs}
+    for summary in summaries:
+        shared &= {run.order for run in summary.runs}
+    if not shared:
+        return []
+    restricted = []
+    for summary in summaries:
+        kept = [place for place, run in enumerate(summary.runs) if run.order in shared]
+        files = tuple(summary.files[place] for place in kept if summary.files)
+        restricted.append(Summary(tuple(summary.runs[place] for place in kept), files))
+    return restricted
