@@ -14,6 +14,7 @@ import torch
 from rapf.cache.embeddings import Cache, Embeddings
 from rapf.devices import pick_device
 from rapf.errors import RapfError, reason
+from rapf.experiment.checks import result_warnings
 from rapf.experiment.evaluation import ScoredRows, accuracy, zero_shot_accuracy
 from rapf.experiment.request import Conditions, Job, Pruned, Setting
 from rapf.experiment.result import Result, Retention, Source, Validation
@@ -127,7 +128,7 @@ class Run:
             other.name: Retention(other.sha256, zero_shot_accuracy(other.rows), self.also_scored[other.name])
             for other in job.also_score
         }
-        return Result(
+        result = Result(
             method=job.method.name,
             method_version=learner.version,
             method_code=job.method.code,
@@ -165,6 +166,7 @@ class Run:
             zero_shot=self.sequence.zero_shot,
             retention=retention,
         )
+        return replace(result, warnings=result.warnings | result_warnings(result, job.method.is_rapf))
 
 
 def run_together(

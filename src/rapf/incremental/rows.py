@@ -53,9 +53,9 @@ def noisy_labels(labels: Integers, share: float, seed: int) -> Integers:
     return noisy
 
 
-def ranks_in_class(labels: Integers, random: np.random.Generator) -> Integers:
-    """Number the rows of each class from 0, in a random order."""
-    shuffled = random.permutation(len(labels))
+def ranks_in_class(labels: Integers, random: np.random.Generator | None) -> Integers:
+    """Number the rows of each class from 0, in a random order or, with no generator, as they lie."""
+    shuffled = random.permutation(len(labels)) if random else np.arange(len(labels))
     by_class = shuffled[labels[shuffled].argsort(kind="stable")]
     counts = np.bincount(labels)
     ranks = np.empty_like(labels)

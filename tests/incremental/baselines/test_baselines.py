@@ -19,8 +19,8 @@ from rapf.cache.catalog import SAMPLE
 from rapf.incremental.baselines import ridge, tuning
 from rapf.incremental.baselines.attention import fused_products
 from rapf.incremental.baselines.gda import left_out_discriminants
-from rapf.incremental.baselines.proof import herd
 from rapf.incremental.baselines.ranpac import projection
+from rapf.incremental.herding import herd
 from rapf.incremental.methods import find_method
 from rapf.incremental.moments import pooled_covariance
 from rapf.incremental.trainer import Trainer

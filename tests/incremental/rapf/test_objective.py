@@ -104,6 +104,7 @@ class ByAutograd(RAPF):
 VARIANTS = [
     {}, {"hinge_rows": 0}, {"hinge": "euclidean"}, {"hinge": "euclidean", "hinge_rows": 0}, {"pairs": "random"},
     {"pairs": "none"}, {"fusion": "plain"}, {"fusion": "none"}, {"sampler": "pass"}, {"sampler": "napa"},
+    {"start": "identity"}, {"replay": "balanced"}, {"sampler": "exemplars", "exemplars": 3},
     {"replay": 0}, {"replay_classes": 1}, {"shrinkage": "off"}, {"alpha": "auto"}, {"margin": 0.4, "lr": 0.003},
 ]  # fmt: skip
 

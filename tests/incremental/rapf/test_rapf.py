@@ -1,5 +1,7 @@
 """What is particular to the method rapf."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -44,6 +46,34 @@ def test_replay_is_what_keeps_old_classes():
         accuracy(trained("rapf", train, **options), test)
         > accuracy(trained("rapf", train, replay=0, **options), test) + 0.1
     )
+
+
+def test_an_adapter_that_starts_as_the_identity_starts_as_zero_shot():
+    train, test = splits(noise=2)
+    untrained = trained("rapf", train, start="identity", lr=1e-12, epochs=1)
+    torch.testing.assert_close(
+        untrained.scores(test.features), 100 * trained("zero-shot", train).scores(test.features), atol=1e-4, rtol=0
+    )
+    with pytest.raises(RapfError, match="share a space"):
+        trained("rapf", replace(train, backbone=replace(train.backbone, aligned=False)), start="identity")
+
+
+@pytest.mark.parametrize(("rows", "draws"), [(5, [0, 2 * 5, 4 * 5]), (600, [0, 2 * 600, 2000])])
+def test_balanced_replay_gives_an_old_class_as_many_draws_as_a_new_one_has_rows(rows, draws):
+    history = trained("rapf", splits(rows=rows)[0], replay="balanced", epochs=1, pairs="none").history
+    assert [task["trained_rows"] - 2 * rows for task in history] == draws
+
+
+def test_exemplars_are_real_rows_of_their_class_and_are_declared():
+    train = splits()[0]
+    learner = trained("rapf", train, sampler="exemplars", exemplars=3, epochs=1).learner
+    classes = torch.arange(6).repeat(100)
+    apart, nearest = torch.cdist(learner.draw(classes).double(), torch.tensor(train.features).double()).min(dim=1)
+    assert apart.max() < 1e-5
+    assert train.labels[nearest].tolist() == classes.tolist()
+    assert len(nearest.unique()) == 6 * 3
+    assert learner.keeps_rows
+    assert "Keeps up to 3" in learner.caveat()
 
 
 def test_the_adapter_starts_as_a_linear_layer_does():
@@ -106,7 +136,9 @@ def test_neighbours_and_distances_are_those_between_tasks():
 SETTINGS = [
     {}, {"alpha": 1.1}, {"alpha": 1.1, "margin": 0.3}, {"alpha": 0}, {"fusion_bias": 0.9}, {"lr": 0.01},
     {"pairs": "random"}, {"hinge": "euclidean"}, {"alpha": 1.1, "hinge": "euclidean"}, {"hinge_rows": 0},
-    {"alpha": 1.1, "hinge_rows": 0}, {"replay": 7}, {"sampler": "napa"}, {"shrinkage": "on"}, {"epochs": 2}, {},
+    {"alpha": 1.1, "hinge_rows": 0}, {"replay": 7}, {"sampler": "napa"},
+    {"sampler": "exemplars"}, {"sampler": "exemplars", "alpha": 1.1}, {"sampler": "exemplars", "exemplars": 2},
+    {"start": "identity"}, {"replay": "balanced"}, {"shrinkage": "on"}, {"epochs": 2}, {},
 ]  # fmt: skip
 
 

@@ -23,7 +23,7 @@ def step_requests(request: Request) -> list[Request]:
         raise RapfError(f"The ablation is of RAPF's parts, which {request.method} lacks. Give a subclass of rapf.RAPF.")
     if taken := [name for name in ("pairs", "fusion") if name in request.params]:
         raise RapfError(f"The ablation sets {' and '.join(taken)} itself. Leave that out, or use `rapf sweep`.")
-    if request.params.get("sampler", "gaussian") != "gaussian":
+    if request.params.get("sampler") in ("pass", "napa"):
         raise RapfError("That sampler has no hinge to ablate. Leave it out, or use `rapf sweep`.")
     return [replace(request, params={**request.params, **step}) for step in STEPS.values()]
 

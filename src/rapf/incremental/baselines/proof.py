@@ -12,6 +12,7 @@ from torch.optim.sgd import sgd
 
 from rapf.errors import RapfError
 from rapf.incremental.baselines.attention import fused_products
+from rapf.incremental.herding import herd
 from rapf.incremental.learner import CLIP_SCALE, Learner
 from rapf.incremental.moments import add_rows
 from rapf.incremental.task import Task
@@ -19,19 +20,6 @@ from rapf.incremental.task import Task
 _CONTEXTS = 3  # added by each task
 _DROPOUT = 0.1
 _SGD = {"momentum": 0.9, "weight_decay": 0.05, "dampening": 0.0, "nesterov": False, "maximize": False}
-
-
-def herd(rows: Tensor, count: int) -> Tensor:
-    """Choose up to `count` of a class's rows, each so that the mean of those chosen comes closest to the class's."""
-    if len(rows) <= count:
-        return rows
-    centred = rows - rows.mean(dim=0)
-    lengths, total, chosen = centred.square().sum(dim=1), torch.zeros_like(rows[0]), []
-    for _ in range(count):
-        chosen.append(best := int((lengths + 2 * centred @ total).argmin()))
-        lengths[best] = torch.inf
-        total += centred[best]
-    return rows[chosen]
 
 
 def contrastive_loss(images: Tensor, texts: Tensor) -> Tensor:

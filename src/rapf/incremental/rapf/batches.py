@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 HingeBatches = Iterator[tuple[Tensor, Tensor]]  # a step's [runs, rows, width] draws and their [runs, rows, 2] pairs
 
+_MOST_BALANCED_DRAWS = 2000  # an epoch: the paper's, which balancing only ever lowers
 _DRAWS_AT_ONCE = 65_536
 _MOST_POOL_ROWS = 131_072
 
@@ -70,6 +71,8 @@ class Schedule:
         rows = len(task.x)
         batch_size = min(max(rows // 50, 32), 128) if learner.batch_size == "auto" else min(learner.batch_size, rows)
         steps, draws = math.ceil(rows / batch_size), learner.replay if task.old_classes else 0
+        if draws == "balanced":  # each old class gets as many draws as a new one has rows
+            draws = min(round(task.old_classes * rows / len(task.classes)), _MOST_BALANCED_DRAWS)
         turns = draws if learner.replay_classes == "all" else min(draws, steps * learner.replay_classes)
         return cls(batch_size, steps, learner.epochs, draws, turns)
 

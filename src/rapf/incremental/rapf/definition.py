@@ -19,7 +19,7 @@ from rapf.incremental.rapf import diagnostics, saving
 from rapf.incremental.rapf.adapter import Linear, left_singular_vectors
 from rapf.incremental.rapf.batches import Batch, batches
 from rapf.incremental.rapf.fast.autograd import Adam, one_product
-from rapf.incremental.rapf.gaussians import Gaussian, draw_between_means, draw_gaussian, fit_gaussians
+from rapf.incremental.rapf.gaussians import SAMPLERS, Gaussian, fit_gaussians
 from rapf.incremental.rapf.neighbours import auto_threshold, listed_pairs, random_pairs
 from rapf.incremental.task import Task, random_stream
 
@@ -33,9 +33,9 @@ class RAPF(Learner):
     pairs: Literal["text", "random", "none"] = "text"
     fusion: Literal["svd", "plain", "none"] = "svd"
     fusion_bias: Annotated[float, Field(ge=0, le=1)] = 0.6  # b in eq. 7
-    replay: Annotated[int, Field(ge=0, le=1_000_000)] = 2000  # draws an epoch
+    replay: Annotated[int, Field(ge=0, le=1_000_000)] | Literal["balanced"] = 2000  # draws an epoch
     replay_classes: PositiveInt | Literal["all"] = "all"  # old classes a step
-    sampler: Literal["gaussian", "pass", "napa"] = "gaussian"
+    sampler: Literal["gaussian", "pass", "napa", "exemplars"] = "gaussian"
     shrinkage: Literal["on", "off", "auto"] = "auto"
     hinge: Literal["cosine", "euclidean"] = "cosine"
     hinge_draws: Annotated[int, Field(gt=0, le=1000)] = 20  # a pair a step
@@ -45,6 +45,8 @@ class RAPF(Learner):
     epochs: Annotated[int, Field(gt=0, le=10_000)] = 15
     lr: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1e-3
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    start: Literal["random", "identity"] = "random"
+    exemplars: PositiveInt = 20  # rows kept of a class, with that sampler
 
     uses_text = "always"
 
@@ -54,6 +56,8 @@ class RAPF(Learner):
         if self.precision == "auto":
             self.precision = "bfloat16" if has_bfloat16(self.device) else "float32"
         check_precision(self.precision, self.device)
+        if self.sampler == "exemplars":
+            self.keeps_rows = True  # type: ignore[misc]
         self.previous: nn.Module | None = None  # a frozen copy of the adapter from the task's start
         self.text = torch.empty(0, device=self.device)  # [classes so far, text width], unit rows
         self.gaussians: list[Gaussian] = []  # of each old class
@@ -81,6 +85,8 @@ class RAPF(Learner):
 
     def make_adapter(self, image_width: int, text_width: int) -> nn.Module:
         """Eq. 1's adapter: one matrix W with no bias, started at random as torch.nn.Linear is."""
+        if self.start == "identity":
+            return Linear(torch.eye(image_width), self.precision)
         start = random_stream(self.seed, 0, "start").uniform(-1, 1, (text_width, image_width)) / image_width**0.5
         return Linear(torch.tensor(start, dtype=torch.float32), self.precision)
 
@@ -96,8 +102,7 @@ class RAPF(Learner):
 
     def draw(self, classes: Tensor) -> Tensor:
         """Return a made-up row for each entry of `classes`, which are old ones. Replay and the hinge both use this."""
-        sample = draw_between_means if self.sampler == "napa" else draw_gaussian
-        return sample(self.gaussians, classes, self._noise)
+        return SAMPLERS[self.sampler](self.gaussians, classes, self._noise)
 
     def loss(self, batch: Batch) -> Tensor:
         """Eq. 6: the cross-entropy of the real and replayed rows, plus the hinge of the neighbour pairs."""
@@ -130,10 +135,11 @@ class RAPF(Learner):
         old_text, new_text = self.text, task.new_text()
         self.text, self._noise = torch.cat([old_text, new_text]), task.random("draw")
         if task.number == 0:
+            diagnostics.check_start(self, task)
             self.adapter = self.make_adapter(task.x.shape[1], new_text.shape[1]).to(self.device).eval()
             return
         self.previous = deepcopy(self.adapter).requires_grad_(False)
-        if self.pairs != "none" and self.sampler == "gaussian":  # Table 8's other samplers have no hinge
+        if self.pairs != "none" and self.sampler not in ("pass", "napa"):  # Table 8's other samplers have no hinge
             pairs = listed_pairs(self.find_pairs(old_text, new_text), len(old_text), len(new_text))
             if self.pairs == "random":  # Table 5: as many pairs, chosen at random
                 pairs = random_pairs(len(old_text), len(new_text), len(pairs), task.random("pairs"))
@@ -167,7 +173,9 @@ class RAPF(Learner):
                 new.detach().copy_(fused.detach().view_as(new))
 
     def _remember_classes(self, task: Task) -> None:
-        gaussians, self._variances = fit_gaussians(task.by_class(), self._variances, self.sampler, self.shrinkage)
+        gaussians, self._variances = fit_gaussians(
+            task.by_class(), self._variances, self.sampler, self.shrinkage, self.exemplars
+        )
         self.gaussians = [*self.gaussians, *gaussians]
 
     # What is saved and reported, which is not the paper's concern.

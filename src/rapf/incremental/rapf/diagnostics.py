@@ -19,6 +19,14 @@ DISTANCE_BINS = 100  # equal bins from 0 to 2, the range of distances between un
 _MOST_LISTED_PAIRS = 1000
 
 
+def check_start(learner: "RAPF", task: Task) -> None:
+    if learner.start == "identity" and not task.aligned:
+        raise RapfError(
+            "start=identity needs image and text features that share a space, and these do not. "
+            "Extract with a CLIP model, or leave that setting out."
+        )
+
+
 def record(learner: "RAPF", task: Task, losses: list[float]) -> None:
     """Put the figures of a task that has been trained on the task, unless training has diverged."""
     if not math.isfinite(losses[-1]) or not all(weight.norm().isfinite() for weight in learner.adapter.parameters()):
@@ -69,7 +77,7 @@ def _warnings(learner: "RAPF", history: History) -> dict[str, str]:
             f"{history[-1]['old_classes']:g} old classes, so they will be forgotten. "
             "Raise replay or replay_classes (`all` is safe), or lower batch_size."
         )
-    has_hinge = learner.pairs != "none" and learner.sampler == "gaussian"
+    has_hinge = learner.pairs != "none" and learner.sampler not in ("pass", "napa")
     if has_hinge and learner.alpha != "auto" and not is_overridden("find_pairs"):
         misfit = threshold_warning(learner.text, learner.alpha, total("pairs"), total("possible_pairs"))
         found |= {"misfit threshold": misfit} if misfit else {}
@@ -98,6 +106,8 @@ def text_scores(learner: "RAPF", x: torch.Tensor, text: torch.Tensor) -> torch.T
 def caveat(learner: "RAPF") -> str | None:
     if learner.sampler == "napa":
         return "The napa sampler approximates NAPA-VQ: it takes the nearest class means, and learns no graph."
+    if learner.sampler == "exemplars":
+        return f"Keeps up to {learner.exemplars} training rows a class, and replays them in place of Gaussian draws."
     return None
 
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from rapf.devices import map_on_threads, one_thread
+from rapf.incremental.herding import herd
+from rapf.incremental.rows import ranks_in_class
 
 RIDGE = 1e-6  # times a row's mean squared length: the authors' 1e-4 on features of length 10
 _NAPA_NEIGHBOURS = 5
@@ -89,18 +91,25 @@ def fit_gaussian(rows: Tensor, shrink: bool, fallback_variance: float = 0.0) -> 
 
 @one_thread()
 def fit_gaussians(
-    class_rows: Sequence[Tensor], variances: list[float], sampler: str, shrinkage: str
+    class_rows: Sequence[Tensor], variances: list[float], sampler: str, shrinkage: str, exemplars: int = 0
 ) -> tuple[list[Gaussian], list[float]]:
     """Return these classes' Gaussians, and the mean `variances` of all classes so far that had more than one row.
 
     The samplers of Table 8 keep no covariance. PASS has a round cloud, with the radius of the first task's classes.
     """
+    if sampler == "exemplars":
+        return [_of_exemplars(herd(rows, exemplars)) for rows in class_rows], variances
     if sampler == "gaussian" or not variances:
         variances = variances + [mean_variance(rows) for rows in class_rows if len(rows) > 1]
     typical = float(np.mean(variances or [0.0]))
     if sampler != "gaussian":
         return [Gaussian(rows.mean(dim=0), rows[:0].clone(), typical, typical) for rows in class_rows], variances
     return [_known_or_fitted(rows, _shrinks(rows, shrinkage), typical) for rows in class_rows], variances
+
+
+def _of_exemplars(rows: Tensor) -> Gaussian:
+    """Return these rows' Gaussian. Its factor is the rows themselves, centred and scaled."""
+    return Gaussian(rows.mean(dim=0), (rows - rows.mean(dim=0)) / len(rows) ** 0.5)
 
 
 def _shrinks(rows: Tensor, shrinkage: str) -> bool:
@@ -168,3 +177,15 @@ def draw_between_means(gaussians: Sequence[Gaussian], classes: Tensor, random: n
     which = torch.as_tensor(random.integers(nearest.shape[1], size=len(classes)), device=means.device)[turn]
     own_share = torch.as_tensor(random.uniform(0.5, 1, (len(classes), 1)), dtype=means.dtype, device=means.device)[turn]
     return torch.lerp(means[nearest[classes, which]], means[classes], own_share)
+
+
+def draw_exemplar(gaussians: Sequence[Gaussian], classes: Tensor, random: np.random.Generator) -> Tensor:
+    """Return one of each class's kept rows, chosen evenly. Of the other classes, only the largest count affects it."""
+    rows = torch.cat([each.mean + each.factor * len(each.factor) ** 0.5 for each in gaussians])
+    sizes, labels = np.array([len(each.factor) for each in gaussians]), classes.cpu().numpy()
+    turns = ranks_in_class(labels, None)
+    which = (random.random((len(gaussians), turns.max(initial=0) + 1))[labels, turns] * sizes[labels]).astype(np.int64)
+    return rows[torch.as_tensor((sizes.cumsum() - sizes)[labels] + which, device=rows.device)]
+
+
+SAMPLERS = {"gaussian": draw_gaussian, "pass": draw_gaussian, "napa": draw_between_means, "exemplars": draw_exemplar}

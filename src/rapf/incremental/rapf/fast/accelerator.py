@@ -23,7 +23,7 @@ from rapf.incremental.rapf.fast.stack import Stack
 from rapf.incremental.task import Task
 
 # The definition that the tests found this equal to. After an edit of that file, every run trains by autograd.
-TESTED_DEFINITION = "cecfb02f0bdbb3ef"
+TESTED_DEFINITION = "4b403853c2b447ba"
 
 # The steps that this code does in its own way. It calls the others, so those may be overridden.
 _REPLACED: tuple[str, ...] = "learn", "make_adapter", "make_optimizer", "draw", "loss", "hinge_loss"
@@ -103,7 +103,14 @@ def learn(runs: Sequence[Learning]) -> None:
 def _memory(learner: RAPF, task: Task) -> object:
     """Return a key that learners share if they have the same rows, and the same Gaussians of old classes."""
     is_stock = type(learner) is RAPF and not replaced_attributes(RAPF)  # a user's step may change its Gaussians
-    return id(task.x), is_stock or learner, learner.sampler, learner.shrinkage, tuple(learner.gaussians)
+    return (
+        id(task.x),
+        is_stock or learner,
+        learner.sampler,
+        learner.shrinkage,
+        learner.exemplars,
+        tuple(learner.gaussians),
+    )
 
 
 def _needs_basis(run: Learning) -> bool:
