@@ -10,7 +10,7 @@ from learners import accuracy, new_learner
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from rapf.incremental.auto import shapes
+from rapf.incremental.auto import method, shapes
 from rapf.incremental.auto.blend import held_out_folds, update_weights
 
 PAIRS = [0, 1], [2, 3], [4, 5]
@@ -183,5 +183,5 @@ def test_rows_are_scored_alike_in_blocks(monkeypatch):
     train, test = splits()
     trainer = trained(train)
     at_once = trainer.scores(test.features)
-    monkeypatch.setattr(shapes, "_PRODUCTS_AT_ONCE", 250)
+    monkeypatch.setattr(method, "_ROWS_AT_ONCE", 7)
     assert_close(trainer.scores(test.features), at_once)

@@ -9,11 +9,13 @@ from torch.nn.functional import normalize
 from rapf.incremental.auto.blend import held_out_folds, update_weights
 from rapf.incremental.auto.shapes import MOST_DIRECTIONS, Shapes, Whitened, direction_counts
 from rapf.incremental.learner import Learner
-from rapf.incremental.moments import grown
+from rapf.incremental.moments import add_rows, grown
 from rapf.incremental.task import Task
 
 _FIRST_WEIGHTS = {"angle": 12.0, "distance": 0.0, "spread": 0.0, "text": 75.0}  # until there are rows to hold out
 _FIRST_DOUBT = 30.0  # their standard deviation
+_ROWS_AT_ONCE = 512  # so that their terms stay in the processor's cache
+_FEW_ROWS = 0.25  # of the width: a fold of fewer rows is quicker to take out of the whitening than to whiten anew
 
 
 class Auto(Learner):
@@ -23,7 +25,8 @@ class Auto(Learner):
     uses_text = "aligned"
 
     def __init__(self) -> None:
-        # The first four are the fields of Shapes. Text is [classes, width]: unit rows, or zeros where none is aligned.
+        # The fields of Shapes, the [width, width] scatter within classes, and [classes, width] text: unit rows, or
+        # zeros where none is aligned.
         self.counts, self.means, self.scatter, self.directions, self.text = (
             torch.empty(0, device=self.device) for _ in range(5)
         )
@@ -31,36 +34,55 @@ class Auto(Learner):
         self.weight_precision = torch.eye(len(self.weights), device=self.device) / _FIRST_DOUBT**2
 
     def learn(self, task: Task) -> None:
-        u, places, labels = normalize(task.x), task.y.new_tensor(task.classes), task.y
+        u, places, labels = normalize(task.x), task.y.new_tensor(sorted(task.classes)), task.y
         classes, width = task.classes_so_far, u.shape[1]
         text = grown(self.text, classes, width)
         if task.aligned and task.text is not None:
-            text[places] = task.text
+            text[task.classes] = task.text
 
         # Ranks follow the full counts in every fold, so that the folds' classes are like the final ones.
-        totals = grown(self.counts, classes).long() + labels.bincount(minlength=classes)
-        ranks, before = direction_counts(totals), self._shapes()
+        counts = grown(self.counts, classes)
+        totals = counts.long() + labels.bincount(minlength=classes)
+        ranks = direction_counts(totals)
+        known = Shapes(
+            counts, grown(self.means, classes, width), grown(self.directions, classes, int(ranks.max()), width)
+        )
+        # Only the task's own classes change. `own` numbers them from 0.
+        before, own, ranks = known.at(places), torch.searchsorted(places, labels), ranks[places]
         start = u.new_tensor(task.random("directions").standard_normal((width, 2 * MOST_DIRECTIONS)))
+        learned, deviations = before.with_rows(u, own, ranks, start)
+        after, scatter = known.replaced(places, learned), self._scatter_with(deviations)
+        whitened = Whitened.of(after, scatter)
+
         terms, truth = [], []
         for rows in held_out_folds(labels.cpu().numpy(), totals.cpu().numpy(), task.random("folds")):
             held = torch.zeros_like(labels, dtype=torch.bool)
             held[rows] = True
-            terms.append(_terms(Whitened(before.with_rows(u[~held], labels[~held], ranks, start)), text, u[held]))
+            left, deviations = before.with_rows(u[~held], own[~held], ranks, start)
+            if len(rows) < _FEW_ROWS * width:
+                _, _, lost = add_rows(left.counts, left.means, u[held], own[held])
+                fold = whitened.without(lost, places, learned, left)
+            else:
+                fold = Whitened.of(known.replaced(places, left), self._scatter_with(deviations))
+            terms.append(torch.stack(_terms(fold, text, u[held]), dim=2))
             truth.append(labels[held])
 
-        after = before.with_rows(u, labels, ranks, start)
         figures = self._tune(torch.cat(terms), torch.cat(truth), places) if terms else {"held_out_rows": 0.0}
-        self.counts, self.means, self.scatter = after.counts, after.means, after.scatter
+        self.counts, self.means, self.scatter = after.counts, after.means, scatter
         self.directions, self.text = after.directions, text
-        vars(self).pop("_whitened", None)
+        self._whitened = whitened
         task.figures |= figures | {
             f"{name}_weight": weight for name, weight in zip(_FIRST_WEIGHTS, self.weights.tolist(), strict=True)
         }
 
+    def _scatter_with(self, deviations: Tensor) -> Tensor:
+        width = deviations.shape[1]
+        return grown(self.scatter, width, width).addmm_(deviations.T, deviations)
+
     def _tune(self, terms: Tensor, labels: Tensor, places: Tensor) -> dict[str, float]:
         """Fit the weights to the [rows, classes so far, 4] terms of held-out rows of the classes at `places`."""
         # No held-out row belongs to an older class. Against those, the fit would reward whatever favours new ones.
-        rivals = places.sort().values if len(places) > 1 else torch.arange(terms.shape[1], device=self.device)
+        rivals = places if len(places) > 1 else torch.arange(terms.shape[1], device=self.device)
         self.weights, self.weight_precision = update_weights(
             self.weights, self.weight_precision, terms[:, rivals], torch.searchsorted(rivals, labels)
         )
@@ -69,14 +91,12 @@ class Auto(Learner):
 
     def scores(self, x: Tensor) -> Tensor:
         """Eq. 4."""
-        return _terms(self._whitened, self.text, normalize(x)) @ self.weights
-
-    def _shapes(self) -> Shapes:
-        return Shapes(self.counts, self.means, self.scatter, self.directions)
+        blocks = (_terms(self._whitened, self.text, normalize(rows)) for rows in x.split(_ROWS_AT_ONCE))
+        return torch.cat([torch.tensordot(self.weights, torch.stack(terms), dims=1) for terms in blocks])
 
     @cached_property
     def _whitened(self) -> Whitened:
-        return Whitened(self._shapes())
+        return Whitened.of(Shapes(self.counts, self.means, self.directions), self.scatter)
 
     def trained_weights(self) -> int:
         return len(self.weights)
@@ -85,6 +105,6 @@ class Auto(Learner):
         return "auto is this project's own method, not the paper's."
 
 
-def _terms(whitened: Whitened, text: Tensor, u: Tensor) -> Tensor:
-    """Return [rows, classes, 4] terms. Text counts only if every class has it, or it would favour those that do."""
-    return torch.stack([*whitened.terms(u), u @ (text * text.any(dim=1).all()).T], dim=2)
+def _terms(whitened: Whitened, text: Tensor, u: Tensor) -> list[Tensor]:
+    """Return four [rows, classes] terms. Text counts only if every class has it, or it would favour those that do."""
+    return [*whitened.terms(u), u @ text.T if text.norm(dim=1).all() else u.new_zeros(len(u), len(text))]

@@ -1,19 +1,18 @@
 """The shape of each class: a covariance that all share, and a few directions along which each varies more."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from rapf.incremental.moments import add_rows, grown
+from rapf.incremental.moments import add_rows
 from rapf.incremental.task import split_by_class
 
 MOST_DIRECTIONS = 16
 _ROWS_A_DIRECTION = 4  # so that a class's directions never span its rows
 _OWN_SHARE = 0.25  # of a class's own covariance, which is added to the shared one
 _PASSES = 3  # of subspace iteration
-_PRODUCTS_AT_ONCE = 2**24
 
 
 def direction_counts(counts: Tensor) -> Tensor:
@@ -38,61 +37,109 @@ def shared_covariance(counts: Tensor, scatter: Tensor) -> Tensor:
     """Return the covariance within classes, shrunk towards its mean variance: the more, the fewer rows (eq. 1)."""
     width, freedom = len(scatter), (counts - 1).sum()
     variance = (scatter.trace() + 0.01) / (width * (freedom + 1))  # above 0 even if no class has two rows
-    ridge = (width + freedom / 10) * variance
-    covariance: Tensor = (scatter + ridge * torch.eye(width, device=scatter.device)) / (freedom + width)
+    covariance = scatter / (freedom + width)
+    covariance.diagonal().add_((width + freedom / 10) * variance / (freedom + width))
     return covariance
 
 
 @dataclass(frozen=True, eq=False)
 class Shapes:
-    """All that is remembered of the rows."""
+    """What is remembered of each class's rows."""
 
     counts: Tensor  # [classes]
     means: Tensor  # [classes, width]
-    scatter: Tensor  # [width, width], within the classes
     directions: Tensor  # F: [classes, most directions of any class, width], padded with zeros
 
-    def with_rows(self, u: Tensor, labels: Tensor, ranks: Tensor, start: Tensor) -> "Shapes":
-        """Return the shapes after adding rows of new or known classes. Class c keeps `ranks[c]` directions."""
+    def at(self, places: Tensor) -> "Shapes":
+        return Shapes(self.counts[places], self.means[places], self.directions[places])
+
+    def replaced(self, places: Tensor, new: "Shapes") -> "Shapes":
+        pairs = (self.counts, new.counts), (self.means, new.means), (self.directions, new.directions)
+        return Shapes(*(whole.index_copy(0, places, part) for whole, part in pairs))
+
+    def with_rows(self, u: Tensor, labels: Tensor, ranks: Tensor, start: Tensor) -> tuple["Shapes", Tensor]:
+        """Return the shapes after adding rows, and D, such that the scatter within classes grows by D'D.
+
+        Class c keeps `ranks[c]` directions.
+        """
         if not len(u):
-            return self
+            return self, u
         counts, means, deviations = add_rows(self.counts, self.means, u, labels)
-        width = u.shape[1]
-        directions = grown(self.directions, len(counts), int(ranks.max()), width)
-        by_class = split_by_class(deviations, labels, len(counts))
+        directions, by_class = self.directions.clone(), split_by_class(deviations, labels, len(counts))
         for c, (rows, rank) in enumerate(zip(by_class, ranks.tolist(), strict=True)):
             if len(rows) and rank:
-                known = directions[c, :rank] if c < len(self.counts) else rows[:0]
+                known = directions[c, :rank] if self.counts[c] else rows[:0]
                 found = main_directions(torch.cat([known, rows]), rank, start)
                 directions[c, : len(found)] = found
-        return Shapes(counts, means, grown(self.scatter, width, width).addmm_(deviations.T, deviations), directions)
+        return Shapes(counts, means, directions), deviations
 
 
+@dataclass(frozen=True, eq=False)
+class Whitening:
+    """A: the map into a space where the shared covariance is the identity."""
+
+    root: Tensor  # the covariance's Cholesky factor
+    extra: Tensor | None = None  # V, if rows have been taken out (eq. 6)
+    scale: float = 1.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        z = torch.linalg.solve_triangular(self.root, x.flatten(0, -2).T, upper=False).T
+        return self.widen(z.reshape(x.shape))
+
+    def without(self, lost: Tensor, divisor: float) -> "Whitening":
+        """Take D'D out of the scatter, which eq. 1 divides by `divisor`. `lost` is D."""
+        white = self(lost) / divisor**0.5
+        inner = torch.linalg.cholesky(torch.eye(len(lost), device=lost.device) - white @ white.T)
+        extra = torch.linalg.solve_triangular(inner, white, upper=False)
+        return replace(self, extra=extra, scale=(1 - len(lost) / divisor) ** 0.5)
+
+    def widen(self, z: Tensor) -> Tensor:
+        """Bring up to date what was whitened before rows were taken out. It gains a coordinate for each of them."""
+        return z if self.extra is None else torch.cat([z, z @ self.extra.T], dim=-1).mul_(self.scale)
+
+
+@dataclass(frozen=True, eq=False)
 class Whitened:
-    """The shapes about the mean of the class means, in the space where the shared covariance is the identity."""
+    """The shapes about the mean of the class means, after whitening."""
 
-    def __init__(self, shapes: Shapes) -> None:
-        lower = torch.linalg.cholesky(shared_covariance(shapes.counts, shapes.scatter))
-        identity = torch.eye(len(lower), device=lower.device)
-        self.whitening = torch.linalg.solve_triangular(lower, identity, upper=False).T  # A: [width, width]
-        self.centre = shapes.means.mean(dim=0)
-        self.means = (shapes.means - self.centre) @ self.whitening
-        # A class's covariance here is I + G'G. By Woodbury's identity, the inverse is I - H'H (eq. 2).
-        own = shapes.directions @ self.whitening * (_OWN_SHARE / shapes.counts).sqrt()[:, None, None]
-        inner = torch.linalg.cholesky(torch.eye(own.shape[1], device=own.device) + own @ own.mT)
-        self.directions = torch.linalg.solve_triangular(inner, own, upper=False).contiguous()  # H
-        self.offsets = (self.directions @ self.means[:, :, None]).flatten()
+    whiten: Whitening
+    centre: Tensor  # o, not whitened
+    counts: Tensor
+    means: Tensor  # p
+    directions: Tensor  # F A
+
+    @staticmethod
+    def of(shapes: Shapes, scatter: Tensor) -> "Whitened":
+        whiten = Whitening(torch.linalg.cholesky(shared_covariance(shapes.counts, scatter)))
+        centre = shapes.means.mean(dim=0)
+        return Whitened(whiten, centre, shapes.counts, whiten(shapes.means - centre), whiten(shapes.directions))
+
+    def without(self, lost: Tensor, places: Tensor, before: Shapes, left: Shapes) -> "Whitened":
+        """Take rows out of the classes at `places`, which turns `before` into `left` and takes D'D from the scatter."""
+        whiten = self.whiten.without(lost, divisor=float((self.counts - 1).sum()) + lost.shape[1])
+        centre = self.centre + (left.means - before.means).sum(dim=0) / len(self.means)
+        means, directions = whiten.widen(self.means), whiten.widen(self.directions)
+        means[places], directions[places] = whiten(left.means - self.centre), whiten(left.directions)
+        counts = self.counts.index_copy(0, places, left.counts)
+        return Whitened(whiten, centre, counts, means - means.mean(dim=0), directions)
+
+    @cached_property
+    def _own(self) -> tuple[Tensor, Tensor]:
+        """H and H p. A class's covariance here is I + G'G, whose inverse is I - H'H by Woodbury's identity (eq. 2)."""
+        share = (_OWN_SHARE / self.counts)[:, None, None]
+        identity = torch.eye(self.directions.shape[1], device=self.directions.device)
+        root = torch.linalg.cholesky(identity + share * (self.directions @ self.directions.mT))
+        own = torch.linalg.solve_triangular(root, identity * share.sqrt(), upper=False) @ self.directions
+        return own, (self.means[:, None] @ own.mT).mT
 
     def terms(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the angle, distance and spread terms of unit rows, each [rows, classes] (eq. 3)."""
-        z = (u - self.centre) @ self.whitening
-        size = 1 + z.square().sum(dim=1, keepdim=True)
-        angle = (4 * normalize(z) @ normalize(self.means).T).asinh() / 4  # a bare cosine is overconfident
-        distance = 2 * z @ self.means.T - self.means.square().sum(dim=1)
-        spread = torch.cat([self._spread(rows) for rows in z.split(_PRODUCTS_AT_ONCE // (len(self.offsets) + 1))])
+        z, (own, offsets) = self.whiten(u - self.centre), self._own
+        lengths, mean_lengths, products = z.norm(dim=1, keepdim=True), self.means.norm(dim=1), z @ self.means.T
+        size = 1 + lengths.square()
+        steep = 4 * products / (lengths * mean_lengths).clamp(min=1e-12)  # a bare cosine is overconfident
+        angle = (steep + (1 + steep.square()).sqrt()).log() / 4  # asinh, which torch's own takes ten times as long for
+        distance = 2 * products - mean_lengths.square()
+        along = (own.flatten(0, 1) @ z.T).view(*own.shape[:2], len(z)).sub_(offsets)
+        spread = along.square_().sum(dim=1).T
         return angle, distance / size, spread / size
-
-    def _spread(self, z: Tensor) -> Tensor:
-        """Return |H (z - m)|^2 for each row and class."""
-        along = torch.addmm(-self.offsets, z, self.directions.flatten(0, 1).T)
-        return along.square_().view(len(z), *self.directions.shape[:2]).sum(dim=2)

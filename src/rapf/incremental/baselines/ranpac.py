@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from rapf.devices import one_thread
 from rapf.errors import RapfError
 from rapf.incremental.baselines.ridge import Fit, add_product, dual_fit, primal_fit
 from rapf.incremental.baselines.tuning import log_losses, some_rows, walk
@@ -70,8 +71,8 @@ class Ranpac(Learner):
         y = one_hot(labels, task.classes_so_far).float()
         held = some_rows(labels.bincount()[labels] > 1, task.random("held out"))
         totals = self.totals + torch.stack([x.new_tensor(len(x)), x.square().sum()])
-        add = self._add_few if totals[0] <= _DUAL_SHARE * self.columns else self._add_many
-        factor, gram, targets, solve = add(x, y, held)
+        are_few = totals[0] <= _DUAL_SHARE * self.columns
+        factor, gram, targets, solve = (self._add_few if are_few else self._add_many)(x, y, held)
 
         unit = float(totals[1] / totals[0]) or 1.0  # lambda is that for features of unit length
         fit_at = cache(lambda ridge: solve(ridge * unit))
@@ -80,7 +81,10 @@ class Ranpac(Learner):
             fit = fit_at(10.0**exponent)
             return fit.errors.square().sum(dim=1) if fit else x.new_tensor([torch.inf])
 
-        exponent = walk(_EXPONENTS, int(self.exponent), losses) if self.ridge == "auto" else int(self.exponent)
+        # With many rows each trial is dear and lambda has settled, so it is looked at only as they pass a power of two.
+        exponent, is_due = int(self.exponent), int(totals[0]).bit_length() > int(self.totals[0]).bit_length()
+        if self.ridge == "auto" and (are_few or is_due or fit_at(10.0**exponent) is None):
+            exponent = walk(_EXPONENTS, exponent, losses)
         ridge = 10.0**exponent if self.ridge == "auto" else self.ridge
         if (fit := fit_at(ridge)) is None:
             raise RapfError(f"A ridge of {ridge:g} is too small for these rows: there is no solution. Raise ridge.")
@@ -93,7 +97,10 @@ class Ranpac(Learner):
         task.figures["ridge"] = ridge
 
     def _add_few(self, x: Tensor, y: Tensor, held: Tensor) -> "_Added":
-        mixes, new = (part.to(self.device) for part in torch.linalg.qr(self._project(x).cpu()))
+        h = self._project(x)
+        with one_thread():  # the Q of a wide matrix is that of its first columns
+            mixes = torch.linalg.qr(h[:, : len(h)].cpu()).Q.to(self.device)
+        new = mixes.T @ h
         factor = torch.cat([self.factor, new])
         kernel, targets = grown(self.gram, len(factor), len(factor)), grown(self.targets, len(factor), y.shape[1])
         kernel[-len(x) :], targets[-len(x) :] = new @ factor.T, mixes.T @ y

@@ -5,11 +5,14 @@ kept as H'H and H'Y themselves.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-_BLOCK = 1000
+from rapf.devices import map_on_threads, one_thread
+
+_BLOCK = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +47,24 @@ def dual_fit(factor: Tensor, kernel: Tensor, targets: Tensor, ridge: float, mixe
 
 
 def _cholesky(lower: Tensor, ridge: float) -> Tensor | None:
+    """Factorise a block at a time. That is quicker than LAPACK, and rounds alike on any number of threads."""
     root = lower.clone()
     root.diagonal().add_(ridge)
-    status = root.new_empty((), dtype=torch.int32)
-    torch.linalg.cholesky_ex(root.T, upper=True, out=(root.T, status))  # in LAPACK's own layout, so with no copy
-    return None if status else root
+    for start in range(0, len(root), _BLOCK):
+        own, *below = root[start:, : start + _BLOCK].split(_BLOCK)
+        with one_thread():
+            corner, status = torch.linalg.cholesky_ex(own[:, start:] - own[:, :start] @ own[:, :start].T)
+        if status:
+            return None
+        own[:, start:] = corner
+        map_on_threads(partial(_eliminate, own[:, :start], corner), below, root.device)
+    return root
+
+
+def _eliminate(done: Tensor, corner: Tensor, rows: Tensor) -> None:
+    """Finish the last columns of `rows`, which lie below the factor's rows [done, corner]."""
+    left, last = rows.split_with_sizes([done.shape[1], len(corner)], dim=1)
+    last.copy_(torch.linalg.solve_triangular(corner.T, last.addmm_(left, done.T, alpha=-1), upper=True, left=False))
 
 
 def _solve(root: Tensor, right: Tensor) -> Tensor:
