@@ -66,10 +66,18 @@ def limited_threads(threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def map_on_threads(work: Callable[[Item], Value], items: Sequence[Item], device: torch.device) -> list[Value]:
+def map_on_threads(
+    work: Callable[[Item], Value], items: Sequence[Item], device: torch.device, threads: int = 0
+) -> list[Value]:
     """Give each of the CPU's threads whole items, which keeps them busier than a share of every small operation."""
-    threads = min(torch.get_num_threads(), len(items))
+    threads = min(threads or torch.get_num_threads(), len(items))
     if threads < 2 or device.type != "cpu":
-        return [work(item) for item in items]
+        with one_thread():
+            return [work(item) for item in items]
     with one_thread(), ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
         return list(pool.map(work, items))
+
+
+def by_blocks(work: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
+    """Work on blocks of rows and join the results, which then round alike on any number of threads."""
+    return torch.cat(map_on_threads(work, rows.split(512), rows.device))

@@ -10,8 +10,9 @@ from learners import accuracy, new_learner
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from rapf.incremental.auto import method, shapes
+from rapf.incremental.auto import shapes
 from rapf.incremental.auto.blend import held_out_folds, update_weights
+from rapf.incremental.moments import add_rows
 
 PAIRS = [0, 1], [2, 3], [4, 5]
 
@@ -179,9 +180,25 @@ def test_restoring_replaces_what_was_scored_before():
     assert torch.equal(second.scores(test.features), first.scores(test.features))
 
 
-def test_rows_are_scored_alike_in_blocks(monkeypatch):
+def test_rows_are_scored_alike_in_blocks():
     train, test = splits()
     trainer = trained(train)
     at_once = trainer.scores(test.features)
-    monkeypatch.setattr(method, "_ROWS_AT_ONCE", 7)
-    assert_close(trainer.scores(test.features), at_once)
+    assert_close(trainer.scores(np.tile(test.features, (20, 1))), at_once.repeat(20, 1))
+
+
+def test_taking_rows_out_of_the_whitening_equals_whitening_the_rest_with_the_same_ridge():
+    u, labels, places = normalize(noise(60, 16) + 1), torch.arange(60) % 3, torch.tensor([0, 2])
+    nothing = shapes.Shapes(torch.zeros(3), torch.zeros(3, 16), torch.zeros(3, 4, 16))
+    held, ranks, start = (torch.arange(60) < 6) & (labels != 1), torch.full((3,), 4), noise(16, 32)
+    whole, deviations = nothing.with_rows(u, labels, ranks, start)
+    rest, fewer = nothing.with_rows(u[~held], labels[~held], ranks, start)
+    lost = add_rows(rest.counts, rest.means, u[held], labels[held])[2]
+    scatter = deviations.T @ deviations
+    found = shapes.Whitened.of(whole, scatter).without(lost, places, whole.at(places), rest.at(places))
+
+    ridge = shapes.shared_covariance(whole.counts, scatter) * (57 + 16) - scatter
+    whiten = shapes.Whitening(torch.linalg.cholesky((fewer.T @ fewer + ridge) / (53 + 16)))
+    centre = rest.means.mean(dim=0)
+    expected = shapes.Whitened(whiten, centre, rest.counts, whiten(rest.means - centre), whiten(rest.directions))
+    assert_close(found.terms(u), expected.terms(u))

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import rapf
 from rapf import RapfError
 from rapf.cache.catalog import SAMPLE
-from rapf.incremental.baselines import ridge, tuning
+from rapf.incremental.baselines import ranpac, ridge, tuning
 from rapf.incremental.baselines.attention import fused_products
 from rapf.incremental.baselines.gda import left_out_discriminants
 from rapf.incremental.baselines.ranpac import projection
@@ -147,6 +147,14 @@ def test_both_forms_of_ridge_give_scikit_learns_leave_one_out_errors():
     factor, targets = torch.cat([h[:7], new]), torch.cat([y[:7], mixes.T @ y[7:]])
     assert np.allclose(ridge.dual_fit(factor, (factor @ factor.T).tril(), targets, 2.0, mixes).errors ** 2, expected)
     assert np.allclose(ridge.primal_fit((h.T @ h).tril(), h.T @ y, 2.0, h[7:], y[7:]).errors ** 2, expected)
+
+
+def test_with_many_rows_ranpac_searches_only_as_they_pass_a_power_of_two(monkeypatch):
+    train, trainer, searched = splits(classes=8, rows=10)[0], new_learner("ranpac", columns=50), []
+    monkeypatch.setattr(ranpac, "walk", lambda steps, start, losses: searched.append(len(trainer.ids) + 1) or start)
+    for c in range(8):
+        trainer.learn(train.select([c]))
+    assert searched == [1, 2, 3, 4, 7]  # up to 30 rows are few, and then they pass 32 and 64
 
 
 def test_ranpac_star_has_as_many_weights_as_rapf_at_100_classes():

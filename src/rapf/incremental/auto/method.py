@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from rapf.devices import by_blocks, one_thread
 from rapf.incremental.auto.blend import held_out_folds, update_weights
 from rapf.incremental.auto.shapes import MOST_DIRECTIONS, Shapes, Whitened, direction_counts
 from rapf.incremental.learner import Learner
@@ -14,7 +15,6 @@ from rapf.incremental.task import Task
 
 _FIRST_WEIGHTS = {"angle": 12.0, "distance": 0.0, "spread": 0.0, "text": 75.0}  # until there are rows to hold out
 _FIRST_DOUBT = 30.0  # their standard deviation
-_ROWS_AT_ONCE = 512  # so that their terms stay in the processor's cache
 _FEW_ROWS = 0.25  # of the width: a fold of fewer rows is quicker to take out of the whitening than to whiten anew
 
 
@@ -33,6 +33,7 @@ class Auto(Learner):
         self.weights = torch.tensor([*_FIRST_WEIGHTS.values()], device=self.device)
         self.weight_precision = torch.eye(len(self.weights), device=self.device) / _FIRST_DOUBT**2
 
+    @one_thread()  # the weights are then the same for any number of workers
     def learn(self, task: Task) -> None:
         u, places, labels = normalize(task.x), task.y.new_tensor(sorted(task.classes)), task.y
         classes, width = task.classes_so_far, u.shape[1]
@@ -91,8 +92,13 @@ class Auto(Learner):
 
     def scores(self, x: Tensor) -> Tensor:
         """Eq. 4."""
-        blocks = (_terms(self._whitened, self.text, normalize(rows)) for rows in x.split(_ROWS_AT_ONCE))
-        return torch.cat([torch.tensordot(self.weights, torch.stack(terms), dims=1) for terms in blocks])
+        whitened = self._whitened
+
+        def blend(rows: Tensor) -> Tensor:
+            terms = torch.stack(_terms(whitened, self.text, normalize(rows)))
+            return torch.einsum("t,trc->rc", self.weights, terms)
+
+        return by_blocks(blend, x)
 
     @cached_property
     def _whitened(self) -> Whitened:

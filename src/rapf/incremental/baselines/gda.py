@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from rapf.devices import one_thread
 from rapf.incremental.baselines.tuning import log_losses, some_rows
 from rapf.incremental.learner import CLIP_SCALE, Learner
 from rapf.incremental.moments import add_rows, grown, pooled_covariance
@@ -61,6 +62,7 @@ class Gda(Learner):
         # The held-out loss of each pair of weights over all tasks so far. It starts as a weak preference for (1, 1).
         self.losses = ((_TEXT_WEIGHTS.log()[:, None] ** 2 + _GAUSSIAN_WEIGHTS.log() ** 2) / 2).to(self.device)
 
+    @one_thread()  # it is quick, and then the same for any number of workers
     def learn(self, task: Task) -> None:
         u, labels = normalize(task.x), task.y
         width = u.shape[1]

@@ -10,9 +10,9 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from rapf.devices import one_thread
+from rapf.devices import by_blocks, one_thread
 from rapf.errors import RapfError
-from rapf.incremental.baselines.ridge import Fit, add_product, dual_fit, primal_fit
+from rapf.incremental.baselines.ridge import Fit, add_product, dual_fit, primal_fit, product
 from rapf.incremental.baselines.tuning import log_losses, some_rows, walk
 from rapf.incremental.learner import Learner
 from rapf.incremental.moments import grown
@@ -61,16 +61,19 @@ class Ranpac(Learner):
         return "The backbone is not tuned on the first task, and lambda is chosen by leaving out one row at a time."
 
     def scores(self, x: Tensor) -> Tensor:
-        return self.scale * torch.cat([self._project(rows) @ self.weights for rows in x.split(_ROWS_AT_ONCE)])
+        random = projection(self.seed, x.shape[1], self.columns, self.device)
+        return self.scale * by_blocks(lambda rows: (rows @ random).relu_() @ self.weights, x)
 
     def _project(self, x: Tensor) -> Tensor:
-        return (x @ projection(self.seed, x.shape[1], self.columns, self.device)).relu_()
+        return product(x, projection(self.seed, x.shape[1], self.columns, self.device)).relu_()
 
     def learn(self, task: Task) -> None:
         x, labels = task.x, task.y
         y = one_hot(labels, task.classes_so_far).float()
         held = some_rows(labels.bincount()[labels] > 1, task.random("held out"))
-        totals = self.totals + torch.stack([x.new_tensor(len(x)), x.square().sum()])
+        totals = self.totals + torch.stack(
+            [x.new_tensor(len(x)), by_blocks(lambda rows: rows.square().sum()[None], x).sum()]
+        )
         are_few = totals[0] <= _DUAL_SHARE * self.columns
         factor, gram, targets, solve = (self._add_few if are_few else self._add_many)(x, y, held)
 
@@ -100,22 +103,22 @@ class Ranpac(Learner):
         h = self._project(x)
         with one_thread():  # the Q of a wide matrix is that of its first columns
             mixes = torch.linalg.qr(h[:, : len(h)].cpu()).Q.to(self.device)
-        new = mixes.T @ h
+        new = product(mixes.T, h)
         factor = torch.cat([self.factor, new])
         kernel, targets = grown(self.gram, len(factor), len(factor)), grown(self.targets, len(factor), y.shape[1])
-        kernel[-len(x) :], targets[-len(x) :] = new @ factor.T, mixes.T @ y
+        kernel[-len(x) :], targets[-len(x) :] = product(factor, new.T).T, product(mixes.T, y)
         return factor, kernel, targets, partial(dual_fit, factor, kernel, targets, mixes=mixes[held])
 
     def _add_many(self, x: Tensor, y: Tensor, held: Tensor) -> "_Added":
         if len(self.factor):
-            gram, moments = x.new_zeros(self.columns, self.columns), self.factor.T @ self.targets
+            gram, moments = x.new_zeros(self.columns, self.columns), product(self.factor.T, self.targets)
             add_product(gram, self.factor)
         else:
             gram, moments = grown(self.gram, self.columns, self.columns), self.targets
         moments = grown(moments, self.columns, y.shape[1])
         for rows, targets in zip(x.split(_ROWS_AT_ONCE), y.split(_ROWS_AT_ONCE), strict=True):
             add_product(gram, h := self._project(rows))
-            moments.addmm_(h.T, targets)
+            moments += product(h.T, targets)
         return x.new_empty(0), gram, moments, partial(primal_fit, gram, moments, h=self._project(x[held]), y=y[held])
 
 

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rapf.devices import map_on_threads, one_thread
+from rapf.devices import by_blocks, map_on_threads, one_thread
 
 _BLOCK = 512
 
@@ -21,11 +21,19 @@ class Fit:
     errors: Tensor  # [held-out rows, classes]: target less prediction, had that row been left out
 
 
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """Return a @ b, rounded alike on any number of threads."""
+    return by_blocks(lambda rows: rows @ b, a)
+
+
 def add_product(gram: Tensor, h: Tensor) -> None:
     """Add H'H to the lower triangle of `gram`, which is all that the solvers read, at half the cost of the whole."""
-    for start in range(0, len(gram), _BLOCK):
+
+    def add_block(start: int) -> None:
         end = start + _BLOCK
         gram[start:end, :end].addmm_(h[:, start:end].T, h[:, :end])
+
+    map_on_threads(add_block, range(0, len(gram), _BLOCK)[::-1], gram.device)
 
 
 def primal_fit(gram: Tensor, moments: Tensor, ridge: float, h: Tensor, y: Tensor) -> Fit | None:
@@ -33,8 +41,7 @@ def primal_fit(gram: Tensor, moments: Tensor, ridge: float, h: Tensor, y: Tensor
     if (root := _cholesky(gram, ridge)) is None:
         return None
     weights = _solve(root, moments)
-    leverage = torch.linalg.solve_triangular(root, h.T, upper=False).square().sum(dim=0)
-    return Fit(weights, (y - h @ weights) / (1 - leverage).clamp(min=1e-6)[:, None])
+    return Fit(weights, (y - product(h, weights)) / (1 - _leverages(root, h)).clamp(min=1e-6)[:, None])
 
 
 def dual_fit(factor: Tensor, kernel: Tensor, targets: Tensor, ridge: float, mixes: Tensor) -> Fit | None:
@@ -42,8 +49,13 @@ def dual_fit(factor: Tensor, kernel: Tensor, targets: Tensor, ridge: float, mixe
     if (root := _cholesky(kernel, ridge)) is None:
         return None
     duals, last = _solve(root, targets), mixes.shape[1]
-    own = torch.linalg.solve_triangular(root[-last:, -last:], mixes.T, upper=False).square().sum(dim=0)
-    return Fit(factor.T @ duals, mixes @ duals[-last:] / own[:, None])
+    own = _leverages(root[-last:, -last:], mixes)
+    return Fit(product(factor.T, duals), product(mixes, duals[-last:]) / own[:, None])
+
+
+def _leverages(root: Tensor, h: Tensor) -> Tensor:
+    """Return h' inv(root root') h for each row h."""
+    return by_blocks(lambda rows: torch.linalg.solve_triangular(root, rows.T, upper=False).square().sum(dim=0), h)
 
 
 def _cholesky(lower: Tensor, ridge: float) -> Tensor | None:
@@ -67,6 +79,7 @@ def _eliminate(done: Tensor, corner: Tensor, rows: Tensor) -> None:
     last.copy_(torch.linalg.solve_triangular(corner.T, last.addmm_(left, done.T, alpha=-1), upper=True, left=False))
 
 
+@one_thread()
 def _solve(root: Tensor, right: Tensor) -> Tensor:
     halfway = torch.linalg.solve_triangular(root, right, upper=False)
     solution: Tensor = torch.linalg.solve_triangular(root.T, halfway, upper=True)
