@@ -48,6 +48,7 @@ def loss_and_gradient(
     The first rows of x have [rows, 1] `labels` and `shares`, and enter the cross-entropy.
     The rest have [runs, rows, 2] (old, new) `pairs`, and enter the hinge.
     Where runs differ in them, the text, labels and shares also have a first axis of runs.
+    A weight that is stored transposed gets a gradient that is too.
     """
     z = torch.bmm(x, weight.mT)
     length = torch.linalg.vector_norm(z.float(), dim=2, keepdim=True).clamp_(min=1e-12)
@@ -64,8 +65,8 @@ def loss_and_gradient(
 
     # d cos(z, t) / dz = (t - cos(z, t) z / |z|) / |z|
     slope.div_(length)
-    radial = cosines.mul_(slope).sum(dim=2, keepdim=True).div_(length)
-    if text.ndim == 3:
-        return losses, torch.bmm(z.mul_(radial.to(z.dtype)).baddbmm_(slope.to(z.dtype), text, beta=-1).mT, x)
-    z_gradient = z.mul_(radial.to(z.dtype)).flatten(0, 1).addmm_(slope.to(z.dtype).flatten(0, 1), text, beta=-1)
-    return losses, torch.bmm(z_gradient.view_as(z).mT, x)
+    radial = cosines.mul_(slope).sum(dim=2, keepdim=True).div_(length).neg_()
+    z_gradient = z.mul_(radial.to(z.dtype)).baddbmm_(slope.to(z.dtype), text.expand(len(z), -1, -1))
+    if weight.is_contiguous():
+        return losses, torch.bmm(z_gradient.mT, x)
+    return losses, torch.bmm(x.mT, z_gradient).mT

@@ -1,4 +1,4 @@
-"""The training steps of one or more adapters, side by side."""
+"""The training steps of one adapter. They keep a first axis of runs, as the objective has one."""
 
 import os
 from functools import partial
@@ -13,47 +13,42 @@ _STEPS_BEFORE_CAPTURE = 3  # CUDA's libraries set themselves up in the first ste
 
 
 class Stack:
-    """Adapters that see the same real and replayed rows, with a fresh Adam. No step waits for the device."""
+    """One adapter with a fresh Adam. No step waits for the device."""
 
     def __init__(self, weights: Tensor, text: Tensor, hinge: Hinge, drawn: HingeBatches | None) -> None:
-        self.weights = weights  # [runs, text width, image width], trained in place
+        self._transposed = weights.mT.contiguous()  # with which x W' is a tenth quicker
+        self.weights = self._transposed.mT  # [1, text width, image width]
         self._text, self._hinge, self._drawn = text, hinge, drawn
-        self._moments, self._steps = (torch.zeros_like(weights), torch.zeros_like(weights)), weights.new_zeros(1)
+        self._moments = torch.zeros_like(self._transposed), torch.zeros_like(self._transposed)
+        self._steps = weights.new_zeros(1)
         self._graphed = weights.is_cuda and os.environ.get("RAPF_CUDA_GRAPHS") == "1"
         self._graph: CapturedStep | None = None
 
     def train(self, epoch: Epoch, lr: float) -> Tensor:
-        """Take an epoch's steps, and return each run's mean loss."""
+        """Take an epoch's steps, and return its [1] mean loss."""
         step = partial(self._step, lr)
         if self._graphed and (self._graph is None or self._graph.step.args != step.args):
             self._graph = CapturedStep(step, self.weights.device)
         sizes = epoch.places.new_tensor(epoch.sizes)[:, None]
         shares = (torch.arange(epoch.places.shape[1], device=sizes.device) < sizes) / sizes  # none for the padding
-        losses = []
+        losses, rows = [], epoch.places.shape[1]
         for places, *rest in zip(epoch.places, epoch.labels[epoch.places, None], shares[..., None], strict=True):
-            x = epoch.rows.index_select(0, places)
-            losses += (self._graph or step)(x, *rest, *(next(self._drawn) if self._drawn else ()))
+            drawn, *pairs = next(self._drawn) if self._drawn else [epoch.rows[None, :0]]
+            x = drawn.new_empty(1, rows + drawn.shape[1], drawn.shape[2])
+            torch.index_select(epoch.rows, 0, places, out=x[0, :rows])
+            x[:, rows:] = drawn
+            losses += (self._graph or step)(x, *rest, *pairs)
         return torch.cat(losses, dim=1).sum(dim=(1, 2)) / len(sizes)
 
-    def _step(
-        self,
-        lr: float,
-        x: Tensor,
-        labels: Tensor,
-        shares: Tensor,
-        drawn: Tensor | None = None,
-        pairs: Tensor | None = None,
-    ) -> list[Tensor]:
-        x = x.expand(self.weights.shape[0], -1, -1)
-        if drawn is not None:
-            x = torch.cat([x, drawn], dim=1)
+    def _step(self, lr: float, x: Tensor, labels: Tensor, shares: Tensor, pairs: Tensor | None = None) -> list[Tensor]:
         x = x.to(self._text.dtype)
         losses, gradient = loss_and_gradient(
             self.weights.to(x.dtype), self._text, x, labels, shares, pairs, self._hinge
         )
         # The kernel of torch.optim.Adam, with its defaults. That class would add a second of imports to every run.
         torch._fused_adam_(
-            [self.weights], [gradient.float()], [self._moments[0]], [self._moments[1]], [], [self._steps.add_(1)],
+            [self._transposed], [gradient.float().mT.contiguous()], [self._moments[0]], [self._moments[1]], [],
+            [self._steps.add_(1)],
             lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
         )  # fmt: skip
         return losses
