@@ -1,3 +1,4 @@
+import pytest
 import reference
 import torch
 from hypothesis import given
@@ -65,3 +66,13 @@ def test_a_larger_bias_ends_nearer_the_new_matrix(pair, a, b, fuse):
 @given(matrices(), biases, fusions)
 def test_scaling_both_matrices_scales_the_result(pair, bias, fuse):
     assert_close(fuse(4 * pair[0], 4 * pair[1], bias), 4 * fuse(*pair, bias))
+
+
+@pytest.mark.parametrize("shape", [(256, 256), (256, 1024), (256, 192)])
+def test_float32_fusion_of_an_adapter_agrees_with_the_equations(shape):
+    torch.manual_seed(0)
+    old, move = torch.randn(2, *shape)
+    new = old + 0.1 * move
+    expected = reference.fuse(old, new, 0.6)
+    error = (svd_fusion(old, new, 0.6) - expected).norm()
+    assert error < 0.01 * (plain_fusion(old, new, 0.6) - expected).norm()

@@ -38,9 +38,14 @@ def content(matrix: Tensor) -> bytes:
 
 @one_thread()
 def left_singular_vectors(matrix: Tensor) -> Tensor:
-    """Return the full square U of the matrix's SVD."""
-    known = _bases.get(content(matrix)) if _bases else None
-    basis: Tensor = torch.linalg.svd(matrix, full_matrices=True).U if known is None else known
+    """Return the full square U of the matrix's SVD. A column's sign is arbitrary."""
+    basis: Tensor
+    if _bases and (known := _bases.get(content(matrix))) is not None:
+        basis = known
+    elif matrix.is_cpu and matrix.shape[0] <= matrix.shape[1]:  # rounding would decide a tall one's last columns
+        basis = torch.linalg.eigh(matrix @ matrix.T).eigenvectors.flip(1)  # of W W' = U S^2 U', with no V to find
+    else:
+        basis = torch.linalg.svd(matrix, full_matrices=True).U
     return basis
 
 
