@@ -126,3 +126,16 @@ def test_the_accelerator_equals_the_definition(variant):
 def test_the_accelerator_names_the_definition_that_it_was_tested_against():
     """After an edit of definition.py: make the accelerator equal it again, and then put this digest there."""
     assert accelerator.definition_digest() == accelerator.TESTED_DEFINITION
+
+
+@pytest.mark.parametrize("change", [{}, {"lr": 0.5, "betas": (0.5, 0.9), "eps": 0.1}, {"weight_decay": 0.3}], ids=str)
+def test_the_stock_optimizer_steps_as_torchs_adam_does(change):
+    ours, theirs = (torch.nn.Parameter(torch.arange(6.0)) for _ in range(2))
+    optimizers = RAPF().make_optimizer([ours]), torch.optim.Adam([theirs], fused=True)
+    for weight, optimizer in zip((ours, theirs), optimizers, strict=True):
+        optimizer.param_groups[0].update(change)
+        for _ in range(3):
+            weight.sin().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert torch.equal(ours, theirs)

@@ -79,7 +79,8 @@ class RAPF(Learner):
     def _cosines(self, x: Tensor) -> Tensor:
         """Eq. 1: the [rows, classes so far] cosines between the adapted features and each class's text feature."""
         adapted: Tensor = self.adapter(x)
-        return adapted @ self.text.T / (adapted * adapted).sum(dim=1, keepdim=True).clamp(min=1e-24).sqrt()
+        length: Tensor = torch.linalg.vector_norm(adapted, dim=1, keepdim=True)
+        return adapted @ self.text.T / length.clamp(min=1e-12)
 
     # The steps to override.
 

@@ -23,7 +23,7 @@ from rapf.incremental.rapf.fast.stack import Stack
 from rapf.incremental.task import Task
 
 # The definition that the tests found this equal to. After an edit of that file, every run trains by autograd.
-TESTED_DEFINITION = "4b403853c2b447ba"
+TESTED_DEFINITION = "1e8be1e207c1e9b5"
 
 # The steps that this code does in its own way. It calls the others, so those may be overridden.
 _REPLACED: tuple[str, ...] = "learn", "make_adapter", "make_optimizer", "draw", "loss", "hinge_loss"

@@ -16,7 +16,21 @@ class Adam(torch.optim.Adam):
 
     add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
     zero_grad = inspect.unwrap(torch.optim.Adam.zero_grad)
-    step = torch.no_grad()(inspect.unwrap(torch.optim.Adam.step))
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        """Go straight to the kernel in the usual case: one weight on a CPU, which has had a step before."""
+        group, weights = self.param_groups[0], [weight for group in self.param_groups for weight in group["params"]]
+        weight, state = weights[0], self.state.get(weights[0])
+        is_usual = group["fused"] and not (closure or group["amsgrad"] or group["weight_decay"] or group["maximize"])
+        if not (is_usual and state and len(weights) == 1 and weight.is_cpu and weight.grad is not None):
+            return inspect.unwrap(torch.optim.Adam.step)(self, closure)
+        torch._fused_adam_(
+            weights, [weight.grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"].add_(1)],
+            lr=float(group["lr"]), beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
+            weight_decay=0.0, amsgrad=False, maximize=False,
+        )  # fmt: skip
+        return None
 
 
 @contextmanager
