@@ -67,9 +67,8 @@ def built_in_code(package: str, loaded: type | None) -> str:
     """Identify a built-in method by its package's files, and by what a program has replaced in its class."""
     if _sources() != SOURCES_AT_IMPORT:  # it was edited while this program ran, which may hold either version
         return unidentified()
-    files = [
-        source for path, source in SOURCES_AT_IMPORT.items() if path.parent == _HERE or _HERE / package in path.parents
-    ]
+    folders = {_HERE / package, _HERE / "protocols"}
+    files = [source for path, source in SOURCES_AT_IMPORT.items() if path.parent == _HERE or folders & {*path.parents}]
     digest = fingerprint([source_digest(source) for source in files])
     if loaded and (replaced := replaced_attributes(loaded)):
         patches = UsersCode(replaced)

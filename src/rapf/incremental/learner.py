@@ -100,7 +100,9 @@ class Learner(metaclass=LearnerType):
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Take up a saved `state`. The learner is new, and has the same parameters."""
+        """Take up a saved `state`. The learner has the same parameters."""
+        for stale in vars(self).keys() - Learner.state(self).keys() - {"seed", "device"}:  # the cached properties
+            delattr(self, stale)
         vars(self).update(state)
 
     def state_bytes(self) -> int:

@@ -171,7 +171,6 @@ def test_more_rows_of_known_classes_give_the_statistics_of_all_rows():
     assert_close(parts.directions.mT @ parts.directions, whole.directions.mT @ whole.directions, atol=1e-4, rtol=0)
 
 
-@pytest.mark.xfail(strict=True, reason="Learner.restore keeps the cached properties of a learner that has scored")
 def test_restoring_replaces_what_was_scored_before():
     train, test = splits()
     first, second = trained(train), trained(splits(seed=1)[0])
