@@ -1,5 +1,6 @@
 """The public functions. Each imports its heavy libraries only when it is called."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
@@ -12,6 +13,8 @@ from rapf.cache.imports import import_arrays, import_values
 from rapf.cluster import open_cluster
 from rapf.errors import RapfError
 from rapf.experiment.execution import OnTask
+from rapf.experiment.experiment_file import ENDINGS, read_experiment, within
+from rapf.experiment.file_sweep import plan_entries, run_entries
 from rapf.experiment.grid import Grid, own_params, parse_list, parse_methods, parse_scenarios, parse_values
 from rapf.experiment.ranking import ranking_metric
 from rapf.experiment.request import Request, number, paths, scenario_fields
@@ -24,6 +27,7 @@ from rapf.files import PathLike, user_path
 from rapf.incremental.methods import find_method
 from rapf.incremental.protocols import protocol_options
 from rapf.report.interface import Results
+from rapf.report.output import check_destinations
 from rapf.terminal import log
 
 if TYPE_CHECKING:
@@ -171,21 +175,23 @@ def sweep(
     cache: Caches | None = None,
     *,
     dataset: Several[str] | None = None,
-    method: "Several[str | type[Learner]]" = "rapf",
+    method: "Several[str | type[Learner]] | None" = None,
     orders: int | None = None,
     order_files: PathLike | Iterable[PathLike] = (),
     base: Several[int] | None = None,
     increment: Several[int] | None = None,
     tasks: Several[str] | None = None,
     also_score: Caches = (),
-    seed: Several[int] = 0,
+    seed: Several[int] | None = None,
     preset: Several[str] | None = None,
-    label_noise: Several[float] = 0.0,
-    validation: float = 0.1,
-    choose: str = "last",
+    label_noise: Several[float] | None = None,
+    validation: float | None = None,
+    choose: str | None = None,
     trials: int | None = None,
     prune: bool = True,
     large: bool = False,
+    out: PathLike | Iterable[PathLike] = (),
+    figures: PathLike | None = None,
     device: str = "auto",
     cache_dir: PathLike | None = None,
     runs_dir: PathLike | None = None,
@@ -195,32 +201,69 @@ def sweep(
     on_task: OnTask | None = None,
     **keywords: object,
 ) -> Results:
-    """Run a grid of settings, or search ranges, as `rapf sweep` does. Other keywords are as for `run`.
+    """Run a grid of settings, a search, or an experiment file (.yaml, in place of a cache), as `rapf sweep` does.
 
-    Where the command takes several values, give a list, or the command's own text, such as "0.4:0.7".
+    Where the command takes several values, give a list, or the command's own text, such as "0.4:0.7". Other keywords
+    are as for `run`. By default, rapf runs with the seed 0, and Last on 0.1 of the training rows chooses.
     """
-    metric = ranking_metric(choose)
     scenario: dict[str, object] = {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise}
     scenario |= {name: keywords.pop(name, None) for name in protocol_options()}
-    grid = Grid(
-        common=Request(
-            orders=number("orders", orders, int),
-            order_files=paths(order_files),
-            seeds=tuple(parse_list("--seed", seed, int)),
-            also_score=read_caches(also_score),
-            device=device,
-            validation=number("validation", validation, float),
-        ),
-        scenarios=parse_scenarios(scenario),
-        methods=parse_methods(method),
-        presets=parse_list("--preset", preset),
-        params={name: parse_values(name, values) for name, values in _joined(params, keywords).items()},
-    )
-    caches = [
-        _cache(each, name, cache_dir) for each in _listed_caches(cache) for name in parse_list("--dataset", dataset)
-    ]
-    with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task) as runner:
-        return Results.of_sweep(run_sweep(runner, caches, grid, metric, trials, large, prune))
+    repeats = {
+        "orders": number("orders", orders, int),
+        "seeds": None if seed is None else parse_list("--seed", seed, int),
+        "validation": number("validation", validation, float),
+        "choose": choose,
+    }
+    repeats = {name: value for name, value in repeats.items() if value is not None}
+    outs, figures, file = paths(out), _optional(figures), None
+
+    if isinstance(cache, str | os.PathLike) and (path := user_path(cache)).suffix.lower() in ENDINGS:
+        others = {"dataset": dataset, "method": method, "preset": preset, "trials": trials, **scenario}
+        others |= {"order_file": paths(order_files), "also_score": read_caches(also_score), "no_prune": not prune}
+        others |= {f"set {name}": True for name in _joined(params, keywords)}
+        for name, value in others.items():
+            if value is not None and value is not False and value != ():
+                flag = name if name.startswith("set ") else name.replace("_", "-")
+                raise RapfError(
+                    f"--{flag} cannot go with {path}, which says what to run. Leave it out, or edit the file."
+                )
+        file = read_experiment(path).model_copy(update=repeats)
+        outs = outs or tuple(path.parent / each for each in paths(file.out))
+        figures = figures or (path.parent / user_path(file.figures) if file.figures else None)
+    for destination in outs or [None]:
+        check_destinations(destination, figures)
+
+    if file:
+        with within(path):
+            entries = plan_entries(file, path.parent, cache_folder(cache_dir), device, large)
+        with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task) as runner:
+            results = Results.of_file(file, entries, run_entries(runner, entries, file.choose))
+    else:
+        metric = ranking_metric(repeats.get("choose", "last"))
+        grid = Grid(
+            common=Request(
+                orders=repeats.get("orders"),
+                order_files=paths(order_files),
+                seeds=tuple(repeats.get("seeds", [0])),
+                also_score=read_caches(also_score),
+                device=device,
+                validation=repeats.get("validation", 0.1),
+            ),
+            scenarios=parse_scenarios(scenario),
+            methods=parse_methods("rapf" if method is None else method),
+            presets=parse_list("--preset", preset),
+            params={name: parse_values(name, values) for name, values in _joined(params, keywords).items()},
+        )
+        names = parse_list("--dataset", dataset)
+        caches = [_cache(each, name, cache_dir) for each in _listed_caches(cache) for name in names]
+        with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task) as runner:
+            results = Results.of_sweep(run_sweep(runner, caches, grid, metric, trials, large, prune))
+
+    for destination in outs:
+        log.info("Saved %s.", results.save_report(destination))
+    if figures:
+        results.save_figures(figures)
+    return results
 
 
 def load_result(path: PathLike) -> Result:

@@ -1,5 +1,6 @@
 """The one exception that users are meant to see. Any other is a fault in code, and keeps its traceback."""
 
+import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -35,6 +36,13 @@ def some(items: Iterable[object], most: int = 5) -> str:
     shown = [str(item) for item in items]
     rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that names the choice most like a misspelt word, or nothing if none is like it."""
+    by_spelling = {choice.lower(): choice for choice in choices}
+    found = difflib.get_close_matches(word.lower(), by_spelling, n=1)
+    return f" Did you mean '{by_spelling[found[0]]}'?" if found else ""
 
 
 def reason(error: BaseException) -> str:

@@ -79,7 +79,8 @@ def test_a_random_search_is_a_cloud_with_few_ticks():
     by_lr = drawn["sensitivity-rapf"].axes[1]
     assert len(by_lr.lines[0].get_xdata()) == 39
     assert 2 <= len(by_lr.get_xticks()) <= 5
-    assert [float(text.get_text()) for text in by_lr.get_xticklabels()] == pytest.approx(10 ** by_lr.get_xticks(), 0.01)
+    assert [float(text.get_text()) for text in by_lr.get_xticklabels()] == pytest.approx(by_lr.get_xticks(), 0.01)
+    assert by_lr.get_xscale() == "log"
 
 
 def test_the_difference_is_b_less_a():

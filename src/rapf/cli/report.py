@@ -9,9 +9,10 @@ from rapf.cli.common import RunsDir, show
 from rapf.experiment.store import runs_folder
 from rapf.files import user_path
 from rapf.report.interface import gather_report
-from rapf.report.output import check_destinations, write_report
+from rapf.report.main_table import in_terminal
+from rapf.report.output import check_destinations, write_figures, write_report
 from rapf.report.text_formats import terminal_tables
-from rapf.terminal import log, plain
+from rapf.terminal import plain
 
 
 def report(
@@ -41,8 +42,8 @@ def report(
         write_report(gathered, out)
         show(plain(out))
     else:
+        if gathered.tables:
+            show(in_terminal(gathered.tables))
         show(terminal_tables([chapter.group for chapter in gathered.chapters], gathered.notes))
     if figures:
-        from rapf.report.figures import save_figures  # imports matplotlib
-
-        log.info("Saved %d figures in %s, each as PDF and PNG.", save_figures(gathered, figures), figures)
+        write_figures(gathered, figures)

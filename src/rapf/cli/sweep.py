@@ -4,23 +4,29 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from rapf import api
 from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show, with_protocols
 from rapf.cli.experiments import METHOD_NAMES, AlsoScore, Orders
+from rapf.errors import RapfError
+from rapf.experiment.experiment_file import ENDINGS
 from rapf.experiment.sweep import MOST_RUNS
 from rapf.files import user_path
+from rapf.report.main_table import in_terminal
 from rapf.report.sweeps import sweep_tables
 
 
 @with_protocols
 def sweep(
+    experiment: Annotated[
+        Path | None, Argument(metavar="[EXPERIMENT.yaml]", help="Datasets, scenarios and rows for a paper's tables.")
+    ] = None,
     dataset: Annotated[str | None, Option(metavar="NAME,...", help="Use these datasets' latest caches.")] = None,
     cache: Annotated[
         str | None, Option(metavar="FILE,...", help="Use these caches.  [default: the one made last]")
     ] = None,
-    method: Annotated[str, Option(metavar="M,...", help=f"Any of {METHOD_NAMES}.")] = "rapf",
+    method: Annotated[str | None, Option(metavar="M,...", help=f"Any of {METHOD_NAMES}.  [default: rapf]")] = None,
     alpha: Annotated[str | None, Option(metavar="VALUES", help="Short for --set alpha=VALUES.")] = None,
     settings: Annotated[
         list[str] | None,
@@ -37,16 +43,25 @@ def sweep(
     tasks: Annotated[str | None, Option(metavar="N+N+...,...", help="Each task's classes, or by-dataset.")] = None,
     also_score: AlsoScore = None,
     order_file: Annotated[list[str] | None, Option(metavar="F,...", help="Class orders to average over.")] = None,
-    seed: Annotated[str, Option(metavar="S,...", help="Training seeds to average over.")] = "0",
+    seed: Annotated[str | None, Option(metavar="S,...", help="Training seeds to average over.  [default: 0]")] = None,
     preset: Annotated[str | None, Option(metavar="P,...", help="Presets for rapf and its subclasses.")] = None,
-    label_noise: Annotated[str, Option(metavar="P,...", help="Shares of training rows to mislabel.")] = "0",
+    label_noise: Annotated[str | None, Option(metavar="P,...", help="Shares of training rows to mislabel.")] = None,
     validation: Annotated[
-        float, Option(metavar="F", help="The share of training rows held out to choose on. With 0, nothing is chosen.")
-    ] = 0.1,
-    choose: Annotated[str, Option(metavar="last|avg", help="The validation metric that ranks settings.")] = "last",
+        float | None,
+        Option(metavar="F", help="The share of training rows held out to choose on; 0 for none.  [default: 0.1]"),
+    ] = None,
+    choose: Annotated[
+        str | None, Option(metavar="last|avg", help="The validation metric that ranks settings.  [default: last]")
+    ] = None,
     trials: Annotated[int | None, Option(metavar="N", help="Search with N trials, in place of the grid.")] = None,
     prune: Annotated[bool, Option(help="Stop a trial that falls below the median of the finished ones.")] = True,
     large: Annotated[bool, Option("--large", help=f"Allow more than {MOST_RUNS:,} runs.")] = False,
+    out: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Write a report: .html, .md, .csv or .tex. Repeat for several.")
+    ] = None,
+    figures: Annotated[
+        Path | None, Option(metavar="DIR", help="Save each figure in this folder, as PDF and PNG.")
+    ] = None,
     device: Device = "auto",
     as_json: Json = False,
     cache_dir: CacheDir = None,
@@ -55,9 +70,13 @@ def sweep(
     scheduler: Scheduler = None,
     **protocol: Any,
 ) -> None:
-    """Run a grid of settings, or search ranges, and choose on validation rows."""
-    done = api.sweep(
-        None if cache is None else _paths(cache),
+    """Run an experiment file, a grid of settings, or a search over ranges, and choose on validation rows."""
+    if experiment and experiment.suffix.lower() not in ENDINGS:
+        raise RapfError(f"{experiment} is not an experiment file, which ends in .yaml. Name a cache with --cache.")
+    if experiment and cache is not None:
+        raise RapfError(f"--cache cannot go with {experiment}, which says what to run. Leave it out, or edit the file.")
+    results = api.sweep(
+        experiment if cache is None else _paths(cache),
         dataset=dataset,
         method=method,
         params=parse_settings(settings, alpha),
@@ -73,6 +92,8 @@ def sweep(
         trials=trials,
         prune=prune,
         large=large,
+        out=out or (),
+        figures=figures,
         device=device,
         cache_dir=cache_dir,
         runs_dir=runs_dir,
@@ -81,10 +102,18 @@ def sweep(
         tasks=tasks,
         also_score=also_score or (),
         **protocol,
-    )._sweep
+    )
+    done = results._sweep
     assert done is not None
     if as_json:
-        print(json.dumps(done.to_dict()))
+        printed = done.to_dict()
+        for row, entry in zip(printed["rows"], [entry for entry in results._entries if entry.final], strict=False):
+            row |= entry.to_dict()
+            printed["chosen_by"] = f"validation {done.metric}" if entry.tried else printed["chosen_by"]
+        print(json.dumps(printed))
+    elif experiment:
+        show(in_terminal(results._file_tables))
+        print(f"{done.trained:,} runs trained, {done.reused:,} runs reused, {len(done.failed):,} settings failed.")
     else:
         show(sweep_tables(done))
 

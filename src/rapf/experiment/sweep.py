@@ -27,11 +27,7 @@ def run_sweep(
 ) -> Sweep:
     """Check every setting, then run those that are not stored. With `trials`, search in place of the whole grid."""
     settings = grid.size() if trials is None else trials * len(list(grid.parts()))
-    if (runs := len(caches) * settings * grid.common.runs) > MOST_RUNS and not large:
-        raise RapfError(
-            f"This sweep has {runs:,} runs, which is over {MOST_RUNS:,}. "
-            "Narrow it, search it with --trials, or allow it with --large."
-        )
+    check_size(len(caches) * settings * grid.common.runs, large)
     if trials is None:
         ended, pruned = _run_grid(runner, caches, grid), list[Stop]()
     else:
@@ -47,6 +43,14 @@ def run_sweep(
         asked = [stop.request.method.name, *(f"{name}={value}" for name, value in stop.request.params.items())]
         log.warning("The setting %s failed on %s, and is left out. %s", " ".join(asked), stop.cache, stop.reason)
     return Sweep(rows, failed, pruned, metric, runner.trained, runner.reused)
+
+
+def check_size(runs: int, large: bool) -> None:
+    if runs > MOST_RUNS and not large:
+        raise RapfError(
+            f"This sweep has {runs:,} runs, which is over {MOST_RUNS:,}. "
+            "Narrow it, search it with --trials, or allow it with --large."
+        )
 
 
 def _run_grid(runner: Runner, caches: Sequence[Cache], grid: Grid) -> list[Row | Stop]:

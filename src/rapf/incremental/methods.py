@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from rapf.errors import RapfError, faults_of
+from rapf.errors import RapfError, faults_of, nearest
 from rapf.files import fingerprint, user_path
 from rapf.incremental import identity
 from rapf.terminal import log
@@ -127,7 +127,7 @@ def find_method(given: "str | type[Learner] | Method") -> Method:
     place, _, name = given.rpartition(":")
     if not place or not name.isidentifier():
         raise RapfError(
-            f"There is no method '{given}'. Choose from: {', '.join(METHODS)}; "
+            f"There is no method '{given}'.{nearest(given, METHODS)} Choose from: {', '.join(METHODS)}; "
             "or name a class of your own, as in ideas.py:Distilled."
         )
     is_file = place.endswith(".py") or Path(place).name != place

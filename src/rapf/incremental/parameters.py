@@ -12,7 +12,7 @@ from typing import Any, ClassVar, get_origin
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from rapf.errors import RapfError
+from rapf.errors import RapfError, nearest
 
 _adapter = cache(TypeAdapter)
 _RESERVED = "seed", "device", "merges", "keeps_rows", "uses_text", "logit_scale", "version"  # `Learner`'s own
@@ -54,7 +54,7 @@ def checked_parameters(kind: type, given: Mapping[str, object], method: str) -> 
         remedy = f"Choose from: {', '.join(types)}." if types else "It has no parameters, so leave that out."
         if name not in _RESERVED and isinstance(getattr(kind, name, None), int | float | str):
             remedy = f"Annotate the field to make it one: `{name}: {type(getattr(kind, name)).__name__} = ...`."
-        raise UnknownParameterError(f"The method {method} has no parameter '{name}'. {remedy}")
+        raise UnknownParameterError(f"The method {method} has no parameter '{name}'.{nearest(name, types)} {remedy}")
     values = {}
     for name, hint in types.items():
         default = _default(kind, name)

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rapf.errors import RapfError
 from rapf.report.comparison import Comparison, asked_comparison, hinge_comparison, neighbour_run, usual_comparison
 from rapf.report.layout import counted
 from rapf.report.settings import SettingGroup
 from rapf.terminal import log
+
+if TYPE_CHECKING:
+    from rapf.report.tables import TextTable
 
 
 @dataclass(frozen=True)
@@ -19,23 +23,26 @@ class Chapter:
     compared: Comparison
     hinge: Comparison | None
     neighbours: Comparison | None  # a single run
+    series: list[tuple[str, str]]  # the whole report's, each with its method, so that each keeps its colour
 
 
 @dataclass(frozen=True)
 class Report:
     chapters: list[Chapter]
     notes: list[str]  # what holds for every table
+    left_out: Sequence[Path] = ()
+    tables: "Sequence[TextTable]" = ()  # lead the report, across datasets and scenarios
 
 
 def make_report(groups: list[SettingGroup], left_out: Sequence[Path], compare: Sequence[str] | None = None) -> Report:
     """Choose the runs to look at. `compare` names two settings, of one group or of several."""
     asked = _asked_comparisons(groups, compare) if compare else {}
-    chapters = []
+    chapters, series = [], [(each.series, each.first.method) for group in groups for each in group.settings]
     for group in groups:
         hinge = hinge_comparison(group, asked[group].settings if group in asked else ())
         compared = asked.get(group) or hinge or usual_comparison(group)
         with_hinge = hinge and Comparison(hinge.settings[1:], hinge.results[1:], "the run with the hinge")
-        chapters.append(Chapter(group, compared, hinge, with_hinge or neighbour_run(group)))
+        chapters.append(Chapter(group, compared, hinge, with_hinge or neighbour_run(group), series))
     settings = [setting for group in groups for setting in group.settings]
     runs = sum(len(setting.runs) for setting in settings)
     notes = [
@@ -43,7 +50,7 @@ def make_report(groups: list[SettingGroup], left_out: Sequence[Path], compare: S
         "label noise or validation fractions are in separate tables, and are never averaged.",
         *(f"Left out, as it could not be read: {path}" for path in left_out),
     ]
-    return Report(chapters, notes)
+    return Report(chapters, notes, left_out)
 
 
 def _asked_comparisons(groups: list[SettingGroup], compare: Sequence[str]) -> dict[SettingGroup, Comparison]:

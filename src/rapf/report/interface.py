@@ -1,22 +1,26 @@
 """Results in Python: those of a sweep, or those saved in a folder."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, Group
 
 from rapf.errors import RapfError, missing_extra, some
+from rapf.experiment.entry import Entry
+from rapf.experiment.experiment_file import ExperimentFile
 from rapf.experiment.ranking import Stop, Sweep, ranking_metric
 from rapf.experiment.result import Summary
 from rapf.experiment.store import runs_folder
 from rapf.files import PathLike, user_path
 from rapf.report.contents import Report, make_report
-from rapf.report.output import check_destinations, write_report
+from rapf.report.main_table import file_tables, in_terminal, report_tables
+from rapf.report.output import check_destinations, write_figures, write_report
 from rapf.report.records import frame_records
 from rapf.report.saved import read_saved
 from rapf.report.settings import SettingGroup, group_settings, summarise
-from rapf.report.tables import results_table
+from rapf.report.tables import TextTable, results_table
 from rapf.report.text_formats import terminal_tables
 from rapf.terminal import log
 
@@ -26,6 +30,7 @@ class Results:
 
     def __init__(self, groups: list[SettingGroup], left_out: Sequence[Path] = (), sweep: Sweep | None = None) -> None:
         self._groups, self._left_out, self._sweep = groups, left_out, sweep
+        self._entries, self._file_tables = list[Entry](), list[TextTable]()  # of an experiment file
         self.summaries: list[Summary] = [setting.summary for group in groups for setting in group.settings]
         self.failed: list[Stop] = sweep.failed if sweep else []  # settings, each with its `request` and `reason`
         self.pruned: list[Stop] = sweep.pruned if sweep else []
@@ -37,6 +42,24 @@ class Results:
         summaries = [row.summary for row in sweep.rows]
         runs = [run for summary in summaries for run in summary.runs]
         return cls(group_settings(summaries, runs, sweep.metric), sweep=sweep)
+
+    @classmethod
+    def of_file(cls, file: ExperimentFile, entries: list[Entry], sweep: Sweep) -> "Results":
+        """Give settings, datasets and scenarios the file's names. Of two names for the same runs, the first counts."""
+        summaries, names, headings = {}, dict[object, str](), dict[object, str]()
+        for entry in entries:
+            for row in filter(None, [entry.final, *entry.tried]):
+                summaries[row.summary.files] = row.summary
+                headings.setdefault(row.summary.runs[0].conditions, ", ".join(entry.column))
+                names.setdefault(row.summary.files, entry.row if row is entry.final else "")
+        runs = [run for summary in summaries.values() for run in summary.runs]
+        groups = []
+        for group in group_settings(list(summaries.values()), runs, sweep.metric):
+            settings = [replace(setting, name=names[setting.summary.files]) for setting in group.settings]
+            groups.append(replace(group, settings=settings, name=headings[group.first.conditions]))
+        results = cls(groups, sweep=sweep)
+        results._entries, results._file_tables = entries, file_tables(file, entries)
+        return results
 
     @property
     def winners(self) -> list[Summary]:
@@ -73,19 +96,31 @@ class Results:
     def save_report(self, path: PathLike, *, compare: Sequence[str] | None = None) -> Path:
         """Write what `rapf report --out` does: .html, .md, .csv or .tex, by the path's ending. Return the path."""
         check_destinations(out := user_path(path), None)
-        write_report(make_report(self._groups, self._left_out, compare), out)
+        write_report(self._report(compare), out)
         return out
+
+    def save_figures(self, folder: PathLike) -> None:
+        """Write what `rapf report --figures` does: each figure as PDF and PNG."""
+        check_destinations(None, user_path(folder))
+        write_figures(self._report(), user_path(folder))
+
+    def _main_tables(self) -> list[TextTable]:
+        return self._file_tables or report_tables(self._groups)
+
+    def _report(self, compare: Sequence[str] | None = None) -> Report:
+        return replace(make_report(self._groups, self._left_out, compare), tables=self._main_tables())
 
     def __repr__(self) -> str:
         console = Console(width=1000, color_system=None, force_jupyter=False)
         with console.capture() as captured:
-            console.print(terminal_tables(self._groups, self._notes()))
+            console.print(Group(in_terminal(self._main_tables()), terminal_tables(self._groups, self._notes())))
         return "\n".join(line.rstrip() for line in captured.get().splitlines()).strip()
 
     def _repr_html_(self) -> str:
         from rapf.report.page import render  # imports jinja2
 
-        return render("notebook.html", tables=map(results_table, self._groups), notes=self._notes())
+        tables = [*self._main_tables(), *map(results_table, self._groups)]
+        return render("notebook.html", tables=tables, notes=self._notes())
 
     def _notes(self) -> list[str]:
         counts = {"settings failed": self.failed, "settings pruned": self.pruned, "files left out": self._left_out}
@@ -99,7 +134,7 @@ def load_results(*places: PathLike, choose: str = "last") -> Results:
 
 def gather_report(places: Sequence[Path], compare: Sequence[str] | None = None, choose: str = "last") -> Report:
     """Return what `rapf report` lays out."""
-    return make_report(*_read_groups(places, choose, whole=False), compare)
+    return Results(*_read_groups(places, choose, whole=False))._report(compare)
 
 
 def _read_groups(places: Sequence[PathLike], choose: str, whole: bool) -> tuple[list[SettingGroup], list[Path]]:

@@ -2,10 +2,14 @@
 
 import re
 import unicodedata
+from collections import Counter
+from dataclasses import replace
+from pathlib import PurePath
 
 from pylatexenc.latexencode import get_builtin_uni2latex_dict
 
 from rapf.report.contents import Report
+from rapf.report.layout import describe_cache
 from rapf.report.tables import Cell, TextTable, class_tables, results_table
 from rapf.terminal import plain
 
@@ -13,10 +17,11 @@ _PREAMBLE = r"""\documentclass{article}
 \usepackage[T1]{fontenc}
 \IfFileExists{lmodern.sty}{\usepackage{lmodern}}{}
 \usepackage[margin=15mm]{geometry}
-\usepackage{array,booktabs,longtable}
+\usepackage{array,booktabs,graphicx,longtable}
 \usepackage[font=normalsize,skip=4pt]{caption}
 \begin{document}"""
 
+_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"  # shrinks a table that is too wide
 _LINES_ON_A_PAGE = 55
 _LINE = 128  # digits of \footnotesize across the page
 _LONGEST_TEXT = 2000  # a cell or a note is a box, and TeX limits a box's size
@@ -42,18 +47,52 @@ def escape(text: str) -> str:
 
 
 def latex(report: Report) -> str:
-    blocks = [_PREAMBLE, *(rf"\noindent {escape(note)}" for note in report.notes)]
+    paths, labels = _local_paths(report), Counter[str]()
+
+    def labelled(table: TextTable, where: str = "") -> str:
+        title = table.title + where
+        label = table.label or "tab:" + re.sub(r"[^a-z0-9]+", "-", title.lower())[:80].strip("-")
+        labels[label] += 1
+        label += f":{labels[label]}" if labels[label] > 1 else ""
+        rows = [[replace(cell, text=_without(paths, cell.text)) for cell in row] for row in table.rows]
+        notes = [_without(paths, note) for note in table.notes]
+        return _table(replace(table, title=title, label=label, rows=rows, notes=notes))
+
+    blocks = [_PREAMBLE, *map(labelled, report.tables), *[r"\clearpage"] * bool(report.tables)]
+    blocks += [rf"\noindent {escape(_without(paths, note))}" for note in report.notes]
     for chapter in report.chapters:
-        blocks.append(_table(results_table(chapter.group)))
-        blocks += [_table(table, f" ({chapter.group.title})") for table in class_tables(chapter).values()]
+        blocks.append(labelled(results_table(chapter.group)))
+        blocks += [labelled(table, f" ({chapter.group.title})") for table in class_tables(chapter).values()]
         blocks.append(r"\clearpage")
     return "\n\n".join([*blocks, r"\end{document}"]) + "\n"
 
 
-def _cell(cell: Cell) -> str:
-    mean, sign, std = cell.text.partition(" ± ") if cell.bold else (cell.text, "", "")
-    text = rf"\textbf{{{escape(mean)}}}{escape(sign + std)}" if cell.bold else escape(cell.text)
-    return text + (rf"\textsuperscript{{{escape(cell.marks)}}}" if cell.marks else "")
+def _local_paths(report: Report) -> dict[str, str]:
+    """Return the words that name a place on the author's machine, each with what a paper says instead."""
+    paths = {f": {path}": ": one file." for path in report.left_out}
+    for run in (setting.first for chapter in report.chapters for setting in chapter.group.settings):
+        paths[describe_cache(run.cache)] = f"{run.cache.dataset}, sha256 {run.cache.sha256[:12]}"
+        for model in run.cache.backbone.model, run.cache.backbone.text_model:
+            if model and PurePath(model).is_absolute():
+                paths[model] = PurePath(model).name
+        if run.method_source:
+            paths[f"is {run.method_source},"] = "is not built in,"
+            paths[run.method_source] = f"{run.method} ({(run.method_code or '')[-6:]})"
+    return paths
+
+
+def _without(paths: dict[str, str], text: str) -> str:
+    for path in sorted(paths, key=len, reverse=True):
+        text = text.replace(path, paths[path])
+    return text
+
+
+def _cell(cell: Cell, is_number: bool) -> str:
+    mean, sign, std = cell.text.partition(" ± ") if is_number else (cell.text, "", "")
+    text = rf"\textbf{{{escape(mean)}}}" if cell.bold else escape(mean)
+    text += rf"{{\scriptsize\,$\pm$\,{escape(std)}}}" if sign else ""
+    marks = rf"\textsuperscript{{{escape(cell.marks)}}}" if cell.marks else ""
+    return text + (rf"\rlap{{{marks}}}" if marks and is_number else marks)  # digits stay in line
 
 
 def _column_types(table: TextTable) -> str:
@@ -63,32 +102,36 @@ def _column_types(table: TextTable) -> str:
         for column, (_, name) in enumerate(table.columns)
     ]
     words, numbers = widths[: table.word_columns], widths[table.word_columns :]
-    room = _LINE - sum(numbers) - 2 * len(widths)
+    room = max(_LINE - sum(numbers) - 2 * len(widths), _LINE // 4)
     wrapped = rf">{{\raggedright\arraybackslash}}p{{{room / len(words) / _LINE:.2f}\textwidth}}"
     return ("l" if sum(words) <= room else wrapped) * len(words) + "r" * len(numbers)
 
 
 def _head(table: TextTable) -> list[str]:
-    cells, rules, start = [], [], 1
-    for heading, width in table.spans:
-        cells.append(rf"\multicolumn{{{width}}}{{c}}{{{escape(heading)}}}")
-        rules += [rf"\cmidrule(lr){{{start}-{start + width - 1}}}"] if heading else []
-        start += width
-    spans = [" & ".join(cells) + r" \\", " ".join(rules)] if cells else []
+    spans = []
+    for row in table.spans:
+        cells, rules, start = [], [], 1
+        for heading, width in row:
+            cells.append(rf"\multicolumn{{{width}}}{{c}}{{{escape(heading)}}}")
+            rules += [rf"\cmidrule(lr){{{start}-{start + width - 1}}}"] if heading else []
+            start += width
+        spans += [" & ".join(cells) + r" \\", " ".join(rules)]
     return [r"\toprule", *spans, " & ".join(escape(name) for _, name in table.columns) + r" \\", r"\midrule"]
 
 
-def _table(table: TextTable, where: str = "") -> str:
+def _table(table: TextTable) -> str:
     """Return a float or, for more than a page may hold, a longtable."""
-    caption, types = rf"\caption{{{escape(table.title + where)}}}", f"@{{}}{_column_types(table)}@{{}}"
+    caption = rf"\caption{{{escape(table.title)}}}\label{{{table.label}}}"
+    types = f"@{{}}{_column_types(table)}"
     size, head = r"\footnotesize\setlength{\tabcolsep}{4pt}", _head(table)
-    body = [*(" & ".join(map(_cell, row)) + r" \\" for row in table.rows), r"\bottomrule"]
+    cells = ([_cell(cell, column >= table.word_columns) for column, cell in enumerate(row)] for row in table.rows)
+    body = [*(" & ".join(row) + r" \\" for row in cells), r"\bottomrule"]
     notes = [r"{\raggedright\scriptsize", *(rf"{escape(note)}\par" for note in table.notes), "}"]
     rows = len(table.rows) * (3 if "p{" in types else 1)
     if rows + sum(len(note) // _LINE + 1 for note in notes) > _LINES_ON_A_PAGE:
         start = [r"\begingroup" + size, rf"\begin{{longtable}}{{{types}}}", caption + r" \\"]
         lines = [*start, *head, r"\endfirsthead", *head, r"\endhead", *body, r"\end{longtable}", *notes, r"\endgroup"]
     else:
-        start = [r"\begin{table}[!ht]", r"\centering" + size, caption, rf"\begin{{tabular}}{{{types}}}"]
-        lines = [*start, *head, *body, r"\end{tabular}\par\smallskip", *notes, r"\end{table}"]
+        start = [r"\begin{table}[!ht]", r"\centering" + size, caption, _FIT, rf"\begin{{tabular}}{{{types}}}"]
+        lines = [*start, *head, *body, r"\end{tabular}}\par\smallskip", *notes, r"\end{table}"]
     return "\n".join(lines)

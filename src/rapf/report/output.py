@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from rapf.errors import RapfError
 from rapf.files import publish
 from rapf.report.contents import Report
+from rapf.terminal import log
 
 # By name, so that jinja2 and pylatexenc are imported only for their own formats.
 _FORMATS = {".html": "page:page", ".md": "text_formats:markdown", ".csv": "records:csv_table", ".tex": "latex:latex"}
@@ -25,3 +26,9 @@ def write_report(report: Report, out: Path) -> None:
     text = resolve_name(f"rapf.report.{_FORMATS[out.suffix.lower()]}")(report)
     with publish(out) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def write_figures(report: Report, folder: Path) -> None:
+    from rapf.report.figures import save_figures  # imports matplotlib
+
+    log.info("Saved %d figures in %s, each as PDF and PNG.", save_figures(report, folder), folder)

@@ -24,7 +24,8 @@ def render(template: str, **values: object) -> str:
 
 
 def page(report: Report) -> str:
-    return render("page.html", notes=report.notes, chapters=[_parts(chapter) for chapter in report.chapters])
+    chapters = [_parts(chapter) for chapter in report.chapters]
+    return render("page.html", tables=report.tables, notes=report.notes, chapters=chapters)
 
 
 def _parts(chapter: Chapter) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class SettingRuns:
     summary: Summary
     method: str  # with its version, where the report has several
     varied: tuple[str, ...]  # the parameters in which it differs from its group's other settings of the method
+    name: str = ""  # an experiment file's, in place of the method and its parameters
 
     @cached_property
     def runs(self) -> dict[OrderAndSeed, Result]:
@@ -45,7 +46,12 @@ class SettingRuns:
 
     @cached_property
     def label(self) -> str:
-        return " ".join([self.method, *assignments({name: self.params[name] for name in self.varied})])
+        return self.name or " ".join([self.method, *assignments({name: self.params[name] for name in self.varied})])
+
+    @property
+    def series(self) -> str:
+        """What has one colour in every figure."""
+        return self.name or self.method
 
     def apart_from(self, *names: str) -> Hashable:
         """Return a key that is equal for settings that are equal but for these parameters."""
@@ -66,6 +72,7 @@ class SettingGroup:
     settings: list[SettingRuns]
     repeats: int  # results that were left out because the same run was saved again later
     metric: Metric  # ranks the settings, on validation rows
+    name: str = ""  # an experiment file's, for the dataset and scenario
 
     @property
     def first(self) -> Result:
@@ -80,7 +87,7 @@ class SettingGroup:
     def title(self) -> str:
         first = self.first
         held_out = f", validation {self.validation:g}" if self.validation else ""
-        return f"{first.cache.dataset}, {first.scenario_name}{held_out}"
+        return (self.name or f"{first.cache.dataset}, {first.scenario_name}") + held_out
 
     @cached_property
     def rankings(self) -> list[list[SettingRuns]]:

@@ -34,12 +34,17 @@ class TextTable:
     rows: list[list[Cell]]
     word_columns: int = 1  # the first columns hold words, and the rest numbers
     notes: list[str] = field(default_factory=list)
+    datasets: list[str] = field(default_factory=list)  # for each column, a heading above its shared one
+    label: str = ""  # for LaTeX. By default, it is made from the title
 
     @property
-    def spans(self) -> list[tuple[str, int]]:
-        """The shared headings with their widths, or nothing if there are none."""
-        spans = [(heading, len(list(run))) for heading, run in groupby(heading for heading, _ in self.columns)]
-        return spans if any(heading for heading, _ in spans) else []
+    def spans(self) -> list[list[tuple[str, int]]]:
+        """Each row of shared headings, from the top, with their widths."""
+        above = self.datasets or [""] * len(self.columns)
+        within = [(dataset, heading) for dataset, (heading, _) in zip(above, self.columns, strict=True)]
+        top = [(dataset, len(list(run))) for dataset, run in groupby(above)]
+        below = [(heading, len(list(run))) for (_, heading), run in groupby(within)]
+        return [row for row in (top, below) if any(heading for heading, _ in row)]
 
 
 def _cells(*values: object) -> list[Cell]:

@@ -1,7 +1,7 @@
 """A report for the terminal, and as Markdown."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
@@ -47,7 +47,12 @@ def terminal_tables(groups: list[SettingGroup], notes: list[str]) -> Group:
 
 
 def markdown(report: Report) -> str:
-    blocks = ["# Results", *map(_escape, report.notes)]
+    blocks = ["# Results"]
+    for table in report.tables:
+        headings = zip(table.datasets, table.columns, strict=True)
+        names = [(_escape(f"{dataset} {scenario}"), name) for dataset, (scenario, name) in headings]
+        blocks += _markdown_table(replace(table, columns=names), "##")
+    blocks += map(_escape, report.notes)
     for chapter in report.chapters:
         blocks += _markdown_table(results_table(chapter.group), "##")
         for table in class_tables(chapter).values():

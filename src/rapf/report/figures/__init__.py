@@ -11,7 +11,7 @@ from rapf.files import fingerprint, publish
 from rapf.report.contents import Chapter, Report
 from rapf.report.figures.accuracy import accuracy_plot, cost_plot
 from rapf.report.figures.classes import confusion_plot, distance_plot, hinge_plot
-from rapf.report.figures.style import STYLE, Plot
+from rapf.report.figures.style import STYLE, Plot, palette
 from rapf.report.figures.sweeps import sweep_plots
 from rapf.report.settings import SettingGroup
 
@@ -20,9 +20,10 @@ _METADATA: dict[str, dict[str, str | None]] = {"svg": {"Date": None}, "pdf": {"C
 
 
 def _plots(chapter: Chapter) -> Iterator[Plot]:
-    yield accuracy_plot(chapter.group)
-    yield cost_plot(chapter.group)
-    yield from sweep_plots(chapter.group)
+    colours = palette(chapter.series)
+    yield accuracy_plot(chapter.group, colours)
+    yield cost_plot(chapter.group, colours)
+    yield from sweep_plots(chapter.group, colours)
     yield confusion_plot(chapter.compared)
     if chapter.neighbours and any(chapter.neighbours.results[0].text_distances):
         yield distance_plot(chapter.neighbours)
@@ -48,7 +49,8 @@ def _file_name(group: SettingGroup, plot: Plot) -> str:
     first = group.first
     words = [first.cache.dataset[:40], first.cache.sha256[:8], f"b{first.base}", f"inc{first.increment}"]
     words += [f"noise{first.label_noise}"] if first.label_noise else []
-    words += [fingerprint(first.scenario_flags)[:8]] if first.task_sizes or first.protocol else []
+    words += [f"{name}{value}" for name, value in first.protocol.items()]
+    words += [fingerprint(first.scenario_flags)[:8]] if first.task_sizes else []
     words += [f"validation{group.validation}"] if group.validation else []
     words.append(plot.name[:80])
     if not re.fullmatch(r"[a-z0-9-]{,80}", plot.name):  # two users' methods may differ only in what is left out

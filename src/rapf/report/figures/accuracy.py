@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from rapf.experiment.ranking import gather
-from rapf.report.figures.style import COLOURS, MARKERS, Plot, drawable, new_figure, tint
+from rapf.report.figures.style import MARKERS, Plot, drawable, new_figure, tint
 from rapf.report.layout import counted
 from rapf.report.settings import SettingGroup, SettingRuns
 
@@ -31,10 +31,10 @@ class _Series:
     marker: str
 
 
-def _series(group: SettingGroup) -> tuple[list[_Series], str]:
+def _series(group: SettingGroup, colours: dict[str, str]) -> tuple[list[_Series], str]:
     """Return what to draw, and how it was chosen."""
     settings, comparable = group.rows, set(group.comparable)
-    methods = gather(settings, lambda setting: setting.method)
+    methods = gather(settings, lambda setting: setting.series)
     if len(settings) <= _MOST_NAMED:
         named, choice = settings, ""
     elif group.validation:
@@ -46,17 +46,19 @@ def _series(group: SettingGroup) -> tuple[list[_Series], str]:
     if others := len(settings) - len(comparable):
         choice += f" Settings over other class orders than the rest ({others:,} here) are not strictly comparable."
 
-    colours = {own[0].method: COLOURS[place % len(COLOURS)] for place, own in enumerate(methods)}
     series = []
-    for place, setting in enumerate(named):
-        colour = COLOURS[place] if named is settings else colours[setting.method]
+    for setting in named:
+        siblings = [other for other in named if other.series == setting.series]  # are shades of one colour
+        place = siblings.index(setting)
+        colour = tint(colours[setting.series], 0.7 * place / len(siblings))
+        marker = MARKERS[(list(colours).index(setting.series) + place) % len(MARKERS)]
         kind = " (not incremental)" if setting.first.is_reference else " (exemplars)" * setting.first.keeps_rows
         kind += " (other orders)" * (setting not in comparable)
-        series.append(_Series([setting], True, setting.label + kind, colour, MARKERS[place % len(MARKERS)]))
+        series.append(_Series([setting], True, setting.label + kind, colour, marker))
     for own in methods:
         if crowd := [setting for setting in own if setting not in named]:
             label = f"{own[0].method}: {counted(len(crowd), 'other ' * (crowd != own) + 'setting')}"
-            series.append(_Series(crowd, False, label, tint(colours[own[0].method]), "."))
+            series.append(_Series(crowd, False, label, tint(colours[own[0].series]), "."))
     return series, choice
 
 
@@ -73,8 +75,8 @@ def _curves(setting: SettingRuns) -> np.ndarray:
     return np.array([result.accuracy for result in setting.summary.runs])
 
 
-def accuracy_plot(group: SettingGroup) -> Plot:
-    series, choice = _series(group)
+def accuracy_plot(group: SettingGroup, colours: dict[str, str]) -> Plot:
+    series, choice = _series(group, colours)
     figure = new_figure(3.0)
     axes = figure.subplots()
     classes = group.first.classes
@@ -116,8 +118,8 @@ def _scatter(axes: Axes, series: list[_Series], cost: Callable[[SettingRuns], fl
     axes.grid()
 
 
-def cost_plot(group: SettingGroup) -> Plot:
-    series, choice = _series(group)
+def cost_plot(group: SettingGroup, colours: dict[str, str]) -> Plot:
+    series, choice = _series(group, colours)
     weights = [count for setting in group.rows if (count := setting.summary.trained_weights) is not None]
     figure = new_figure(2.7)
     *by_weights, by_time = figure.subplots(1, 2 if weights else 1, sharey=True, squeeze=False)[0]

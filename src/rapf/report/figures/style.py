@@ -1,17 +1,21 @@
 """How every figure looks, and users' text made safe to draw."""
 
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import cycle
 
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 
+from rapf.incremental.methods import METHODS
 from rapf.terminal import plain
 
 WIDTH = 7.0  # inches: the text width of a two-column paper
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#882255", "#999933", "#777777"
+_MORE_COLOURS = "#7b3fb5", "#8c510a", "#e7298a", "#1b5e20"
 MARKERS = "osD^vP<X>*"
 
 _FONT = "DejaVu Sans"  # comes with matplotlib, so a figure is the same on every machine
@@ -50,9 +54,20 @@ def new_figure(height: float, width: float = WIDTH) -> Figure:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def tint(colour: str) -> str:
+def palette(series: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Give a colour to each (name, method) of a report. A built-in method has the same in every report."""
+    own, colours = dict(zip(METHODS, COLOURS, strict=False)), dict[str, str]()
+    methods = dict(series)
+    for name in sorted(methods, key=lambda name: name != methods[name]):
+        if methods[name] in own:
+            colours[name] = own.pop(methods[name])
+    spare = cycle([*_MORE_COLOURS, *own.values()])
+    return {name: colours.get(name) or next(spare) for name in methods}
+
+
+def tint(colour: str, white: float = 0.68) -> str:
     """Return a pale version. Unlike a transparent one, it stays pale where hundreds of marks overlap."""
-    red, green, blue = (0.68 + 0.32 * part for part in to_rgb(colour))
+    red, green, blue = (white + (1 - white) * part for part in to_rgb(colour))
     return to_hex((red, green, blue))
 
 

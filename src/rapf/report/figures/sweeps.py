@@ -10,21 +10,22 @@ from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from rapf.report.figures.style import COLOURS, WIDTH, Plot, drawable, new_figure, tint
+from rapf.report.figures.style import WIDTH, Plot, drawable, new_figure, tint
 from rapf.report.sensitivity import SweptMethod, find_sweeps
 from rapf.report.settings import SettingGroup, SettingRuns, value_order
 
+_GREY = "#999999"
 _MOST_TICKS = 7
 _MOST_HEAT_MAPS = 3
 _MOST_WRITTEN_CELLS = 8  # along a side of a heat map
 
 
-def sweep_plots(group: SettingGroup) -> Iterator[Plot]:
+def sweep_plots(group: SettingGroup, colours: dict[str, str]) -> Iterator[Plot]:
     metrics = [f"{rows} {group.metric.title()}" for rows in (["Validation", "Test"] if group.validation else ["Test"])]
     for sweep in find_sweeps(group):
         chosen = "its best by validation" if group.validation else "where the grid is fullest"
         through = f"{sweep.anchor.label}, {chosen}"
-        yield _curves(sweep, metrics, through)
+        yield _curves(sweep, metrics, through, (colours[sweep.anchor.series], _GREY))
         if planes := sweep.planes()[:_MOST_HEAT_MAPS]:
             yield _heat_maps(sweep, planes, metrics, through)
 
@@ -38,8 +39,12 @@ def _text(value: object) -> str:
 
 
 def _suits_log_scale(numbers: list[float]) -> bool:
-    """Say whether sorted numbers span much, and crowd at the low end as 1, 10, 100 do and 1, 5, 10 do not."""
-    return len(numbers) > 2 and 0 < 8 * numbers[0] <= numbers[-1] and 3 * float(np.median(numbers)) < numbers[-1]
+    """Say whether sorted numbers go by factors, as 1, 2, 4 and 0, 0.1, 1, 10 do, and 1, 5, 10 do not."""
+    positive = np.array([number for number in numbers if number > 0])
+    if len(positive) < 3 or numbers[0] < 0 or positive[-1] < 4 * positive[0]:
+        return False
+    steps, factors = np.diff(positive), np.diff(np.log(positive))
+    return bool(factors.std() / factors.mean() < steps.std() / steps.mean())
 
 
 def _lay_out(axes: Axes, values: list[Any]) -> dict[Any, float]:
@@ -47,24 +52,32 @@ def _lay_out(axes: Axes, values: list[Any]) -> dict[Any, float]:
     numbers = sorted({value for value in values if _is_number(value)})
     words = sorted({value for value in values if not _is_number(value)}, key=str)
     log = _suits_log_scale(numbers)
-    place = {number: math.log10(number) if log else number for number in numbers}
+    place = {number: math.log10(number) if log else number for number in numbers if number or not log}
+    if log and 0 in numbers:  # a step below the least
+        place = {0: min(place.values()) - np.diff(list(place.values())).mean()} | place
     ticks = {x: _text(number) for number, x in place.items()}
     low, high = min(ticks, default=0), max(ticks, default=0)
     if len(numbers) > 2 and np.diff(list(ticks)).min() < (high - low) / _MOST_TICKS:
+        least = place[numbers[1]] if log and 0 in numbers else low
         even = MaxNLocator(4, integer=log, min_n_ticks=1).tick_values(low, high)
-        ticks = {x: f"{10.0**x if log else round(x, 12):g}" for x in even if low - 1e-9 <= x <= high + 1e-9}
+        ticks = {x: f"{10.0**x if log else round(x, 12):g}" for x in even if least - 1e-9 <= x <= high + 1e-9}
+        ticks |= {low: "0"} if least > low else {}
         if len(ticks) < 2:
             ticks = {place[number]: f"{number:.3g}" for number in (numbers[0], numbers[-1])}
     gap = (high - low) / 4 or 1
     for step, word in enumerate(words, start=1):
         place[word] = high + step * gap
         ticks[place[word]] = _text(word)
+    if log:
+        axes.set_xscale("log")
+        axes.minorticks_off()
+        place, ticks = {value: 10.0**x for value, x in place.items()}, {10.0**x: text for x, text in ticks.items()}
     axes.set_xticks(list(ticks), list(ticks.values()))
     axes.margins(x=0.1)
     return place
 
 
-def _curve(axes: Axes, sweep: SweptMethod, name: str, metrics: list[str]) -> None:
+def _curve(axes: Axes, sweep: SweptMethod, name: str, metrics: list[str], colours: tuple[str, str]) -> None:
     lines = sweep.lines(name)
     place = _lay_out(axes, [setting.params[name] for line in lines for setting in line])
     numeric = any(map(_is_number, place))
@@ -82,31 +95,31 @@ def _curve(axes: Axes, sweep: SweptMethod, name: str, metrics: list[str]) -> Non
     others = [line for line in lines if line is not own]
     if others:  # of the first metric alone, as two clouds would hide each other
         faint = [points(joined(line), metrics[0])[:, :2] for line in others if len(joined(line)) > 1]
-        axes.add_collection(LineCollection(faint, colors=tint(COLOURS[0]), linewidths=0.4, zorder=1))
+        axes.add_collection(LineCollection(faint, colors=tint(colours[0]), linewidths=0.4, zorder=1))
         x, mean, _ = points([setting for line in others for setting in line], metrics[0]).T
-        axes.plot(x, mean, ".", color=tint(COLOURS[0]), markersize=5, markeredgewidth=0, zorder=1)
-    for metric, colour, marker in zip(metrics, COLOURS, "os", strict=False):
+        axes.plot(x, mean, ".", color=tint(colours[0]), markersize=5, markeredgewidth=0, zorder=1)
+    for metric, colour, marker in zip(metrics, colours, "os", strict=False):
         axes.errorbar(*points(own, metric).T, color=colour, marker=marker, linestyle="none", elinewidth=0.6, capsize=2)
         axes.plot(*points(joined(own), metric).T[:2], "-" if numeric else ":", color=colour)
     axes.set_xlabel(drawable(name))
     axes.grid()
 
 
-def _curves(sweep: SweptMethod, metrics: list[str], through: str) -> Plot:
+def _curves(sweep: SweptMethod, metrics: list[str], through: str, colours: tuple[str, str]) -> Plot:
     count = len(sweep.names)
     across = 2 if count == 4 else min(count, 3)
     down = math.ceil(count / across)
     figure = new_figure(2.1 * down + 0.3, WIDTH if count > 1 else WIDTH / 2)
     panels = figure.subplots(down, across, sharey=True, squeeze=False)
     for axes, name in zip(panels.flat, sweep.names, strict=False):
-        _curve(axes, sweep, name, metrics)
+        _curve(axes, sweep, name, metrics, colours)
     for axes in panels.flat[count:]:
         axes.remove()
     low, high = panels[0, 0].get_ylim()
     panels[0, 0].set_ylim(min(low, (low + high - 1) / 2), max(high, (low + high + 1) / 2))  # a point at least
     for axes in panels[:, 0]:
         axes.set_ylabel(f"{metrics[0].split()[1]} (%)")
-    handles = [Line2D([], [], color=colour, marker=marker) for colour, marker in zip(COLOURS, "os", strict=False)]
+    handles = [Line2D([], [], color=colour, marker=marker) for colour, marker in zip(colours, "os", strict=False)]
     figure.legend(handles[: len(metrics)], metrics, loc="outside upper center", ncols=2)
     method = sweep.anchor.method
     caption = (

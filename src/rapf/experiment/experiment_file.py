@@ -1,0 +1,142 @@
+"""The experiment file: datasets with their scenarios, and named rows that are methods with settings."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from rapf.errors import RapfError, nearest, reason
+from rapf.experiment.request import scenario_options
+from rapf.files import read_text
+
+ENDINGS = ".yaml", ".yml"
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves each value as it was typed, as on a command line. YAML would take `off` for false, and `010` for 8."""
+
+    yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # noqa: RUF012 (for `<<: *anchor`)
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+        for key, _ in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines:
+                raise RapfError(f"'{name}' is given twice, on lines {lines[name]} and {line}. Keep one, or rename one.")
+            lines[name] = line
+        return node
+
+
+def check_names(given: Iterable[str], known: Collection[str], what: str = "key") -> None:
+    for name in given:
+        if name not in known:
+            raise RapfError(f"There is no {what} '{name}'.{nearest(name, known)} Choose from: {', '.join(known)}.")
+
+
+@contextmanager
+def within(place: object) -> Iterator[None]:
+    """Say in an error where in the file its cause is."""
+    try:
+        yield
+    except RapfError as error:
+        raise RapfError(f"{place}: {error}") from error
+
+
+def _as_fault(given: Any, known: Collection[str]) -> Any:
+    """Check a mapping's keys with a ValueError, to which pydantic adds the place."""
+    try:
+        check_names(given if isinstance(given, dict) else (), known)
+    except RapfError as error:
+        raise ValueError(str(error)) from error
+    return given or {}
+
+
+_one_or_more = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], _one_or_more]
+Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9:._-]+$")]
+Scenario = Annotated[dict[str, Text], BeforeValidator(lambda given: _as_fault(given, scenario_options()))]
+
+
+class _Part(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        return _as_fault(given, cls.model_fields)
+
+
+class FileRow(_Part):
+    method: Text
+    preset: Text | None = None
+    set: dict[str, Annotated[list[Any], _one_or_more, Field(min_length=1)]] = {}  # each parameter's values
+
+
+Rows = Annotated[
+    dict[str, Annotated[FileRow, BeforeValidator(lambda row: {"method": row} if isinstance(row, str) else row)]],
+    Field(min_length=1),
+]
+
+
+class FileDataset(_Part):
+    dataset: Text | None = None  # by default, its name in the tables
+    cache: Text | None = None
+    scenarios: Annotated[dict[str, Scenario], Field(min_length=1)]  # by their names in the tables
+    order_files: Texts = []
+    also_score: Texts = []
+
+
+class FileAblation(_Part):
+    rows: Rows
+    datasets: Texts = []  # by default, all
+    scenarios: Texts = []
+    caption: str = "Ablation: test accuracy (%), and the change in Last from the first row."
+    label: Label = "tab:ablation"
+
+
+class ExperimentFile(_Part):
+    datasets: Annotated[dict[str, FileDataset], Field(min_length=1)]
+    rows: Rows
+    ablation: FileAblation | None = None
+    orders: int | None = None
+    seeds: Annotated[list[int], _one_or_more, Field(min_length=1)] = [0]
+    validation: float = 0.1
+    choose: str = "last"
+    caption: str = "Test accuracy (%), as the average over all tasks (Avg) and after the last (Last)."
+    label: Label = "tab:main"
+    out: Texts = []
+    figures: Text | None = None
+
+    @field_validator("seeds")
+    @classmethod
+    def _once_each(cls, seeds: list[int]) -> list[int]:
+        return list(dict.fromkeys(seeds))
+
+
+def read_experiment(path: Path) -> ExperimentFile:
+    text = read_text(path, "experiment file")
+    with within(path):
+        try:
+            return ExperimentFile.model_validate(yaml.load(text, _TextLoader))
+        except (yaml.YAMLError, RecursionError) as error:
+            mark = getattr(error, "problem_mark", None)
+            fault = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else reason(error)
+            raise RapfError(
+                f"This is not YAML ({fault}). Check the indents, and quote text that has : or #."
+            ) from error
+        except ValidationError as error:
+            first = min(error.errors(), key=lambda each: each["type"] != "value_error")  # a misspelt key comes first
+            fault = _REMEDIES.get(first["type"]) or first["msg"].removeprefix("Value error, ").rstrip(".") + "."
+            raise RapfError(": ".join([*map(str, first["loc"]), fault])) from error
+
+
+_REMEDIES = {
+    "missing": "This key is missing. Add it.",
+    "too_short": "This is empty. Fill it in.",
+    "string_too_short": "This has no value. Give one, or leave out the key.",
+    "string_type": "Give one value here.",
+    "string_pattern_mismatch": "LaTeX cannot take this label. Use only letters, digits and : . _ -",
+    **dict.fromkeys(["dict_type", "model_type"], "Write this part as `name: value` lines."),
+}

@@ -1,0 +1,159 @@
+"""The tables that papers print: methods as rows, and datasets by scenarios as columns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from rapf.experiment.entry import Column, Entry
+from rapf.experiment.experiment_file import ExperimentFile
+from rapf.experiment.ranking import gather
+from rapf.experiment.result import Summary
+from rapf.experiment.statistics import on_shared_orders, paired_difference, tied_with_best
+from rapf.report.layout import assignments, columns, counted
+from rapf.report.results import method_notes
+from rapf.report.settings import SettingGroup
+from rapf.report.tables import Cell, TextTable
+from rapf.terminal import plain
+
+Columns = Mapping[Column, Mapping[str, Summary]]  # in each, the runs of each row that has any
+
+_MOST_SCENARIOS = 6  # across a page
+_ABSENT = "\N{EN DASH}"
+_TIE = "*"
+_MARKS = {
+    _TIE: "Tied with the best: a paired t-test at 5% cannot tell them apart or, where the runs allow no test, "
+    "the gap is within the margin of error of the test rows.",
+    "†": "Keeps exemplars: training rows of old classes.",
+    "§": "Not incremental: a reference, never in bold.",
+    "‡": "The rows of this column share no class order, so none is in bold.",
+}
+
+
+def report_tables(groups: Sequence[SettingGroup]) -> list[TextTable]:
+    """Return the main table of saved results, if they are of several datasets or scenarios."""
+    if len({(group.first.cache.sha256, *group.first.scenario_flags) for group in groups}) < 2:
+        return []
+    found: dict[Column, dict[str, Summary]] = {}
+    notes = ["A method's parameters may differ between columns. The table of each dataset and scenario gives them."]
+    for caches in gather(gather(groups, lambda g: g.first.cache.sha256), lambda own: own[0].first.cache.dataset):
+        for group in (group for own in caches for group in own):
+            cache, scenario = group.first.cache, group.first.scenario_name
+            dataset = cache.dataset + (f" ({cache.sha256[:8]})" if len(caches) > 1 else "")
+            if group.validation:  # the rows are ranked, so the first of each method is its best
+                best = [own[0] for own in gather(group.rows, lambda setting: setting.method)]
+                found[dataset, f"{scenario}, validation {group.validation:g}"] = {s.method: s.summary for s in best}
+            else:
+                found[dataset, scenario] = {setting.label: setting.summary for setting in group.rows}
+    if any(group.validation for group in groups):
+        notes.append("Where validation rows were held out, they were not trained on, and chose each method's setting.")
+    rows = list(dict.fromkeys(row for column in found.values() for row in column))
+    return _tables(ExperimentFile.model_fields["caption"].default, "tab:main", rows, found, notes)
+
+
+def file_tables(file: ExperimentFile, entries: Sequence[Entry]) -> list[TextTable]:
+    """Return an experiment file's main table, and its ablation if it has one."""
+    tables = []
+    for part in filter(None, [file, file.ablation]):
+        own = [entry for entry in entries if entry.in_ablation == (part is file.ablation)]
+        found: dict[Column, dict[str, Summary]] = {entry.column: {} for entry in own}
+        for entry in own:
+            if entry.final:
+                found[entry.column][entry.row] = entry.final.summary
+        notes = []
+        for row in gather([entry for entry in own if entry.chosen], lambda entry: entry.row):
+            choices = "; ".join(f"{' '.join(assignments(e.chosen))} on {', '.join(e.column)}" for e in row)
+            notes.append(
+                f"{row[0].row} was chosen by {file.choose.title()} on {100 * file.validation:g}% of the training "
+                f"rows, held out, and then trained on all of them: {choices}."
+            )
+        tables += _tables(part.caption, part.label, list(part.rows), found, notes, part is file.ablation)
+    return tables
+
+
+def _tables(
+    caption: str, label: str, rows: list[str], found: Columns, notes: list[str], changes: bool = False
+) -> list[TextTable]:
+    """Return the table, in several parts if a page is too narrow for it."""
+    tables, every = [], list(found)
+    for number, start in enumerate(range(0, len(every), _MOST_SCENARIOS), start=1):
+        table = _table(rows, {column: found[column] for column in every[start : start + _MOST_SCENARIOS]}, changes)
+        title, name = (caption, label) if number == 1 else (f"{caption} Part {number}.", f"{label}-{number}")
+        tables.append(replace(table, title=title, label=name, notes=table.notes + notes))
+    return tables
+
+
+def _table(rows: list[str], found: Columns, changes: bool) -> TextTable:
+    headings, datasets, notes = [("", "Setting" if changes else "Method")], [""], []
+    cells, counts = {row: list[Cell]() for row in rows}, dict[str, None]()
+    for (dataset, scenario), summaries in found.items():
+        shared = dict(zip(summaries, on_shared_orders(list(summaries.values())), strict=False))
+        if any(summary.orders < summaries[row].orders for row, summary in shared.items()):
+            notes.append(f"Under {dataset}, {scenario}, only the class orders that all rows share are used.")
+        figures = {name: _figures(shared or summaries, name.lower(), bool(shared)) for name in ("Avg", "Last")}
+        if changes:
+            figures["Δ Last"] = _changes(summaries, rows[0])
+        for name, column in figures.items():
+            headings.append((scenario, name))
+            datasets.append(dataset)
+            for row in rows:
+                cells[row].append(column.get(row, Cell(_ABSENT)))
+        counts |= {_repeats(summary): None for summary in (shared or summaries).values()}
+
+    runs = {row: [column[row].runs[0] for column in found.values() if row in column] for row in rows}
+    body = []
+    for row in rows:
+        marks = "†" * any(run.keeps_rows for run in runs[row]) + "§" * any(run.is_reference for run in runs[row])
+        body.append([Cell(row, marks=marks), *cells[row]])
+    used = "".join(cell.marks for row in body for cell in row)
+    notes = [
+        f"Mean ± sample standard deviation over {' or '.join(counts)}. Bold is a column's best."
+        + " Δ is taken within each order and seed." * changes
+        + f" {_ABSENT} has no result." * any(cell.text == _ABSENT for row in body for cell in row),
+        *(f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in used),
+        *notes,
+        *method_notes(run for own in runs.values() for run in own),
+    ]
+    return TextTable("", headings, body, notes=notes, datasets=datasets)
+
+
+def _repeats(summary: Summary) -> str:
+    seeds = len(summary.seeds)
+    return counted(summary.orders, "class order") + f" with {seeds} seeds" * (seeds > 1)
+
+
+def _figures(summaries: Mapping[str, Summary], metric: str, comparable: bool) -> dict[str, Cell]:
+    scores = {row: getattr(summary, metric) for row, summary in summaries.items()}
+    cells = {row: Cell(scores[row].text(len(s.runs)), marks="" if comparable else "‡") for row, s in summaries.items()}
+    rivals = [row for row, summary in summaries.items() if not summary.runs[0].is_reference]
+    if comparable and len(rivals) > 1:
+        best = max(round(scores[row].mean, 2) for row in rivals)
+        for row, tied in zip(rivals, tied_with_best([summaries[row] for row in rivals], metric), strict=True):
+            is_best = round(scores[row].mean, 2) == best
+            cells[row] = Cell(cells[row].text, is_best, _TIE * (tied and not is_best))
+    return cells
+
+
+def _changes(summaries: Mapping[str, Summary], first: str) -> dict[str, Cell]:
+    if first not in summaries:
+        return {}
+    cells = {first: Cell("")}
+    for row, summary in summaries.items():
+        if row != first and (change := paired_difference(summary, summaries[first])):
+            cells[row] = Cell(change.spread.text(change.pairs, sign="+").replace("-", "\N{MINUS SIGN}"))
+    return cells
+
+
+def in_terminal(tables: Sequence[TextTable]) -> Group:
+    parts: list[RenderableType] = []
+    for table in tables:
+        laid_out = columns([""], [""] * (len(table.columns) - 1))
+        laid_out.padding = (0, 1, 0, 0)
+        for column, dataset, names in zip(laid_out.columns, table.datasets, table.columns, strict=True):
+            words = [dataset, *names] if names[1] == "Avg" else names[1:]  # a scenario is named over its first column
+            column.header = Text("\n").join(map(plain, words))
+        for row in table.rows:
+            laid_out.add_row(*(plain(c.text.replace("± ", "±") + c.marks, "bold" * c.bold) for c in row))
+        parts += [plain(table.title, "bold"), laid_out, *map(plain, table.notes), ""]
+    return Group(*parts)
