@@ -103,7 +103,7 @@ def test_validation_ranks_and_test_accuracy_does_not(rows, cli):
 def test_choose_names_the_validation_metric(cli):
     early = Validation(0.1, [100, 100], [[100], [45, 45]])
     save(result(held_out=50, params={"alpha": 1}), result(validation=early, params={"alpha": 2}))
-    assert "Winner by validation Last: rapf alpha=1." in cli("report").out
+    assert "No clear winner by validation Last: rapf alpha=1 leads" in cli("report").out
     assert "Winner by validation Avg: rapf alpha=2." in cli("report", "--choose", "avg").out
 
 

@@ -69,7 +69,7 @@ def test_a_sweep_its_results_and_their_report_break_a_tie_alike():
     sweep = sweep_of(*(result(held_out=50, params={"alpha": alpha}) for alpha in (3, 1, 2)), failed=[stop])
     results = rapf.Results.of_sweep(sweep)
     assert results.best is sweep.winners()[0].summary is results.summaries[0]
-    assert "Winner by validation Last: rapf alpha=3." in results.save_report("r.md").read_text("utf-8")
+    assert "winner by validation Last: rapf alpha=3 leads" in results.save_report("r.md").read_text("utf-8")
     assert (results.failed, results.pruned, results.trained, results.reused) == ([stop], [], 2, 1)
     assert "Settings failed: 1." in repr(results)
 

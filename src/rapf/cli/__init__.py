@@ -25,6 +25,7 @@ app.command()(sweep.sweep)
 app.command()(experiments.ablate)
 app.command()(experiments.reproduce)
 app.command()(report.report)
+app.command()(report.compare)
 app.command()(classifier.learn)
 app.command()(classifier.predict)
 

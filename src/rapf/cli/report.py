@@ -1,16 +1,20 @@
 """The command that lays out saved results."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from rapf.cli.common import RunsDir, show
+from rapf.cli.common import Json, RunsDir, show
 from rapf.experiment.store import runs_folder
 from rapf.files import user_path
+from rapf.report.compare import compare_settings, compared_tables
 from rapf.report.interface import gather_report
 from rapf.report.main_table import in_terminal
 from rapf.report.output import check_destinations, write_figures, write_report
+from rapf.report.saved import read_saved
+from rapf.report.settings import group_settings, summarise
 from rapf.report.text_formats import terminal_tables
 from rapf.terminal import plain
 
@@ -47,3 +51,22 @@ def report(
         show(terminal_tables([chapter.group for chapter in gathered.chapters], gathered.notes))
     if figures:
         write_figures(gathered, figures)
+
+
+def compare(
+    a: Annotated[str, Argument(metavar="A", help="A setting as the report names it, such as 'rapf alpha=0.55'.")],
+    b: Annotated[str, Argument(metavar="B", help="The setting that is subtracted.")],
+    table: Annotated[
+        str | None,
+        Option(metavar="WORDS", help="Where several tables have both: words of one's title, such as 'dtd 5-shot'."),
+    ] = None,
+    runs_dir: RunsDir = None,
+    as_json: Json = False,
+) -> None:
+    """Test whether two settings differ, over the class orders and seeds that they share."""
+    saved, _ = read_saved([runs_folder(runs_dir)], whole=False)
+    compared = compare_settings(group_settings(summarise(saved), list(saved.values()), "last"), a, b, table)
+    if as_json:
+        print(json.dumps(compared.to_dict()))
+    else:
+        show(compared_tables(compared))

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal, Protocol, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from rapf.errors import RapfError
 from rapf.experiment.request import Request
 from rapf.experiment.result import Summary
+from rapf.experiment.statistics import margin_of_error, tied_with_best
 from rapf.incremental.protocols import options_of
 
 Metric = Literal["last", "avg"]
@@ -58,6 +59,13 @@ def rank(rows: Iterable[Ranked], metric: Metric) -> list[list[Ranked]]:
         return incremental, scores[metric].mean, scores["last"].mean + scores["avg"].mean
 
     return [sorted(alike, key=merit, reverse=True) for alike in gather(rows, comparable_key)]
+
+
+def tied_with_winner(ranking: Sequence[Ranked], metric: Metric) -> list[Ranked]:
+    """Return the other rows of a ranking that its validation rows cannot tell from the first."""
+    rivals = [row for row in ranking if row.summary.validation and not row.summary.runs[0].is_reference]
+    ties = tied_with_best([row.summary for row in rivals], metric, validation=True)
+    return [row for row, tied in zip(rivals[1:], ties[1:], strict=True) if tied]
 
 
 @dataclass(frozen=True)
@@ -112,13 +120,22 @@ class Sweep:
     def winners(self) -> list[Row]:
         return [rows[0] for rows in rank(self.rows, self.metric) if rows[0].summary.validation]
 
+    def _best(self, ranking: list[Row]) -> dict[str, Any]:
+        places = {id(row): place for place, row in enumerate(self.rows)}
+        return {
+            "row": places[id(ranking[0])],
+            "command": ranking[0].command(),
+            "tied_with": [places[id(row)] for row in tied_with_winner(ranking, self.metric)],
+            "margin_of_error": margin_of_error(ranking[0].summary, self.metric, validation=True),
+        }
+
     def to_dict(self) -> dict[str, Any]:
         """Return what `rapf sweep --json` prints."""
-        winners = self.winners()
+        best = [self._best(rows) for rows in rank(self.rows, self.metric) if rows[0].summary.validation]
         return {
             "rows": [row.summary.to_dict() for row in self.rows],
-            "chosen_by": f"validation {self.metric}" if winners else None,
-            "best": [{"row": self.rows.index(row), "command": row.command()} for row in winners],
+            "chosen_by": f"validation {self.metric}" if best else None,
+            "best": best,
             "failed": [stop.to_dict() for stop in self.failed],
             "pruned": [stop.to_dict() for stop in self.pruned],
             "trained": self.trained,

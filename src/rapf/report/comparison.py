@@ -66,11 +66,15 @@ def _has(setting: SettingRuns, word: str) -> bool:
     return value is not None and str(value) == text
 
 
-def _select(group: SettingGroup, words: str) -> SettingRuns:
-    """Return the one setting that has this label, or else the one with all these words: METHOD and NAME=VALUE."""
+def matching(group: SettingGroup, words: str) -> list[SettingRuns]:
+    """Return the setting that has this label, or else those with all these words: METHOD and NAME=VALUE."""
     wanted = words.replace(",", " ").split()
     found = [setting for setting in group.rows if setting.label.replace(",", " ").split() == wanted]
-    found = found or [setting for setting in group.rows if all(_has(setting, word) for word in wanted)]
+    return found or [setting for setting in group.rows if all(_has(setting, word) for word in wanted)]
+
+
+def _select(group: SettingGroup, words: str) -> SettingRuns:
+    found = matching(group, words)
     if len(found) != 1:
         fault = f"{len(found)} settings" if found else "no setting"
         choices = some(f"'{setting.label}'" for setting in found or group.rows)

@@ -6,7 +6,8 @@ from rich import box
 from rich.table import Column, Table
 
 from rapf.cache.embeddings import Backbone
-from rapf.experiment.result import Source
+from rapf.experiment.result import Source, Summary
+from rapf.experiment.statistics import margin_of_error
 from rapf.terminal import plain
 
 
@@ -30,6 +31,13 @@ def describe_weights(backbone: Backbone) -> str:
     facts = ", ".join(filter(None, [backbone.activation, backbone.precision, f"sha256 {backbone.weights_sha256[:12]}"]))
     text = "" if backbone.aligned else f"; text from {backbone.text_model}"
     return f"{backbone.model} ({facts}){text}"
+
+
+def describe_margin(winner: Summary, metric: str) -> str:
+    """Say how finely the validation rows measure."""
+    check = winner.runs[0].validation
+    rows = counted(sum(check.rows) if check else 0, "validation row")
+    return f"On {rows}, the margin of error is {margin_of_error(winner, metric, validation=True):.1f} points."
 
 
 def facts_table(facts: Sequence[tuple[str, object]]) -> Table:

@@ -4,7 +4,7 @@ import math
 import shlex
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 from rapf.experiment.ranking import Metric, gather, rank
 from rapf.experiment.result import Result, Spread, Summary
+from rapf.experiment.statistics import on_shared_orders
 from rapf.report.layout import assignments
 
 OrderAndSeed = tuple[tuple[int, ...], int]
@@ -64,6 +65,15 @@ class SettingRuns:
         held_out = {f"Validation {name.title()}": spread for name, spread in summary.validation.items()}
         return held_out | {"Test Avg": summary.avg, "Test Last": summary.last, "Test Forgetting": summary.forgetting}
 
+    @property
+    def state_bytes(self) -> int | None:
+        """The most that any run kept, or None if none recorded it."""
+        return max((run.state_bytes for run in self.summary.runs if run.state_bytes is not None), default=None)
+
+    @property
+    def orders(self) -> set[tuple[int, ...]]:
+        return {order for order, _ in self.runs}
+
 
 @dataclass(frozen=True, eq=False)
 class SettingGroup:
@@ -106,6 +116,18 @@ class SettingGroup:
     def rows(self) -> list[SettingRuns]:
         """Every setting, in a table's order."""
         return [setting for ranking in self.rankings for setting in ranking]
+
+    def on_shared_orders(self) -> "SettingGroup | None":
+        """Return the settings on only the class orders that they share, where some have others too.
+
+        A setting that shares no order with the largest set of settings is left out.
+        """
+        settings = [setting for setting in self.settings if setting.orders & self.comparable[0].orders]
+        summaries = on_shared_orders([setting.summary for setting in settings])
+        if not summaries or all(setting.orders == settings[0].orders for setting in settings):
+            return None
+        shared = [replace(setting, summary=summary) for setting, summary in zip(settings, summaries, strict=True)]
+        return replace(self, settings=shared)
 
     def sweep_command(self, *options: str) -> str:
         """Return a command that adds runs to this group. Only a sweep can hold out the same validation rows."""

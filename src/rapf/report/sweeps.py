@@ -3,8 +3,8 @@
 from rich.console import Group, RenderableType
 
 from rapf.experiment.paper.ablation import STEPS, Ablation
-from rapf.experiment.ranking import Row, Sweep, rank
-from rapf.report.layout import assignments, columns, facts_table
+from rapf.experiment.ranking import Row, Sweep, rank, tied_with_winner
+from rapf.report.layout import assignments, columns, counted, describe_margin, facts_table
 from rapf.report.results import method_notes, scenario_facts
 from rapf.report.settings import method_names
 from rapf.terminal import plain
@@ -30,11 +30,13 @@ def _ranking(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
     words = [_words(row, names[row.summary.runs[0].version]) for row in rows]
     common = [word for word in words[0] if len(rows) > 1 and all(word in others for others in words)]
     table = columns(["Rank"] * bool(check) + ["Setting"], titles)
+    tied = tied_with_winner(rows, sweep.metric)
     for place, (row, own) in enumerate(zip(rows[:_MOST_ROWS], words, strict=False), start=1):
         summary, label = row.summary, " ".join(word for word in own if word not in common)
         figures = [*([summary.validation[sweep.metric]] if check else []), summary.avg, summary.last]
         cells = [figure.text(len(summary.runs)) for figure in figures]
-        table.add_row(*[str(place)] * bool(check), plain(label), *cells)
+        mark = "*" * any(row is other for other in tied)
+        table.add_row(*[f"{place}{mark}"] * bool(check), plain(label), *cells)
 
     facts = [*scenario_facts(best), ("Every row", " ".join(common))]
     facts += [("Preset", ", ".join(dict.fromkeys(row.summary.runs[0].preset or "none" for row in rows)))]
@@ -46,6 +48,10 @@ def _ranking(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
     else:
         facts.append(("Validation", f"{sum(check.rows):,} training rows an order, held out and not trained on"))
         notes.append(f"Ranked by validation {sweep.metric.title()}. Test accuracy plays no part in the choice.")
+        if tied:
+            others = counted(len(tied), "setting")
+            notes.append(f"No clear winner: the first cannot be told from the {others} marked *.")
+            notes.append(describe_margin(best, sweep.metric))
         if rows[-1].summary.runs[0].is_reference and not best.runs[0].is_reference:
             notes.append("joint is not incremental, so it is listed last.")
         notes += ["To run the best setting on all training rows:", rows[0].command()]

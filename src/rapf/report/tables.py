@@ -1,13 +1,16 @@
 """A report's tables, as plain text that each format then escapes."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
+from statistics import fmean
 
-from rapf.experiment.ranking import gather
+from rapf.errors import some
+from rapf.experiment.ranking import gather, tied_with_winner
+from rapf.experiment.statistics import tied_with_best
 from rapf.report.comparison import Comparison, hinge_fates
 from rapf.report.contents import Chapter
-from rapf.report.layout import assignments, counted, describe_cache, describe_weights
+from rapf.report.layout import assignments, counted, describe_cache, describe_margin, describe_weights
 from rapf.report.results import method_notes
 from rapf.report.settings import SettingGroup, SettingRuns
 
@@ -18,6 +21,10 @@ _MARKS = {
     "§": "Not incremental: a reference, neither ranked nor in bold.",
     "‡": "Not over the same class orders as the unmarked rows, so not ranked among them, nor in bold.",
 }
+_TIE = (
+    "* Cannot be told from the column's best Avg or Last: by a paired t-test over the runs at the 5% level, or by the "
+    "margin of error of the rows."
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,8 @@ def results_table(group: SettingGroup) -> TextTable:
     """Return a row for each setting."""
     metrics = list(group.settings[0].scores)
     best = {metric: _best(group, metric) for metric in metrics}
-    ranked, comparable = set(group.ranked), set(group.comparable)
+    tied = {metric: _tied(group, metric) - best[metric] for metric in metrics}
+    comparable = set(group.comparable)
     rows = []
     for setting in group.rows:
         summary = setting.summary
@@ -63,18 +71,60 @@ def results_table(group: SettingGroup) -> TextTable:
         row = [Cell(setting.label, marks="".join(mark for mark, true in zip(_MARKS, applies, strict=True) if true))]
         row.append(Cell(_runs(setting)))
         for metric, score in setting.scores.items():
-            row.append(Cell(score.text(len(setting.runs)), setting in ranked and round(score.mean, 2) == best[metric]))
+            row.append(Cell(score.text(len(setting.runs)), setting in best[metric], "*" * (setting in tied[metric])))
         weights = "n/a" if summary.trained_weights is None else f"{summary.trained_weights:,}"
         rows.append([*row, Cell(weights), Cell(f"{summary.seconds:.2f}")])
     scores = [(rows_scored, name) for rows_scored, name in map(str.split, metrics)]
     columns = [("", "Setting"), ("", "Runs"), *scores, ("", "Weights"), ("", "Seconds")]
     marks = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if any(mark in row[0].marks for row in rows)]
+    marks += [_TIE] * any(tied.values())
+    learners = set(_learners(group))
+    if idle := [setting.label for setting in group.ranked if setting not in learners]:
+        marks.append(f"Learned too little for low forgetting to count: {some(idle)}.")
     return TextTable(group.title, columns, rows, notes=[_choice(group), *marks, *_provenance(group)])
 
 
-def _best(group: SettingGroup, metric: str) -> float | None:
-    means = [round(setting.scores[metric].mean, 2) for setting in group.ranked]
-    return (min if "Forgetting" in metric else max)(means) if len(means) > 1 else None
+def shared_orders_table(group: SettingGroup) -> TextTable | None:
+    """Return the table again on the class orders that its rows share, if they have others too."""
+    shared = group.on_shared_orders()
+    if shared is None:
+        return None
+    table, orders = results_table(shared), counted(shared.comparable[0].summary.orders, "class order")
+    note = f"The rows of the table before, on only the {orders} that they share. Its marks mean the same."
+    return replace(table, title=f"{group.title}, on shared orders", notes=[note])
+
+
+def _best(group: SettingGroup, metric: str) -> set[SettingRuns]:
+    """Return the settings whose figure is set in bold."""
+    if len(group.ranked) < 2:
+        return set()
+    rivals, sign = (_learners(group), -1) if "Forgetting" in metric else (group.ranked, 1)
+    merits = {setting: sign * round(setting.scores[metric].mean, 2) for setting in rivals}
+    best = max(merits.values(), default=None)
+    return {setting for setting, merit in merits.items() if merit == best}
+
+
+def _tied(group: SettingGroup, metric: str) -> set[SettingRuns]:
+    rows_scored, name = metric.lower().split()
+    if name == "forgetting" or len(group.ranked) < 2:
+        return set()
+    ties = tied_with_best([setting.summary for setting in group.ranked], name, rows_scored == "validation")
+    return {setting for setting, tied in zip(group.ranked, ties, strict=True) if tied}
+
+
+def _learners(group: SettingGroup) -> list[SettingRuns]:
+    """Return the ranked settings that had something to forget.
+
+    Their Last, and their accuracy on each new task just after it, reach half the best Last and 1.5 times chance.
+    """
+    best = max((setting.scores["Test Last"].mean for setting in group.ranked), default=0)
+    least = max(best / 2, 1.5 * 100 / group.first.classes[-1])
+    learners = []
+    for setting in group.ranked:
+        just_learned = [row[-1] for run in setting.summary.runs for row in run.matrix[1:] or run.matrix]
+        if min(setting.scores["Test Last"].mean, fmean(just_learned)) >= least:
+            learners.append(setting)
+    return learners
 
 
 def _runs(setting: SettingRuns) -> str:
@@ -93,9 +143,12 @@ def _choice(group: SettingGroup) -> str:
     for ranking in group.rankings:
         if rivals := [setting for setting in ranking if not setting.first.is_reference]:
             among = f" of the {counted(len(rivals), 'row')} over {counted(rivals[0].summary.orders, 'order')}"
-            winners += (
-                f"Winner by validation {group.metric.title()}{among * (len(group.rankings) > 1)}: {rivals[0].label}. "
-            )
+            by = f"by validation {group.metric.title()}{among * (len(group.rankings) > 1)}: {rivals[0].label}"
+            if tied := [setting.label for setting in tied_with_winner(rivals, group.metric)]:
+                margin = describe_margin(rivals[0].summary, group.metric)
+                winners += f"No clear winner {by} leads, but cannot be told from {some(tied)}. {margin} "
+            else:
+                winners += f"Winner {by}. "
     return (
         f"{winners}Validation figures are on the {100 * group.validation:g}% of training rows that were held out, "
         "and rank the table. Test figures choose nothing."

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from rapf.report.contents import Report
 from rapf.report.layout import columns
+from rapf.report.measures import further_tables
 from rapf.report.settings import SettingGroup
 from rapf.report.tables import Cell, TextTable, class_tables, results_table
 from rapf.terminal import plain
@@ -29,20 +30,24 @@ class _TerminalTable:
         yield wide if fits else self._table(narrow=True)
 
     def _table(self, narrow: bool) -> Table:
-        shown = slice(-2 if narrow else None)
-        words, *numbers = (f"{heading}\n{name}".strip() for heading, name in self.table.columns[shown])
+        shown = slice(-2 if narrow and self.table.columns[-1] == ("", "Seconds") else None)
+        words, *numbers = (
+            "\n".join(plain(f"{heading} {name}").plain.split()) for heading, name in self.table.columns[shown]
+        )
         laid_out = columns([words], numbers, most_unwrapped=len(numbers))
         laid_out.padding = (0, 0 if narrow else 1)
         for label, *cells in (row[shown] for row in self.table.rows):
-            figures = (Text(cell.text.replace(" ± ", "\n±" if narrow else " ± "), "bold" * cell.bold) for cell in cells)
+            sign = "\n±" if narrow else " ± "
+            figures = (Text(cell.marks + cell.text.replace(" ± ", sign), "bold" * cell.bold) for cell in cells)
             laid_out.add_row(plain(f"{label.text} {label.marks}".strip()), *figures)
         return laid_out
 
 
 def terminal_tables(groups: list[SettingGroup], notes: list[str]) -> Group:
     parts: list[RenderableType] = []
-    for table in map(results_table, groups):
-        parts += [plain(table.title, "bold"), _TerminalTable(table), *map(plain, table.notes), ""]
+    for group in groups:
+        for table in results_table(group), *further_tables(group):
+            parts += [plain(table.title, "bold"), _TerminalTable(table), *map(plain, table.notes), ""]
     return Group(*parts, *map(plain, notes))
 
 
@@ -55,7 +60,7 @@ def markdown(report: Report) -> str:
     blocks += map(_escape, report.notes)
     for chapter in report.chapters:
         blocks += _markdown_table(results_table(chapter.group), "##")
-        for table in class_tables(chapter).values():
+        for table in *further_tables(chapter.group, chapter.compared.settings), *class_tables(chapter).values():
             blocks += _markdown_table(table, "###")
     return "\n\n".join(blocks) + "\n"
 
@@ -69,6 +74,10 @@ def _markdown_table(table: TextTable, level: str) -> list[str]:
         return f"{'**' * cell.bold}{_escape(cell.text)}{'**' * cell.bold} {cell.marks}".strip()
 
     rule = ["---" if column < table.word_columns else "--:" for column in range(len(table.columns))]
-    rows = [[" ".join(column).strip() for column in table.columns], rule, *(map(cell_text, row) for row in table.rows)]
+    rows = [
+        [_escape(" ".join(column).strip()) for column in table.columns],
+        rule,
+        *(map(cell_text, row) for row in table.rows),
+    ]
     lines = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     return [f"{level} {_escape(table.title)}", lines, *map(_escape, table.notes)]
