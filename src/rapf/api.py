@@ -13,7 +13,7 @@ from rapf.cache.imports import import_arrays, import_values
 from rapf.cluster import open_cluster
 from rapf.errors import RapfError
 from rapf.experiment.execution import OnTask
-from rapf.experiment.experiment_file import ENDINGS, read_experiment, within
+from rapf.experiment.experiment_file import ENDINGS, contradiction, read_experiment, within
 from rapf.experiment.file_sweep import plan_entries, run_entries
 from rapf.experiment.grid import Grid, own_params, parse_list, parse_methods, parse_scenarios, parse_values
 from rapf.experiment.ranking import ranking_metric
@@ -218,15 +218,11 @@ def sweep(
     outs, figures, file = paths(out), _optional(figures), None
 
     if isinstance(cache, str | os.PathLike) and (path := user_path(cache)).suffix.lower() in ENDINGS:
-        others = {"dataset": dataset, "method": method, "preset": preset, "trials": trials, **scenario}
-        others |= {"order_file": paths(order_files), "also_score": read_caches(also_score), "no_prune": not prune}
-        others |= {f"set {name}": True for name in _joined(params, keywords)}
-        for name, value in others.items():
-            if value is not None and value is not False and value != ():
-                flag = name if name.startswith("set ") else name.replace("_", "-")
-                raise RapfError(
-                    f"--{flag} cannot go with {path}, which says what to run. Leave it out, or edit the file."
-                )
+        asked = {"dataset": dataset, "method": method, "preset": preset, "trials": trials, **scenario}
+        asked |= {"order_file": paths(order_files) or None, "also_score": read_caches(also_score) or None}
+        asked |= {"no_prune": None if prune else True, **{f"set {name}": True for name in _joined(params, keywords)}}
+        if flags := [f"--{name.replace('_', '-')}" for name, value in asked.items() if value is not None]:
+            raise contradiction(flags[0], path)
         file = read_experiment(path).model_copy(update=repeats)
         outs = outs or tuple(path.parent / each for each in paths(file.out))
         figures = figures or (path.parent / user_path(file.figures) if file.figures else None)

@@ -90,6 +90,8 @@ def test_validation_rows_choose_and_the_choice_runs_again_on_all_rows(write, cli
     assert (len(done["rows"]), len(done["failed"]), done["chosen_by"]) == (6, 3, "validation last")
     tex = Path("paper/out/results.tex").read_text()
     assert "by=0 on cars, Uneven" in tex
+    assert "The row Mine is Shifted." in tex
+    assert "Mine by=1 &" in tex
     assert not any(local in tex for local in ("own.py", ".h5", "paper/"))
 
 

@@ -10,7 +10,7 @@ from rapf import api
 from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show, with_protocols
 from rapf.cli.experiments import METHOD_NAMES, AlsoScore, Orders
 from rapf.errors import RapfError
-from rapf.experiment.experiment_file import ENDINGS
+from rapf.experiment.experiment_file import ENDINGS, contradiction
 from rapf.experiment.sweep import MOST_RUNS
 from rapf.files import user_path
 from rapf.report.main_table import in_terminal
@@ -74,7 +74,7 @@ def sweep(
     if experiment and experiment.suffix.lower() not in ENDINGS:
         raise RapfError(f"{experiment} is not an experiment file, which ends in .yaml. Name a cache with --cache.")
     if experiment and cache is not None:
-        raise RapfError(f"--cache cannot go with {experiment}, which says what to run. Leave it out, or edit the file.")
+        raise contradiction("--cache", experiment)
     results = api.sweep(
         experiment if cache is None else _paths(cache),
         dataset=dataset,

@@ -36,6 +36,10 @@ def check_names(given: Iterable[str], known: Collection[str], what: str = "key")
             raise RapfError(f"There is no {what} '{name}'.{nearest(name, known)} Choose from: {', '.join(known)}.")
 
 
+def contradiction(flag: str, path: Path) -> RapfError:
+    return RapfError(f"{flag} cannot go with {path}, which says what to run. Leave it out, or edit the file.")
+
+
 @contextmanager
 def within(place: object) -> Iterator[None]:
     """Say in an error where in the file its cause is."""

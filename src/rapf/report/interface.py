@@ -51,7 +51,7 @@ class Results:
             for row in filter(None, [entry.final, *entry.tried]):
                 summaries[row.summary.files] = row.summary
                 headings.setdefault(row.summary.runs[0].conditions, ", ".join(entry.column))
-                names.setdefault(row.summary.files, entry.row if row is entry.final else "")
+                names.setdefault(row.summary.files, entry.row)
         runs = [run for summary in summaries.values() for run in summary.runs]
         groups = []
         for group in group_settings(list(summaries.values()), runs, sweep.metric):

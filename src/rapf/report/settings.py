@@ -30,7 +30,7 @@ class SettingRuns:
     summary: Summary
     method: str  # with its version, where the report has several
     varied: tuple[str, ...]  # the parameters in which it differs from its group's other settings of the method
-    name: str = ""  # an experiment file's, in place of the method and its parameters
+    name: str = ""  # an experiment file's, for the row
 
     @cached_property
     def runs(self) -> dict[OrderAndSeed, Result]:
@@ -47,7 +47,11 @@ class SettingRuns:
 
     @cached_property
     def label(self) -> str:
-        return self.name or " ".join([self.method, *assignments({name: self.params[name] for name in self.varied})])
+        return self.name if self.name and not self.first.validation else " ".join([self.series, *self.own_values])
+
+    @property
+    def own_values(self) -> list[str]:
+        return assignments({name: self.params[name] for name in self.varied})
 
     @property
     def series(self) -> str:
