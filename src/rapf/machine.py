@@ -30,6 +30,12 @@ def free_memory() -> int:
     return free
 
 
+def release_memory() -> None:
+    """Give the system back the holes that many small arrays have left in the heap, where a large one cannot go."""
+    if hasattr(psutil, "heap_trim"):  # not every C library can
+        psutil.heap_trim()
+
+
 def _own_cgroups() -> list[Path]:
     """Return the folders of this process's memory cgroup and of those above it."""
     folders = []

@@ -74,7 +74,7 @@ class TaskSequence:
     def rows(self, task: int) -> Embeddings:
         rows = self._train.select(self._tasks[task], among=self._learned)
         self.train_rows.append(len(rows.labels))
-        return rows
+        return replace(rows, features=rows.features.astype(np.float32, copy=False))  # which a task need not copy
 
 
 class Run:

@@ -113,7 +113,7 @@ class Trainer:
         with self.calling("restore"):
             self.learner.restore(rebuild(saved, self.method.classes, self.device))
 
-    def task_of(self, rows: Embeddings) -> Task:
+    def task_of(self, rows: Embeddings, copy: bool = True) -> Task:
         """Return the rows as the next task. New classes are numbered after the known ones."""
         numbers = {class_id: number for number, class_id in enumerate(dict.fromkeys([*self.ids, *rows.ids]))}
         classes = [numbers[class_id] for class_id in rows.ids]
@@ -128,7 +128,7 @@ class Trainer:
                 "Import the file with a text array, or use --method ncm."
             )
         return Task(
-            x=self._tensor(rows.features),
+            x=self._tensor(rows.features) if copy else torch.as_tensor(rows.features, device=self.device).float(),
             y=torch.as_tensor(np.array(classes)[rows.labels], device=self.device),
             classes=classes,
             names=list(rows.names),
@@ -186,7 +186,7 @@ def learn_together(rows_of: Mapping[Trainer, Embeddings]) -> None:
     tasks: dict[Embeddings, Task] = {}
     for trainer, rows in rows_of.items():
         if accelerator.applies(trainer.learner):
-            shared = tasks[rows] = tasks.get(rows) or trainer.task_of(rows)
+            shared = tasks[rows] = tasks.get(rows) or trainer.task_of(rows, copy=False)  # it only reads them
             task = replace(shared, seed=trainer.seed, figures={})
             fast[trainer] = accelerator.Learning(trainer.learner, task, trainer.calling)
         else:

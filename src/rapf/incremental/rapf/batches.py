@@ -24,7 +24,7 @@ HingeBatches = Iterator[tuple[Tensor, Tensor]]  # a step's [runs, rows, width] d
 
 _MOST_BALANCED_DRAWS = 2000  # an epoch: the paper's, which balancing only ever lowers
 _DRAWS_AT_ONCE = 65_536
-_MOST_POOL_ROWS = 131_072
+_MOST_POOL_ROWS = 65_536
 
 
 @dataclass(eq=False)

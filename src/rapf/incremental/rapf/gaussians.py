@@ -12,6 +12,7 @@ from torch import Tensor
 from rapf.devices import map_on_threads, one_thread
 from rapf.incremental.herding import herd
 from rapf.incremental.rows import ranks_in_class
+from rapf.machine import release_memory
 
 RIDGE = 1e-6  # times a row's mean squared length: the authors' 1e-4 on features of length 10
 _NAPA_NEIGHBOURS = 5
@@ -68,6 +69,8 @@ def mean_variance(rows: Tensor) -> float:
 def fit_gaussian(rows: Tensor, shrink: bool, fallback_variance: float = 0.0) -> Gaussian:
     """Fit a class's [n, width] rows. A single row has no covariance, and gets `fallback_variance` everywhere."""
     n, width = rows.shape
+    if rows.nbytes > 1_000_000:  # each class would otherwise leave holes several times the size of its factor
+        release_memory()
     mean = rows.mean(dim=0)
     centred = (rows - mean) / max(n - 1, 1) ** 0.5  # the covariance is centred' centred
     on_diagonal, off_diagonal = 0.0, 0.0
