@@ -36,12 +36,18 @@ def report(
         Option(metavar="A B", help="The two settings whose errors are compared, such as: ncm 'rapf alpha=0.55'."),
     ] = None,
     choose: Annotated[str, Option(metavar="last|avg", help="The validation metric that ranks settings.")] = "last",
+    logs: Annotated[
+        list[Path] | None, Option("--log", metavar="FILE", help="A log of LAMDA-PILOT or PyCIL to add. Repeatable.")
+    ] = None,
     runs_dir: RunsDir = None,
 ) -> None:
     """Make tables and figures from saved results."""
     out, figures = out and user_path(out), figures and user_path(figures)
     check_destinations(out, figures)
-    gathered = gather_report(runs or [runs_folder(runs_dir)], compare, choose)
+    folder = runs_folder(runs_dir)
+    only_logs = logs and not any(folder.glob("[!.]*.json"))
+    places = runs or ([] if only_logs else [folder])
+    gathered = gather_report(places, compare, choose, [user_path(path) for path in logs or []])
     if out:
         write_report(gathered, out)
         show(plain(out))

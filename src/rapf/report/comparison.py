@@ -97,6 +97,8 @@ def asked_comparison(group: SettingGroup, choices: Sequence[str]) -> Comparison:
 
 def usual_comparison(group: SettingGroup) -> Comparison:
     """Compare the first row of the table with the next that shares an order and a seed. No test figure chooses."""
+    if not group.settings:
+        return Comparison((), (), "logs hold no predictions")
     first, *rest = group.rows
     second = next((setting for setting in rest if _shared_runs([first, setting])), None)
     if second is None:

@@ -37,13 +37,13 @@ class Report:
 def make_report(groups: list[SettingGroup], left_out: Sequence[Path], compare: Sequence[str] | None = None) -> Report:
     """Choose the runs to look at. `compare` names two settings, of one group or of several."""
     asked = _asked_comparisons(groups, compare) if compare else {}
-    chapters, series = [], [(each.series, each.first.method) for group in groups for each in group.settings]
+    chapters, series = [], [(each.series, each.first.method) for group in groups for each in group.settings + group.logged]
     for group in groups:
         hinge = hinge_comparison(group, asked[group].settings if group in asked else ())
         compared = asked.get(group) or hinge or usual_comparison(group)
         with_hinge = hinge and Comparison(hinge.settings[1:], hinge.results[1:], "the run with the hinge")
         chapters.append(Chapter(group, compared, hinge, with_hinge or neighbour_run(group), series))
-    settings = [setting for group in groups for setting in group.settings]
+    settings = [setting for group in groups for setting in group.settings + group.logged]
     runs = sum(len(setting.runs) for setting in settings)
     notes = [
         f"{counted(runs, 'run')} of {counted(len(settings), 'setting')}. Results of different caches, scenarios, "

@@ -15,6 +15,7 @@ from rapf.experiment.result import Summary
 from rapf.experiment.store import runs_folder
 from rapf.files import PathLike, user_path
 from rapf.report.contents import Report, make_report
+from rapf.report.logged import with_logs
 from rapf.report.main_table import file_tables, in_terminal, report_tables
 from rapf.report.output import check_destinations, write_figures, write_report
 from rapf.report.records import frame_records
@@ -132,9 +133,12 @@ def load_results(*places: PathLike, choose: str = "last") -> Results:
     return Results(*_read_groups(places or [runs_folder(None)], choose, whole=True))
 
 
-def gather_report(places: Sequence[Path], compare: Sequence[str] | None = None, choose: str = "last") -> Report:
+def gather_report(places: Sequence[Path], compare: Sequence[str] | None = None, choose: str = "last", logs: Sequence[Path] = ()) -> Report:
     """Return what `rapf report` lays out."""
-    return Results(*_read_groups(places, choose, whole=False))._report(compare)
+    groups, left_out = _read_groups(places, choose, whole=False) if places else ([], [])
+    groups, notes = with_logs(groups, logs)
+    report = Results(groups, left_out)._report(compare)
+    return replace(report, notes=report.notes + notes)
 
 
 def _read_groups(places: Sequence[PathLike], choose: str, whole: bool) -> tuple[list[SettingGroup], list[Path]]:

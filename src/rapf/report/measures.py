@@ -48,5 +48,5 @@ def matrix_table(setting: SettingRuns) -> TextTable:
 
 def further_tables(group: SettingGroup, matrices: Sequence[SettingRuns] = ()) -> list[TextTable]:
     """Return the tables that follow a group's results, with the accuracy matrices of these settings."""
-    tables = [shared_orders_table(group), measures_table(group), *map(matrix_table, matrices)]
+    tables = [shared_orders_table(group), measures_table(group) if group.settings else None, *map(matrix_table, matrices)]
     return [table for table in tables if table]

@@ -78,6 +78,11 @@ def csv_table(report: Report) -> str:
             tie = {"tied_with_best": setting in leaders if figures["validation_rank"] else None}
             code = {"method_code": setting.first.method_code}
             later.append(code | _scenario(setting.first) | tie | _setting_measures(setting))
+        for setting in group.logged:
+            same_orders = setting.orders == (group.comparable or group.logged)[0].orders
+            figures = _setting_figures(group, setting) | {"same_orders": same_orders, "seconds": None}
+            released.append(_names(group, setting) | figures)
+            later.append({"method_code": None, **_scenario(setting.first), "from_log": True})
     columns = list(dict.fromkeys(column for row in released + later for column in row))
     rows = [first | rest for first, rest in zip(released, later, strict=True)]
     return csv_text([columns, *(list(map(row.get, columns)) for row in rows)])

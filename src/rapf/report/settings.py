@@ -4,7 +4,7 @@ import math
 import shlex
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -67,7 +67,10 @@ class SettingRuns:
         """Each metric over the runs, by the name of its column."""
         summary = self.summary
         held_out = {f"Validation {name.title()}": spread for name, spread in summary.validation.items()}
-        return held_out | {"Test Avg": summary.avg, "Test Last": summary.last, "Test Forgetting": summary.forgetting}
+        scores = held_out | {"Test Avg": summary.avg, "Test Last": summary.last}
+        if all(run.matrix for run in summary.runs):  # a log may lack it
+            scores["Test Forgetting"] = summary.forgetting
+        return scores
 
     @property
     def state_bytes(self) -> int | None:
@@ -87,10 +90,12 @@ class SettingGroup:
     repeats: int  # results that were left out because the same run was saved again later
     metric: Metric  # ranks the settings, on validation rows
     name: str = ""  # an experiment file's, for the dataset and scenario
+    logged: list[SettingRuns] = field(default_factory=list)  # of other toolboxes: shown, and never ranked
+    log_notes: list[str] = field(default_factory=list)
 
     @property
     def first(self) -> Result:
-        return self.settings[0].first
+        return (self.settings or self.logged)[0].first
 
     @property
     def validation(self) -> float | None:
@@ -110,7 +115,7 @@ class SettingGroup:
 
     @property
     def comparable(self) -> list[SettingRuns]:
-        return self.rankings[0]
+        return self.rankings[0] if self.settings else []
 
     @cached_property
     def ranked(self) -> list[SettingRuns]:
@@ -126,12 +131,14 @@ class SettingGroup:
 
         A setting that shares no order with the largest set of settings is left out.
         """
-        settings = [setting for setting in self.settings if setting.orders & self.comparable[0].orders]
+        usual = (self.comparable or self.logged)[0].orders
+        settings = [setting for setting in self.settings + self.logged if setting.orders & usual]
         summaries = on_shared_orders([setting.summary for setting in settings])
         if not summaries or all(setting.orders == settings[0].orders for setting in settings):
             return None
         shared = [replace(setting, summary=summary) for setting, summary in zip(settings, summaries, strict=True)]
-        return replace(self, settings=shared)
+        ours = sum(setting not in self.logged for setting in settings)
+        return replace(self, settings=shared[:ours], logged=shared[ours:])
 
     def sweep_command(self, *options: str) -> str:
         """Return a command that adds runs to this group. Only a sweep can hold out the same validation rows."""
@@ -181,7 +188,7 @@ def group_settings(summaries: Sequence[Summary], results: Sequence[Result], metr
     groups = []
     for alike in gather(summaries, lambda summary: summary.runs[0].conditions):
         firsts = [summary.runs[0] for summary in alike]
-        varied = {runs[0].version: _varied(runs) for runs in gather(firsts, lambda run: run.version)}
+        varied = {runs[0].version: varied_parameters(runs) for runs in gather(firsts, lambda run: run.version)}
         settings = [
             SettingRuns(summary, names[run.version], tuple(name for name in run.params if name in varied[run.version]))
             for summary, run in zip(alike, firsts, strict=True)
@@ -191,6 +198,6 @@ def group_settings(summaries: Sequence[Summary], results: Sequence[Result], metr
     return sorted(groups, key=lambda group: group.first.cache.dataset)
 
 
-def _varied(runs: list[Result]) -> set[str]:
+def varied_parameters(runs: list[Result]) -> set[str]:
     names = {name for run in runs for name in run.params}
     return {name for name in names if len({value_order(run.params.get(name)) for run in runs}) > 1}

@@ -20,6 +20,7 @@ _MARKS = {
     "†": "Keeps exemplars: training rows of old classes.",
     "§": "Not incremental: a reference, neither ranked nor in bold.",
     "‡": "Not over the same class orders as the unmarked rows, so not ranked among them, nor in bold.",
+    "¶": "From another toolbox's log, with its own backbone and test images: neither ranked nor in bold.",
 }
 _TIE = (
     "* Cannot be told from the column's best Avg or Last: by a paired t-test over the runs at the 5% level, or by the "
@@ -60,20 +61,21 @@ def _cells(*values: object) -> list[Cell]:
 
 def results_table(group: SettingGroup) -> TextTable:
     """Return a row for each setting."""
-    metrics = list(group.settings[0].scores)
+    metrics = list((group.settings or group.logged)[0].scores)
     best = {metric: _best(group, metric) for metric in metrics}
     tied = {metric: _tied(group, metric) - best[metric] for metric in metrics}
     comparable = set(group.comparable)
     rows = []
     for setting in group.rows:
         summary = setting.summary
-        applies = setting.first.keeps_rows, setting.first.is_reference, setting not in comparable
+        applies = setting.first.keeps_rows, setting.first.is_reference, setting not in comparable, False
         row = [Cell(setting.label, marks="".join(mark for mark, true in zip(_MARKS, applies, strict=True) if true))]
         row.append(Cell(_runs(setting)))
         for metric, score in setting.scores.items():
             row.append(Cell(score.text(len(setting.runs)), setting in best[metric], "*" * (setting in tied[metric])))
         weights = "n/a" if summary.trained_weights is None else f"{summary.trained_weights:,}"
         rows.append([*row, Cell(weights), Cell(f"{summary.seconds:.2f}")])
+    rows += [_logged_row(setting, group, metrics) for setting in group.logged]
     scores = [(rows_scored, name) for rows_scored, name in map(str.split, metrics)]
     columns = [("", "Setting"), ("", "Runs"), *scores, ("", "Weights"), ("", "Seconds")]
     marks = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if any(mark in row[0].marks for row in rows)]
@@ -81,7 +83,15 @@ def results_table(group: SettingGroup) -> TextTable:
     learners = set(_learners(group))
     if idle := [setting.label for setting in group.ranked if setting not in learners]:
         marks.append(f"Learned too little for low forgetting to count: {some(idle)}.")
-    return TextTable(group.title, columns, rows, notes=[_choice(group), *marks, *_provenance(group)])
+    notes = [_choice(group), *marks, *group.log_notes, *(_provenance(group) if group.settings else [])]
+    return TextTable(group.title, columns, rows, notes=notes)
+
+
+def _logged_row(setting: SettingRuns, group: SettingGroup, metrics: list[str]) -> list[Cell]:
+    other_orders = setting.orders != (group.comparable or group.logged)[0].orders
+    scores = [setting.scores[name].text(len(setting.runs)) if name in setting.scores else "n/a" for name in metrics]
+    label = Cell(setting.label, marks="†" * setting.first.keeps_rows + "‡" * other_orders + "¶")
+    return [label, *_cells(_runs(setting), *scores, "n/a", "n/a")]
 
 
 def shared_orders_table(group: SettingGroup) -> TextTable | None:
@@ -89,7 +99,7 @@ def shared_orders_table(group: SettingGroup) -> TextTable | None:
     shared = group.on_shared_orders()
     if shared is None:
         return None
-    table, orders = results_table(shared), counted(shared.comparable[0].summary.orders, "class order")
+    table, orders = results_table(shared), counted((shared.settings or shared.logged)[0].summary.orders, "class order")
     note = f"The rows of the table before, on only the {orders} that they share. Its marks mean the same."
     return replace(table, title=f"{group.title}, on shared orders", notes=[note])
 

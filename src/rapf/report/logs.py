@@ -1,0 +1,163 @@
+"""Reading the runs in a log of LAMDA-PILOT or PyCIL."""
+
+import re
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+
+from rapf.cache import limits
+from rapf.cache.embeddings import Backbone
+from rapf.errors import RapfError
+from rapf.experiment.result import Result, Source
+from rapf.files import read_text
+
+_MESSAGE = re.compile(r"\[[\w.]+\] => (.*)")
+_NUMPY_NUMBER = re.compile(r"\b(?:np|numpy)\.\w+\(([^()]*)\)")
+_SETTING = re.compile(r"(\w+):\s*(.*)")
+_ORDER = re.compile(r"\[\d{1,9}(, ?\d{1,9})*\]")
+_TASK = re.compile(r"Learning on \d+-(\d{1,9})")
+_NUMBER = r"\d{1,3}(?:\.\d+)?"
+_CURVE = re.compile(rf"(CNN|NME|NCM) top1 curve: \[({_NUMBER}(?:, ?{_NUMBER})*)\]")
+_GROUPS = re.compile(r"(CNN|NME|NCM): (\{.*\})")
+_GROUP = re.compile(rf"'(\d{{1,9}})-\d+': ({_NUMBER})")
+
+_OLD_KEYS = {"Seed": "seed", "Model": "model_name", "Convnet": "convnet_type", "Dataset": "dataset"}
+_DATASETS = {"cifar224": "cifar100", "imagenetr": "imagenet-r", "cub": "cub200", "imagenet1000": "imagenet1k"}
+_NOT_PARAMETERS = {"config", "seed", "device", "nb_classes", "nb_tasks", "dataset", "init_cls", "increment"}
+_WITHOUT_EXEMPLARS = {"finetune", "lwf", "ewc"}  # whatever memory their configs give
+
+
+@dataclass(frozen=True)
+class LoggedRun(Result):
+    """One classifier of another toolbox's run. A log has percentages, and no counts of rows."""
+
+    curve: list[float] = field(default_factory=list)
+    by_task: list[list[float]] = field(default_factory=list)  # empty unless the log scores each task apart
+    where: str = ""  # such as "run 2 of icarl.log"
+
+    @property
+    def accuracy(self) -> list[float]:
+        return self.curve
+
+    @property
+    def matrix(self) -> list[list[float]]:
+        return self.by_task
+
+    @property
+    def forgetting(self) -> float:
+        *earlier, final = self.by_task
+        return fmean([max(row[task] for row in earlier[task:]) - final[task] for task in range(len(earlier))] or [0])
+
+
+@dataclass
+class _Printed:
+    """What one run printed."""
+
+    config: dict[str, str] = field(default_factory=dict)
+    order: tuple[int, ...] = ()
+    ends: list[int] = field(default_factory=list)  # [task begun]: the classes so far
+    curves: dict[str, list[float]] = field(default_factory=dict)  # by classifier, as is the next
+    groups: dict[str, list[dict[int, float]]] = field(default_factory=dict)  # [task]: accuracy, by first class
+
+    def number(self, key: str) -> int:
+        text = self.config.get(key, "")
+        return int(text) if re.fullmatch(r"\d{1,10}", text) else 0
+
+    def task_ends(self) -> list[int]:
+        """Return the classes so far after each planned task. The last task takes what is left."""
+        classes, increment = len(self.order), self.number("increment")
+        return [*range(self.number("init_cls") or increment, classes, increment), classes] if increment else self.ends
+
+
+def read_log(path: Path) -> tuple[list[LoggedRun], list[str]]:
+    """Return each classifier of each finished run, and a note on each run that is left out."""
+    limits.TEXT_FILE.check_file(path)
+    printed = [run for run in _split(read_text(path, "log")) if "model_name" in run.config]
+    if not printed:
+        raise RapfError(
+            f"{path} is not a log of LAMDA-PILOT or PyCIL: it has no line such as '[trainer.py] => model_name: icarl'. "
+            "Give the whole file that the toolbox wrote under logs/."
+        )
+    runs, notes = [], []
+    for number, run in enumerate(printed, start=1):
+        where, ends, done = f"run {number} of {path.name}", run.task_ends(), len(run.curves.get("CNN", []))
+        if done and not run.order:
+            notes.append(f"Left out, as it prints no class order: {where}.")
+        elif not done or done < len(ends) or ends[-1:] != [len(run.order)]:
+            notes.append(f"Left out, as it is unfinished: {where}, which stops after task {done}.")
+        elif done > len(ends) or run.ends != ends[: len(run.ends)]:
+            notes.append(f"Left out, as its tasks are not those of its init_cls and increment: {where}.")
+        else:
+            runs += [_logged(run, name, where) for name, curve in run.curves.items() if len(curve) == done]
+    return runs, notes
+
+
+def _split(text: str) -> list[_Printed]:
+    """The toolboxes append runs to one file. Each begins by printing its config, with the same first key."""
+    runs = [_Printed()]
+    for message in _MESSAGE.findall(text.replace("\r", "\n")):
+        message, run = _NUMPY_NUMBER.sub(r"\1", message).strip(), runs[-1]
+        if found := _CURVE.match(message):
+            run.curves[found[1]] = [float(number) for number in found[2].split(",")]
+        elif found := _GROUPS.match(message):
+            groups = {int(first): float(accuracy) for first, accuracy in _GROUP.findall(found[2])}
+            run.groups.setdefault(found[1], []).append(groups)
+        elif found := _TASK.match(message):
+            run.ends.append(int(found[1]))
+        elif _ORDER.fullmatch(message) and not run.order:
+            run.order = tuple(int(number) for number in message[1:-1].split(","))
+        elif found := _SETTING.fullmatch(message):
+            key = _OLD_KEYS.get(found[1], found[1])
+            if key in ("config", next(iter(run.config), "prefix")):
+                runs.append(_Printed({key: found[2]}))
+            elif not (run.order or run.ends):
+                run.config[key] = found[2]
+    return runs
+
+
+def _memory(run: _Printed) -> str | None:
+    if run.config["model_name"].lower() in _WITHOUT_EXEMPLARS and "NME" not in run.curves:
+        return None
+    if run.config.get("fixed_memory") == "True":
+        return f"{each} exemplars a class" if (each := run.number("memory_per_class")) else None
+    return f"{size} exemplars" if (size := run.number("memory_size")) else None
+
+
+def _logged(run: _Printed, classifier: str, where: str) -> LoggedRun:
+    config, starts = run.config, [0, *run.task_ends()]
+    backbone = config.get("backbone_type") or config.get("convnet_type") or "unknown backbone"
+    toolbox = "LAMDA-PILOT" if "backbone_type" in config or "vit" in backbone else "PyCIL"  # early PILOT has the old key
+    memory = _memory(run) or ("no exemplars" if "memory_size" in config else "unknown memory")
+    name = config["model_name"] + f" {classifier}" * (len(run.curves) > 1)
+    dataset = config.get("dataset", "unknown dataset").lower()
+    first, *later = sizes = [end - start for start, end in pairwise(starts)]
+    increment = later[0] if later else first
+    groups = run.groups.get(classifier, [])
+    scores_each_task = [list(group) for group in groups] == [starts[: task + 1] for task in range(len(sizes))]
+    return LoggedRun(
+        method=f"{name} ({toolbox}, {backbone}, {memory})",
+        method_version=1,
+        params={key: value for key, value in config.items() if key not in _NOT_PARAMETERS},
+        preset=None,
+        seed=run.number("seed"),
+        base=0 if first == increment else first,
+        increment=increment,
+        task_sizes=tuple(sizes) if len(set(later)) > 1 else (),
+        order=run.order,
+        cache=Source("", "", _DATASETS.get(dataset, dataset), Backbone(backbone)),
+        device="",
+        versions={},
+        seconds=0,
+        test_rows=[],
+        correct=[[] for _ in sizes],
+        tasks=[],
+        warnings={},
+        names=(),
+        labels=[],
+        predictions=[],
+        keeps_rows=_memory(run) is not None,
+        curve=run.curves[classifier],
+        by_task=[list(group.values()) for group in groups] if scores_each_task else [],
+        where=where,
+    )
