@@ -37,7 +37,10 @@ class Report:
 def make_report(groups: list[SettingGroup], left_out: Sequence[Path], compare: Sequence[str] | None = None) -> Report:
     """Choose the runs to look at. `compare` names two settings, of one group or of several."""
     asked = _asked_comparisons(groups, compare) if compare else {}
-    chapters, series = [], [(each.series, each.first.method) for group in groups for each in group.settings + group.logged]
+    chapters, series = (
+        [],
+        [(each.series, each.first.method) for group in groups for each in group.settings + group.logged],
+    )
     for group in groups:
         hinge = hinge_comparison(group, asked[group].settings if group in asked else ())
         compared = asked.get(group) or hinge or usual_comparison(group)

@@ -133,7 +133,9 @@ def load_results(*places: PathLike, choose: str = "last") -> Results:
     return Results(*_read_groups(places or [runs_folder(None)], choose, whole=True))
 
 
-def gather_report(places: Sequence[Path], compare: Sequence[str] | None = None, choose: str = "last", logs: Sequence[Path] = ()) -> Report:
+def gather_report(
+    places: Sequence[Path], compare: Sequence[str] | None = None, choose: str = "last", logs: Sequence[Path] = ()
+) -> Report:
     """Return what `rapf report` lays out."""
     groups, left_out = _read_groups(places, choose, whole=False) if places else ([], [])
     groups, notes = with_logs(groups, logs)

@@ -79,7 +79,7 @@ def _mismatch(theirs: LoggedRun, ours: Result) -> str:
 
 
 def _order_mismatch(setting: SettingRuns, group: SettingGroup) -> list[str]:
-    ours = group.comparable[0].orders
+    ours = group.orders
     if setting.orders == ours:
         return []
     note = (

@@ -127,7 +127,8 @@ def _memory(run: _Printed) -> str | None:
 def _logged(run: _Printed, classifier: str, where: str) -> LoggedRun:
     config, starts = run.config, [0, *run.task_ends()]
     backbone = config.get("backbone_type") or config.get("convnet_type") or "unknown backbone"
-    toolbox = "LAMDA-PILOT" if "backbone_type" in config or "vit" in backbone else "PyCIL"  # early PILOT has the old key
+    # Early versions of LAMDA-PILOT have PyCIL's key.
+    toolbox = "LAMDA-PILOT" if "backbone_type" in config or "vit" in backbone else "PyCIL"
     memory = _memory(run) or ("no exemplars" if "memory_size" in config else "unknown memory")
     name = config["model_name"] + f" {classifier}" * (len(run.curves) > 1)
     dataset = config.get("dataset", "unknown dataset").lower()

@@ -12,6 +12,7 @@ from rapf.experiment.ranking import gather
 from rapf.experiment.result import Summary
 from rapf.experiment.statistics import on_shared_orders, paired_difference, tied_with_best
 from rapf.report.layout import assignments, columns, counted
+from rapf.report.logs import LoggedRun
 from rapf.report.results import method_notes
 from rapf.report.settings import SettingGroup
 from rapf.report.tables import Cell, TextTable
@@ -28,28 +29,36 @@ _MARKS = {
     "†": "Keeps exemplars: training rows of old classes.",
     "§": "Not incremental: a reference, never in bold.",
     "‡": "The rows of this column share no class order, so none is in bold.",
+    "¶": "From another toolbox's log, with its own backbone and test images: never in bold.",
+    "#": "Over other class orders than the column's first row.",
 }
 
 
 def report_tables(groups: Sequence[SettingGroup]) -> list[TextTable]:
     """Return the main table of saved results, if they are of several datasets or scenarios."""
-    if len({(group.first.cache.sha256, *group.first.scenario_flags) for group in groups}) < 2:
+    if len({(*_cache(group), *group.first.scenario_flags) for group in groups}) < 2:
         return []
     found: dict[Column, dict[str, Summary]] = {}
     notes = ["A method's parameters may differ between columns. The table of each dataset and scenario gives them."]
-    for caches in gather(gather(groups, lambda g: g.first.cache.sha256), lambda own: own[0].first.cache.dataset):
+    for caches in gather(gather(groups, _cache), lambda own: own[0].first.cache.dataset):
         for group in (group for own in caches for group in own):
             cache, scenario = group.first.cache, group.first.scenario_name
-            dataset = cache.dataset + (f" ({cache.sha256[:8]})" if len(caches) > 1 else "")
+            dataset = cache.dataset + (f" ({cache.sha256[:8] or 'logs'})" if len(caches) > 1 else "")
+            logged = {setting.label: setting.summary for setting in group.logged}
             if group.validation:  # the rows are ranked, so the first of each method is its best
                 best = [own[0] for own in gather(group.rows, lambda setting: setting.method)]
-                found[dataset, f"{scenario}, validation {group.validation:g}"] = {s.method: s.summary for s in best}
+                scenario += f", validation {group.validation:g}"
+                found[dataset, scenario] = {setting.method: setting.summary for setting in best} | logged
             else:
-                found[dataset, scenario] = {setting.label: setting.summary for setting in group.rows}
+                found[dataset, scenario] = {setting.label: setting.summary for setting in group.rows} | logged
     if any(group.validation for group in groups):
         notes.append("Where validation rows were held out, they were not trained on, and chose each method's setting.")
     rows = list(dict.fromkeys(row for column in found.values() for row in column))
     return _tables(ExperimentFile.model_fields["caption"].default, "tab:main", rows, found, notes)
+
+
+def _cache(group: SettingGroup) -> tuple[str, str]:
+    return group.first.cache.sha256, group.first.cache.dataset  # a log has no hash
 
 
 def file_tables(file: ExperimentFile, entries: Sequence[Entry]) -> list[TextTable]:
@@ -87,11 +96,18 @@ def _tables(
 def _table(rows: list[str], found: Columns, changes: bool) -> TextTable:
     headings, datasets, notes = [("", "Setting" if changes else "Method")], [""], []
     cells, counts = {row: list[Cell]() for row in rows}, dict[str, None]()
-    for (dataset, scenario), summaries in found.items():
+    for (dataset, scenario), column_rows in found.items():
+        logged = {row: summary for row, summary in column_rows.items() if isinstance(summary.runs[0], LoggedRun)}
+        summaries = {row: summary for row, summary in column_rows.items() if row not in logged}
         shared = dict(zip(summaries, on_shared_orders(list(summaries.values())), strict=False))
         if any(summary.orders < summaries[row].orders for row, summary in shared.items()):
             notes.append(f"Under {dataset}, {scenario}, only the class orders that all rows share are used.")
         figures = {name: _figures(shared or summaries, name.lower(), bool(shared)) for name in ("Avg", "Last")}
+        for row, summary in logged.items():
+            usual = next(iter((shared or column_rows).values()))
+            mark = "#" * ({run.order for run in summary.runs} != {run.order for run in usual.runs})
+            figures["Avg"][row] = Cell(summary.avg.text(len(summary.runs)), marks=mark)
+            figures["Last"][row] = Cell(summary.last.text(len(summary.runs)), marks=mark)
         if changes:
             figures["Δ Last"] = _changes(summaries, rows[0])
         for name, column in figures.items():
@@ -99,12 +115,13 @@ def _table(rows: list[str], found: Columns, changes: bool) -> TextTable:
             datasets.append(dataset)
             for row in rows:
                 cells[row].append(column.get(row, Cell(_ABSENT)))
-        counts |= {_repeats(summary): None for summary in (shared or summaries).values()}
+        counts |= {_repeats(summary): None for summary in (shared or column_rows).values()}
 
     runs = {row: [column[row].runs[0] for column in found.values() if row in column] for row in rows}
     body = []
     for row in rows:
         marks = "†" * any(run.keeps_rows for run in runs[row]) + "§" * any(run.is_reference for run in runs[row])
+        marks += "¶" * any(isinstance(run, LoggedRun) for run in runs[row])
         body.append([Cell(row, marks=marks), *cells[row]])
     used = "".join(cell.marks for row in body for cell in row)
     notes = [

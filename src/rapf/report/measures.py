@@ -30,7 +30,7 @@ def measures_table(group: SettingGroup) -> TextTable:
     return TextTable(f"Further measures of {group.title}", columns, rows, notes=notes)
 
 
-def matrix_table(setting: SettingRuns) -> TextTable:
+def matrix_table(group: SettingGroup, setting: SettingRuns) -> TextTable:
     """Return the accuracy on each task after each task, as a mean over the runs."""
     matrices = [run.matrix for run in setting.summary.runs]
     tasks = len(matrices[0])
@@ -43,10 +43,11 @@ def matrix_table(setting: SettingRuns) -> TextTable:
     note = f"Test accuracy on one task's classes among all classes so far: the mean of {counted(len(matrices), 'run')}."
     if len(shown) < tasks:
         note += f" {len(shown)} of the {tasks:,} tasks are shown."
-    return TextTable(f"Accuracy matrix of {setting.label}", columns, rows, notes=[note])
+    return TextTable(f"Accuracy matrix of {setting.label} ({group.title})", columns, rows, notes=[note])
 
 
 def further_tables(group: SettingGroup, matrices: Sequence[SettingRuns] = ()) -> list[TextTable]:
     """Return the tables that follow a group's results, with the accuracy matrices of these settings."""
-    tables = [shared_orders_table(group), measures_table(group) if group.settings else None, *map(matrix_table, matrices)]
+    tables = [shared_orders_table(group), measures_table(group) if group.settings else None]
+    tables += [matrix_table(group, setting) for setting in matrices]
     return [table for table in tables if table]

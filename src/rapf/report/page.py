@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rapf.report.contents import Chapter, Report
+from rapf.report.measures import further_tables
 from rapf.report.tables import class_tables, results_table
 from rapf.terminal import plain
 
@@ -34,4 +35,5 @@ def _parts(chapter: Chapter) -> dict[str, Any]:
     images = [(plot, b64encode(files["svg"]).decode()) for plot, files in draw(chapter, ["svg"])]
     swept = any(plot.name.startswith("sensitivity") for plot, _ in images)
     tables = {"table": results_table(chapter.group), "tables": class_tables(chapter)}
-    return vars(chapter) | tables | {"images": images, "swept": swept}
+    further = further_tables(chapter.group, chapter.compared.settings)
+    return vars(chapter) | tables | {"further": further, "images": images, "swept": swept}

@@ -79,7 +79,7 @@ def csv_table(report: Report) -> str:
             code = {"method_code": setting.first.method_code}
             later.append(code | _scenario(setting.first) | tie | _setting_measures(setting))
         for setting in group.logged:
-            same_orders = setting.orders == (group.comparable or group.logged)[0].orders
+            same_orders = setting.orders == group.orders
             figures = _setting_figures(group, setting) | {"same_orders": same_orders, "seconds": None}
             released.append(_names(group, setting) | figures)
             later.append({"method_code": None, **_scenario(setting.first), "from_log": True})

@@ -117,6 +117,11 @@ class SettingGroup:
     def comparable(self) -> list[SettingRuns]:
         return self.rankings[0] if self.settings else []
 
+    @property
+    def orders(self) -> set[tuple[int, ...]]:
+        """The class orders of the largest set of settings, or else of the first log."""
+        return (self.comparable or self.logged)[0].orders
+
     @cached_property
     def ranked(self) -> list[SettingRuns]:
         return [setting for setting in self.comparable if not setting.first.is_reference]
@@ -131,8 +136,7 @@ class SettingGroup:
 
         A setting that shares no order with the largest set of settings is left out.
         """
-        usual = (self.comparable or self.logged)[0].orders
-        settings = [setting for setting in self.settings + self.logged if setting.orders & usual]
+        settings = [setting for setting in self.settings + self.logged if setting.orders & self.orders]
         summaries = on_shared_orders([setting.summary for setting in settings])
         if not summaries or all(setting.orders == settings[0].orders for setting in settings):
             return None

@@ -88,7 +88,7 @@ def results_table(group: SettingGroup) -> TextTable:
 
 
 def _logged_row(setting: SettingRuns, group: SettingGroup, metrics: list[str]) -> list[Cell]:
-    other_orders = setting.orders != (group.comparable or group.logged)[0].orders
+    other_orders = setting.orders != group.orders
     scores = [setting.scores[name].text(len(setting.runs)) if name in setting.scores else "n/a" for name in metrics]
     label = Cell(setting.label, marks="†" * setting.first.keeps_rows + "‡" * other_orders + "¶")
     return [label, *_cells(_runs(setting), *scores, "n/a", "n/a")]
@@ -99,7 +99,7 @@ def shared_orders_table(group: SettingGroup) -> TextTable | None:
     shared = group.on_shared_orders()
     if shared is None:
         return None
-    table, orders = results_table(shared), counted((shared.settings or shared.logged)[0].summary.orders, "class order")
+    table, orders = results_table(shared), counted(len(shared.orders), "class order")
     note = f"The rows of the table before, on only the {orders} that they share. Its marks mean the same."
     return replace(table, title=f"{group.title}, on shared orders", notes=[note])
 

@@ -22,6 +22,8 @@ _METADATA: dict[str, dict[str, str | None]] = {"svg": {"Date": None}, "pdf": {"C
 def _plots(chapter: Chapter) -> Iterator[Plot]:
     colours = palette(chapter.series)
     yield accuracy_plot(chapter.group, colours)
+    if not chapter.group.settings:  # a log has only its curves
+        return
     yield cost_plot(chapter.group, colours)
     yield from sweep_plots(chapter.group, colours)
     yield confusion_plot(chapter.compared)

@@ -77,6 +77,9 @@ def _curves(setting: SettingRuns) -> np.ndarray:
 
 def accuracy_plot(group: SettingGroup, colours: dict[str, str]) -> Plot:
     series, choice = _series(group, colours)
+    for setting in group.logged:
+        label = setting.label + " (other orders)" * (setting.orders != group.orders)
+        series.append(_Series([setting], True, label, colours[setting.series], "x"))
     figure = new_figure(3.0)
     axes = figure.subplots()
     classes = group.first.classes
@@ -101,7 +104,7 @@ def accuracy_plot(group: SettingGroup, colours: dict[str, str]) -> Plot:
     axes.set(xlabel="Classes so far", ylabel="Test accuracy (%)", title=drawable(group.title))
     axes.grid()
     _legend(figure, series, "-")
-    orders = counted(group.comparable[0].summary.orders, "class order")
+    orders = counted(len(group.orders), "class order")
     caption = f"Test accuracy after each task, over {orders}. A band is ± one standard deviation over a setting's runs."
     return Plot("accuracy", figure, caption + choice)
 

@@ -1,0 +1,93 @@
+"""Other toolboxes' logs in a report."""
+
+import csv
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from report_inputs import SOURCE, result, save
+
+from rapf.incremental.scenario import seeded_order
+
+PEER_LOGS = Path(__file__).parents[3] / "shared/peer-logs"
+CIFAR = replace(SOURCE, dataset="cifar100-b16")
+L2P = "l2p (LAMDA-PILOT, vit_b16, no exemplars)"
+
+
+def printed(curve=(90, 70), seed=1993, **changes):
+    """Return what LAMDA-PILOT prints for four classes."""
+    config = {"prefix": " ", "dataset": "cifar224", "memory_size": 0, "init_cls": 2, "increment": 2}
+    config |= {"model_name": "l2p", "backbone_type": "vit_b16", "seed": seed} | changes
+    lines = [*(f"{key}: {value}" for key, value in config.items()), list(seeded_order(4, seed - 1993))]
+    for task, groups in zip(range(len(curve)), ["'00-01': 90.0", "'00-01': 60.0, '02-03': 80.0"], strict=False):
+        lines += ["Trainable params: 5", f"CNN: {{'total': 1, {groups}, 'old': 0}}"]
+        lines += [f"CNN top1 curve: [{', '.join(f'np.float64({a})' for a in curve[: task + 1])}]"]
+        lines += ["CNN top5 curve: [100.0]"]
+    return "".join(f"2025-01-01 10:00:00,000 [trainer.py] => {line}\n" for line in lines)
+
+
+@pytest.fixture
+def report(cli):
+    def read(*runs, out="r.csv"):
+        Path("a.log").write_text("".join(runs))
+        done = cli("report", "--log", "a.log", "--out", out)
+        assert done.code == 0
+        text = Path(out).read_text("utf-8")
+        return list(csv.DictReader(text.splitlines())) if out == "r.csv" else text, done.err
+
+    return read
+
+
+def test_seeds_are_averaged_but_repeats_and_unfinished_runs_are_not(report):
+    runs = printed(), printed((90, 50), 1994, nb_tasks=2), printed((90,), 1995), printed((90, 10)), printed()
+    rows, err = report(*runs)
+    assert [(row["setting"], row["orders"], row["test_last_mean"]) for row in rows] == [
+        (f"{L2P}, repeat 1", "2", "60.0"),
+        (f"{L2P}, repeat 2", "1", "10.0"),
+    ]
+    assert rows[0]["test_forgetting_mean"] == "30.0"
+    assert "unfinished: run 3 of a.log" in err
+
+
+def test_a_log_joins_the_table_of_its_dataset_and_the_main_table(report):
+    save(result(cache=CIFAR), result(cache=replace(SOURCE, sha256="b" * 64)))
+    text, err = report(printed(), out="r.md")
+    assert f"| {L2P} ¶ | 80.00 | 70.00 |" in text.replace("\\", "")
+    assert (text.count("\n## "), err) == (3, "")
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "message"),
+    [
+        ({}, {"dataset": "imagenetr"}, "the dataset is imagenet-r, not cifar100-b16"),
+        ({}, {"init_cls": 3}, "the task sizes are B3 Inc1, not B0 Inc2"),
+        ({}, {"seed": 1994}, "The class orders differ"),
+        ({"protocol": {"shots": 5}}, {}, "not B0 Inc2, 5-shot"),
+    ],
+)
+def test_a_mismatch_is_named(report, ours, theirs, message):
+    save(result(cache=CIFAR, **ours))
+    text, err = report(printed(**theirs), out="r.tex")
+    assert message in text
+    assert message in err
+
+
+def test_logs_alone_make_a_page_with_their_curves(report):
+    assert report(printed(), out="r.html")[0].count("<img") == 1
+
+
+@pytest.mark.parametrize(("text", "message"), [("hello", "is not a log"), (printed((90,)), "no finished run")])
+def test_a_log_without_a_result_is_refused(cli, text, message):
+    Path("a.log").write_text(text)
+    done = cli("report", "--log", "a.log")
+    assert done.code == 1
+    assert message in done.err
+
+
+@pytest.mark.skipif(not PEER_LOGS.is_dir(), reason="needs ../shared/peer-logs")
+def test_real_logs_give_their_figures(report):
+    rows, err = report(*((PEER_LOGS / name).read_text() for name in ("pilot-l2p.log", "pycil-icarl.log")))
+    assert [float(row["test_last_mean"]) for row in rows] == [83.56, 42.75, 7.01, 49.8, 12.84]
+    assert float(rows[0]["test_avg_mean"]) == pytest.approx(88.683)
+    assert rows[3]["setting"] == "icarl NME (PyCIL, resnet32, 2000 exemplars), repeat 1"
+    assert err.count("unfinished") == 3
