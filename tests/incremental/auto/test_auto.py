@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from rapf.incremental.auto import shapes
 from rapf.incremental.auto.blend import held_out_folds, update_weights
 from rapf.incremental.moments import add_rows
+from rapf.incremental.rows import ranks_in_class
 
 PAIRS = [0, 1], [2, 3], [4, 5]
 
@@ -66,7 +67,13 @@ def test_the_directions_of_many_rows_hold_nearly_as_much_as_the_best():
 
 @pytest.mark.parametrize(("rows", "directions"), [(1, 0), (3, 0), (4, 1), (11, 2), (200, 16)])
 def test_a_class_keeps_a_direction_for_every_four_rows(rows, directions):
-    assert trained(splits(rows=rows, width=24)[0]).learner.directions.shape == (6, directions, 24)
+    assert trained(splits(rows=rows, width=24)[0]).learner.directions.shape == (6 * directions, 24)
+
+
+def test_a_large_class_does_not_pad_the_others():
+    train, _ = splits(rows=100, width=24)
+    kept = (train.labels == 2) | (ranks_in_class(train.labels, None) < 5)
+    assert trained(part(train, kept)).learner.directions.shape == (16 + 5, 24)
 
 
 def test_classes_with_one_mean_are_told_apart_by_their_directions():
@@ -168,6 +175,7 @@ def test_more_rows_of_known_classes_give_the_statistics_of_all_rows():
     parts, whole = trainer.learner, whole.learner
     for name in "counts", "means", "scatter", "text":
         assert_close(getattr(parts, name), getattr(whole, name))
+    parts, whole = parts.shapes(), whole.shapes()
     assert_close(parts.directions.mT @ parts.directions, whole.directions.mT @ whole.directions, atol=1e-4, rtol=0)
 
 

@@ -1,6 +1,7 @@
 """This project's own method: a blend of class shapes and text scores that tunes itself. docs/auto.md explains it."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,10 +24,11 @@ class Auto(Learner):
 
     merges = True
     uses_text = "aligned"
+    version = 2
 
     def __init__(self) -> None:
-        # The fields of Shapes, the [width, width] scatter within classes, and [classes, width] text: unit rows, or
-        # zeros where none is aligned.
+        # The fields of Shapes, with packed directions; the [width, width] scatter within classes; and
+        # [classes, width] text: unit rows, or zeros where none is aligned.
         self.counts, self.means, self.scatter, self.directions, self.text = (
             torch.empty(0, device=self.device) for _ in range(5)
         )
@@ -45,9 +47,8 @@ class Auto(Learner):
         counts = grown(self.counts, classes)
         totals = counts.long() + labels.bincount(minlength=classes)
         ranks = direction_counts(totals)
-        known = Shapes(
-            counts, grown(self.means, classes, width), grown(self.directions, classes, int(ranks.max()), width)
-        )
+        directions = self.shapes().directions if len(self.counts) else self.directions
+        known = Shapes(counts, grown(self.means, classes, width), grown(directions, classes, int(ranks.max()), width))
         # Only the task's own classes change. `own` numbers them from 0.
         before, own, ranks = known.at(places), torch.searchsorted(places, labels), ranks[places]
         start = u.new_tensor(task.random("directions").standard_normal((width, 2 * MOST_DIRECTIONS)))
@@ -69,12 +70,25 @@ class Auto(Learner):
             truth.append(labels[held])
 
         figures = self._tune(torch.cat(terms), torch.cat(truth), places) if terms else {"held_out_rows": 0.0}
-        self.counts, self.means, self.scatter = after.counts, after.means, scatter
-        self.directions, self.text = after.directions, text
+        self.keep(after, scatter, text)
         self._whitened = whitened
         task.figures |= figures | {
             f"{name}_weight": weight for name, weight in zip(_FIRST_WEIGHTS, self.weights.tolist(), strict=True)
         }
+
+    def shapes(self) -> Shapes:
+        return Shapes.unpacked(self.counts, self.means, self.directions)
+
+    def keep(self, shapes: Shapes, scatter: Tensor, text: Tensor) -> None:
+        """Make these the classes that it knows."""
+        self.counts, self.means, self.directions = shapes.counts, shapes.means, shapes.packed_directions()
+        self.scatter, self.text = scatter, text
+        vars(self).pop("_whitened", None)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        if self.directions.ndim == 3:  # version 1 padded them
+            self.directions = Shapes(self.counts, self.means, self.directions).packed_directions()
 
     def _scatter_with(self, deviations: Tensor) -> Tensor:
         width = deviations.shape[1]
@@ -102,7 +116,7 @@ class Auto(Learner):
 
     @cached_property
     def _whitened(self) -> Whitened:
-        return Whitened.of(Shapes(self.counts, self.means, self.directions), self.scatter)
+        return Whitened.of(self.shapes(), self.scatter)
 
     def trained_weights(self) -> int:
         return len(self.weights)

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rapf.incremental.moments import add_rows
+from rapf.incremental.moments import add_rows, grown
 from rapf.incremental.task import split_by_class
 
 MOST_DIRECTIONS = 16
@@ -49,6 +49,20 @@ class Shapes:
     counts: Tensor  # [classes]
     means: Tensor  # [classes, width]
     directions: Tensor  # F: [classes, most directions of any class, width], padded with zeros
+
+    @staticmethod
+    def unpacked(counts: Tensor, means: Tensor, directions: Tensor) -> "Shapes":
+        """Undo `packed_directions`."""
+        ranks = direction_counts(counts)
+        padded = means.new_zeros(len(counts), int(ranks.max()), means.shape[1])
+        padded[torch.arange(padded.shape[1], device=ranks.device) < ranks[:, None]] = directions
+        return Shapes(counts, means, padded)
+
+    def packed_directions(self) -> Tensor:
+        """Return [directions, width]: as many of each class as `direction_counts` says, class after class."""
+        ranks = direction_counts(self.counts)
+        padded = grown(self.directions[:, : int(ranks.max())], len(ranks), int(ranks.max()), self.means.shape[1])
+        return padded[torch.arange(padded.shape[1], device=ranks.device) < ranks[:, None]]
 
     def at(self, places: Tensor) -> "Shapes":
         return Shapes(self.counts[places], self.means[places], self.directions[places])
