@@ -48,9 +48,9 @@ def batches(learner: "RAPF", task: Task) -> Iterator[Iterator[Batch]]:
         drawn = fresh_hinge_batches(learner, task, hinge)
 
     def steps(epoch: Epoch) -> Iterator[Batch]:
-        for padded, size in zip(epoch.places, epoch.sizes, strict=True):
-            places, (hinge_x, hinge_pairs) = padded[:size], next(drawn)
-            x, y = epoch.rows.index_select(0, places), epoch.labels[places]
+        for step, size in enumerate(epoch.sizes):
+            places, (hinge_x, hinge_pairs) = epoch.places[step, :size], next(drawn)
+            x, y = epoch.gather(step, task.x.new_empty(size, task.x.shape[1])), epoch.labels[places]
             yield Batch(x, y, places >= len(task.x), hinge_x[0], hinge_pairs[0])
 
     return map(steps, epochs(learner, task, schedule))
@@ -78,36 +78,43 @@ class Schedule:
 
 
 class Epoch(NamedTuple):
-    """Its rows are overwritten by the next epoch's."""
-
-    rows: Tensor  # [real rows + draws, width]
+    real: Tensor  # [real rows, width]
+    drawn: Tensor  # [draws, width], in the order of the steps
     labels: Tensor  # [real rows + draws]
-    places: Tensor  # [steps, most rows of a step]: each step's rows, padded
-    sizes: list[int]  # [steps]: how many are not padding
+    places: Tensor  # [steps, most rows of a step]: each step's places among the real rows and then the draws, padded
+    spans: list[tuple[int, int, int]]  # [steps]: how many of those are real, and where its draws start and end
+
+    @property
+    def sizes(self) -> list[int]:
+        return [real + end - start for real, start, end in self.spans]
+
+    def gather(self, step: int, out: Tensor) -> Tensor:
+        """Fill `out` with a step's rows, and any further room with padding."""
+        real, start, end = self.spans[step]
+        torch.index_select(self.real, 0, self.places[step, :real], out=out[:real])
+        out[real : real + end - start] = self.drawn[start:end]
+        if len(out) > real + end - start:
+            out[real + end - start :] = self.real[0]
+        return out
 
 
 def epochs(learner: "RAPF", task: Task, schedule: Schedule) -> Iterator[Epoch]:
     """Yield the epochs: shuffled real rows, the short last batch kept, and fresh draws spread evenly among them."""
     real, draws, shuffle = len(task.x), schedule.draws, task.random("shuffle")
-    step_of_real, step_of_draw = (
-        np.arange(real) // schedule.batch_size,
-        np.arange(draws) * schedule.steps // (draws or 1),
-    )
+    step_of_real = np.arange(real) // schedule.batch_size
+    step_of_draw = np.arange(draws) * schedule.steps // (draws or 1)
     step_of_row = np.concatenate([step_of_real, step_of_draw])
     sizes = np.bincount(step_of_row)
     layout = np.zeros((schedule.steps, sizes.max()), np.int64)  # places among the shuffled rows and then the draws
     layout[np.arange(sizes.max()) < sizes[:, None]] = step_of_row.argsort(kind="stable")
+    starts = step_of_draw.searchsorted(np.arange(schedule.steps + 1)).tolist()
+    spans = list(zip(np.bincount(step_of_real).tolist(), starts, starts[1:], strict=False))
 
-    rows, labels = (
-        torch.cat([task.x, task.x.new_empty(draws, task.x.shape[1])]),
-        torch.cat([task.y, task.y.new_empty(draws)]),
-    )
-    replayed = _replays(learner, task, schedule)
+    replayed = _replays(learner, task, schedule) if draws else repeat((task.x[:0], task.y[:0]))
     for _ in range(schedule.epochs):
-        if draws:
-            rows[real:], labels[real:] = next(replayed)
+        drawn, classes = next(replayed)
         places = np.concatenate([shuffle.permutation(real), np.arange(real, real + draws)])[layout]
-        yield Epoch(rows, labels, torch.as_tensor(places, device=rows.device), sizes.tolist())
+        yield Epoch(task.x, drawn, torch.cat([task.y, classes]), torch.as_tensor(places, device=task.x.device), spans)
 
 
 def _replays(learner: "RAPF", task: Task, schedule: Schedule) -> Iterator[tuple[Tensor, Tensor]]:

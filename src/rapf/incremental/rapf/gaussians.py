@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from copy import copy
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rapf.devices import map_on_threads, one_thread
 from rapf.incremental.herding import herd
@@ -16,10 +17,10 @@ from rapf.machine import release_memory
 
 RIDGE = 1e-6  # times a row's mean squared length: the authors' 1e-4 on features of length 10
 _NAPA_NEIGHBOURS = 5
+_BAND = 128  # rows of a factor
 _SPARE_NOISE = 2**18
 
 
-@dataclass(eq=False)
 class Gaussian:
     """N(mean, F'F + across (I - J) + along J), where J = 11'/width projects onto the all-ones direction.
 
@@ -27,17 +28,27 @@ class Gaussian:
     So a class of few rows needs only a thin F. For a larger class, F is a square factor of the whole covariance.
     """
 
-    mean: Tensor  # [width]
-    factor: Tensor  # F: [rank, width]
-    across: float = 0.0
-    along: float = 0.0
+    def __init__(self, mean: Tensor, factor: Tensor, across: float = 0.0, along: float = 0.0) -> None:
+        self.mean, self.factor, self.across, self.along = mean, factor, across, along
+
+    @property
+    def factor(self) -> Tensor:
+        """F: [rank, width]."""
+        return torch.cat([pad(band, (len(self.mean) - band.shape[1], 0)) for band in self._bands])
+
+    @factor.setter
+    def factor(self, factor: Tensor) -> None:
+        """Keep it in bands of rows. A triangle's leave out their zeros, which saves a third of memory and time."""
+        self.rank, self._bands = len(factor), [factor]
+        if len(factor) > _BAND and not factor.tril(-1).any():
+            self._bands = [factor[top : top + _BAND, top:].clone() for top in range(0, len(factor), _BAND)]
 
     @property
     def covariance(self) -> Tensor:
         """[width, width], with the ridge and any shrinkage. It is made anew: to change it, assign to it."""
-        width = len(self.mean)
+        width, factor = len(self.mean), self.factor
         spread = self.across * torch.eye(width, device=self.mean.device) + (self.along - self.across) / width
-        return spread.addmm_(self.factor.T, self.factor)
+        return spread.addmm_(factor.T, factor)
 
     @covariance.setter
     def covariance(self, covariance: Tensor) -> None:
@@ -46,16 +57,20 @@ class Gaussian:
 
     @property
     def noise_width(self) -> int:
-        return len(self.factor) + (len(self.mean) if self.across or self.along else 0)
+        return self.rank + (len(self.mean) if self.across or self.along else 0)
 
     def draw(self, noise: Tensor) -> Tensor:
         """Turn [count, noise_width] standard normal numbers into [count, width] draws."""
-        rank = len(self.factor)
-        if noise.shape[1] == rank:
-            return torch.addmm(self.mean, noise, self.factor)
-        spread = noise[:, rank:]
-        centre = torch.add(self.mean, spread.mean(dim=1, keepdim=True), alpha=self.along**0.5 - self.across**0.5)
-        return centre.add_(spread, alpha=self.across**0.5).addmm_(noise[:, :rank], self.factor)
+        if noise.shape[1] == self.rank:
+            draws = self.mean.repeat(len(noise), 1)
+        else:
+            spread = noise[:, self.rank :]
+            draws = torch.add(self.mean, spread.mean(dim=1, keepdim=True), alpha=self.along**0.5 - self.across**0.5)
+            draws.add_(spread, alpha=self.across**0.5)
+        for number, band in enumerate(self._bands):
+            top = number * _BAND
+            draws[:, top:].addmm_(noise[:, top : top + len(band)], band)
+        return draws
 
 
 _known: dict[Hashable, Gaussian] = {}  # while `known_gaussians` lasts
@@ -121,7 +136,9 @@ def _shrinks(rows: Tensor, shrinkage: str) -> bool:
 
 def _known_or_fitted(rows: Tensor, shrink: bool, fallback_variance: float) -> Gaussian:
     if _known and (known := _known.get(_key(rows, shrink))):
-        return replace(known, mean=known.mean.clone())  # a method may move its own mean
+        own = copy(known)
+        own.mean = known.mean.clone()  # a method may move its own mean
+        return own
     return fit_gaussian(rows, shrink, fallback_variance)
 
 
@@ -184,8 +201,8 @@ def draw_between_means(gaussians: Sequence[Gaussian], classes: Tensor, random: n
 
 def draw_exemplar(gaussians: Sequence[Gaussian], classes: Tensor, random: np.random.Generator) -> Tensor:
     """Return one of each class's kept rows, chosen evenly. Of the other classes, only the largest count affects it."""
-    rows = torch.cat([each.mean + each.factor * len(each.factor) ** 0.5 for each in gaussians])
-    sizes, labels = np.array([len(each.factor) for each in gaussians]), classes.cpu().numpy()
+    rows = torch.cat([each.mean + each.factor * each.rank**0.5 for each in gaussians])
+    sizes, labels = np.array([each.rank for each in gaussians]), classes.cpu().numpy()
     turns = ranks_in_class(labels, None)
     which = (random.random((len(gaussians), turns.max(initial=0) + 1))[labels, turns] * sizes[labels]).astype(np.int64)
     return rows[torch.as_tensor((sizes.cumsum() - sizes)[labels] + which, device=rows.device)]

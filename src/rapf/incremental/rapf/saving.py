@@ -25,7 +25,7 @@ def state(learner: "RAPF") -> dict[str, Any]:
     saved["gaussians"] = {
         "means": torch.cat([each.mean[None] for each in gaussians] or nothing),
         "factors": torch.cat([each.factor for each in gaussians] or nothing),
-        "ranks": torch.tensor([len(each.factor) for each in gaussians], dtype=torch.long),
+        "ranks": torch.tensor([each.rank for each in gaussians], dtype=torch.long),
         "spreads": torch.tensor([(each.across, each.along) for each in gaussians], dtype=torch.float64),
     }
     return saved

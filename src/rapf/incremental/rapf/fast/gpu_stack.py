@@ -52,8 +52,8 @@ class GpuStack:
 
     def _train_epoch(self, step: Callable[..., list[Tensor]], number: int, decay: float) -> Tensor:
         current = [next(each) for each in self._epochs]
-        rows = torch.cat([self._pool, *(epoch.rows for epoch in current)])
-        starts = accumulate((len(epoch.rows) for epoch in current), initial=len(self._pool))
+        rows = torch.cat([self._pool, *(part for epoch in current for part in (epoch.real, epoch.drawn))])
+        starts = accumulate((len(epoch.labels) for epoch in current), initial=len(self._pool))
         places = self._by_run([epoch.places + start for epoch, start in zip(current, starts, strict=False)])
         labels = self._by_run([epoch.labels[epoch.places] for epoch in current])[..., None]
         shares = self._by_run([_shares(epoch) for epoch in current])[..., None]

@@ -32,10 +32,10 @@ class Stack:
         sizes = epoch.places.new_tensor(epoch.sizes)[:, None]
         shares = (torch.arange(epoch.places.shape[1], device=sizes.device) < sizes) / sizes  # none for the padding
         losses, rows = [], epoch.places.shape[1]
-        for places, *rest in zip(epoch.places, epoch.labels[epoch.places, None], shares[..., None], strict=True):
-            drawn, *pairs = next(self._drawn) if self._drawn else [epoch.rows[None, :0]]
+        for number, rest in enumerate(zip(epoch.labels[epoch.places, None], shares[..., None], strict=True)):
+            drawn, *pairs = next(self._drawn) if self._drawn else [epoch.real[None, :0]]
             x = drawn.new_empty(1, rows + drawn.shape[1], drawn.shape[2])
-            torch.index_select(epoch.rows, 0, places, out=x[0, :rows])
+            epoch.gather(number, out=x[0, :rows])
             x[:, rows:] = drawn
             losses += (self._graph or step)(x, *rest, *pairs)
         return torch.cat(losses, dim=1).sum(dim=(1, 2)) / len(sizes)
