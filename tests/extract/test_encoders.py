@@ -230,9 +230,20 @@ def test_a_hugging_face_checkpoint_with_gaps_is_refused(photos, tiny_vit, tiny_b
         rapf.extract_features(photos, model="vit", text_model="bert")
 
 
-def test_an_image_model_needs_a_text_model(photos, tiny_vit):
-    with pytest.raises(RapfError, match="--text-model"):
-        rapf.extract_features(photos, model="vit")
+def test_an_image_model_alone_serves_the_methods_that_need_no_text(cli, photos, tiny_vit, tiny_bert):
+    assert "--text-model" in cli("extract", "--dataset", photos, "--model", "vit", "--out", "bare.h5").err
+    assert cli("info", "bare.h5").code == 0
+    assert cli("run", "--cache", "bare.h5", "--method", "auto", "--base", 1, "--increment", 1).code == 0
+    assert cli("learn", "m.h5", "bare.h5").code == 0
+    assert cli("learn", "m.h5", photos / "test", "--model", "vit").code == 0
+    assert "--text-model" in cli("run", "--cache", "bare.h5", "--method", "rapf", "--base", 1, "--increment", 1).err
+    assert (
+        "reused" in cli("extract", "--dataset", photos, "--model", "vit", "--text-model", "bert", "--out", "t.h5").err
+    )
+    bare, with_text = (rapf.load_cache(name).train for name in ("bare.h5", "t.h5"))
+    assert bare.text is None
+    assert len(with_text.text) == 3
+    assert np.array_equal(bare.features, with_text.features)
 
 
 @pytest.mark.parametrize("form", ["file", "folder"])

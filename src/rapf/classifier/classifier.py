@@ -22,11 +22,10 @@ from rapf.errors import RapfError
 from rapf.files import PathLike, user_path
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
     from rapf.classifier.encoders import EncoderLoader
     from rapf.classifier.prediction import Predictor
-    from rapf.classifier.training_data import TrainingData
+    from rapf.classifier.training_data import Source, TrainingData
+    from rapf.extract.images import GivenImage
 
 
 class Classifier:
@@ -55,14 +54,16 @@ class Classifier:
         """Whether the method fits its confidences to be probabilities."""
         return self._learned().header.calibrated
 
-    def learn(self, source: PathLike | Cache, *, class_file: PathLike | None = None) -> Lesson:
-        """Learn a folder of class folders, or a cache's training rows. After an error, nothing has changed."""
-        return self._update(self._training_data(source, class_file, scratch=None))
+    def learn(
+        self, source: "Source", labels: Iterable[Any] | None = None, *, class_file: PathLike | None = None
+    ) -> Lesson:
+        """Learn a folder, a table, a cache, or images with their `labels`. After an error, nothing has changed."""
+        return self._update(self._training_data(source, class_file, scratch=None, labels=labels))
 
     def predict(
-        self, inputs: "PathLike | Image | Iterable[PathLike | Image] | Cache | Floats", *, top: int = 1
+        self, inputs: "GivenImage | Iterable[GivenImage] | Cache | Floats", *, top: int = 1
     ) -> list[Prediction]:
-        """Label images, as paths or PIL's, and folders of them; rows of features; or a cache's test rows."""
+        """Label images, as paths, bytes or PIL's, and folders of them; rows of features; or a cache's test rows."""
         from rapf.classifier.prediction import Predictor
 
         if self._predictor is None or self._predictor.model is not self._model:
@@ -91,18 +92,18 @@ class Classifier:
         return EncoderLoader(self._options.encoder)
 
     def _training_data(
-        self, source: PathLike | Cache, class_file: PathLike | None, scratch: Path | None
+        self, source: "Source", class_file: PathLike | None, scratch: Path | None, labels: Iterable[Any] | None = None
     ) -> "TrainingData":
         """Do the slow part of learning, which needs no lock: read a cache, or encode the images that are new."""
         from rapf.classifier.learning import check_options
-        from rapf.classifier.training_data import from_cache, from_folder
+        from rapf.classifier.training_data import from_cache, from_images, read_source
 
         check_options(self._model, self._options)
-        source = source if isinstance(source, Cache) else user_path(source)
+        read = read_source(source, labels)
         class_file = user_path(class_file) if class_file else None
-        if isinstance(source, Path) and source.is_dir():
-            return from_folder(source, class_file, self._model, self._options, self._loader, scratch)
-        return from_cache(source, class_file)
+        if isinstance(read, Path | Cache):
+            return from_cache(read, class_file)
+        return from_images(read, class_file, self._model, self._options, self._loader, scratch)
 
     def _update(self, data: "TrainingData") -> Lesson:
         from rapf.classifier.learning import update
@@ -122,7 +123,14 @@ class Classifier:
             self._revisions[real_path(path)] = revision(self._model.header)
 
 
-def learn(path: PathLike, source: PathLike | Cache, *, class_file: PathLike | None = None, **options: Any) -> Lesson:
+def learn(
+    path: PathLike,
+    source: "Source",
+    labels: Iterable[Any] | None = None,
+    *,
+    class_file: PathLike | None = None,
+    **options: Any,
+) -> Lesson:
     """Create the model file or add to it, as `rapf learn` does. Calls at the same time each keep their update."""
     file, classifier = user_path(path), Classifier(**options)
 
@@ -135,7 +143,7 @@ def learn(path: PathLike, source: PathLike | Cache, *, class_file: PathLike | No
 
     current()
     check_writable(file)
-    data = classifier._training_data(source, class_file, scratch=real_path(file).parent)
+    data = classifier._training_data(source, class_file, scratch=real_path(file).parent, labels=labels)
     with locked(file):
         before = current()
         lesson = classifier._update(data)

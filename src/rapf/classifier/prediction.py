@@ -1,6 +1,5 @@
 """Labelling images and rows of features with a model."""
 
-import io
 import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -9,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ImageOps
-from PIL.Image import Image
 
 from rapf.cache.container import has_format
 from rapf.cache.embeddings import Cache, Floats, check_finite
@@ -24,7 +21,7 @@ from rapf.classifier.options import ClassifierOptions
 from rapf.classifier.outcomes import Prediction
 from rapf.errors import RapfError, reason
 from rapf.extract.folders import folder_items
-from rapf.extract.images import Item
+from rapf.extract.images import IMAGE_TYPES, GivenImage, Item, as_item
 from rapf.extract.pipeline import encode_batches
 from rapf.files import user_path
 from rapf.incremental.trainer import Trainer
@@ -44,14 +41,18 @@ class Predictor:
             raise RapfError(f"Cannot give the best {top} classes. Give --top 1 or more.")
         if isinstance(inputs, Cache):
             return self._predict_rows(inputs, top)
-        if hasattr(inputs, "__array__") and (rows := as_array(inputs)).dtype.kind not in "OU":
+        if hasattr(inputs, "__array__") and (rows := as_array(inputs)).dtype.kind not in "OUS":
             return self._predict_rows(rows, top)
-        given: list[Any] = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
-        if not all(isinstance(source, str | os.PathLike | Image) for source in given):
-            raise RapfError("Cannot label these inputs. Give paths, PIL images, a cache, or one array of features.")
-        return self._predict_sources([s if isinstance(s, Image) else user_path(s) for s in given], top)
+        given: list[Any] = (
+            list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, IMAGE_TYPES) else [inputs]
+        )
+        if not all(isinstance(source, IMAGE_TYPES) for source in given):
+            raise RapfError(
+                "Cannot label these inputs. Give paths, PIL images, bytes, a cache, or one array of features."
+            )
+        return self._predict_sources([user_path(s) if isinstance(s, str | os.PathLike) else s for s in given], top)
 
-    def _predict_sources(self, sources: Iterable[Path | Image], top: int) -> Iterator[Prediction]:
+    def _predict_sources(self, sources: Iterable[GivenImage], top: int) -> Iterator[Prediction]:
         """Label images, folders of images, .npy files of rows, and the test rows of caches, in the order given."""
         for file, group in groupby(enumerate(sources), lambda numbered: _file_of_features(numbered[1])):
             if file is not None:
@@ -88,10 +89,10 @@ class Predictor:
                 yield tuple(classes[number].label for number in numbers), tuple(confidences)
 
 
-def _list_images(source: Path | Image, position: int) -> list[Item]:
+def _list_images(source: GivenImage, position: int) -> list[Item]:
     """List a folder's images at any depth, or take a path for an image whatever its ending."""
-    if isinstance(source, Image):
-        return [_in_memory(source, str(position))]
+    if not isinstance(source, Path):
+        return [as_item(source, str(position))]
     if not source.is_dir():
         return [Item(str(source), 0, str(source))]
     if not (items := [item._replace(key=str(item.source)) for item in folder_items(source)]):
@@ -99,17 +100,7 @@ def _list_images(source: Path | Image, position: int) -> list[Item]:
     return items
 
 
-def _in_memory(image: Image, key: str) -> Item:
-    """Hold an image as the bytes of a file, so that it is decoded as its file would be. TIFF takes any mode."""
-    stream = io.BytesIO()
-    try:
-        ImageOps.exif_transpose(image).save(stream, "TIFF", compression="raw")
-    except Exception as error:  # Pillow raises many kinds
-        raise RapfError(f"Could not read image {key}: {reason(error)}. Give its path, or open it again.") from error
-    return Item(key, 0, np.frombuffer(stream.getvalue(), np.uint8))
-
-
-def _file_of_features(source: Path | Image) -> Path | None:
+def _file_of_features(source: GivenImage) -> Path | None:
     if isinstance(source, Path) and (source.suffix.lower() == ".npy" or has_format(source, CACHE)):
         return source
     return None

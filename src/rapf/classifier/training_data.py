@@ -1,17 +1,21 @@
-"""What a model learns from: rows of a folder or a cache, each with the digests by which a repeat is known."""
+"""What a model learns from: rows of images or of a cache, each with the digests by which a repeat is known."""
 
 import hashlib
+import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rapf.cache.class_file import read_class_names
+from rapf.cache.container import has_format
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers
-from rapf.cache.hdf5 import read_cache
+from rapf.cache.hdf5 import CACHE, read_cache
 from rapf.classifier.class_matching import identify, match
 from rapf.classifier.encoders import UNPLACED, EncoderLoader
 from rapf.classifier.learners import check_mergeable, method_of, uses_text
@@ -19,11 +23,14 @@ from rapf.classifier.model import KnownClass, Model
 from rapf.classifier.options import ClassifierOptions
 from rapf.errors import RapfError
 from rapf.extract.folders import read_folder
-from rapf.extract.images import Item
+from rapf.extract.images import IMAGE_TYPES, GivenImage, ImageSet, Item, labelled_images
 from rapf.extract.options import DEFAULT_TEMPLATE, EncoderOptions
 from rapf.extract.pipeline import encode_to_memory
 from rapf.extract.shards import Shard
-from rapf.files import file_hash
+from rapf.extract.tables import TABLE_ENDINGS, WORKBOOK_ENDINGS, read_table
+from rapf.files import PathLike, file_hash, user_path
+
+Source = PathLike | Cache | Iterable[GivenImage] | Iterable[tuple[GivenImage, Any]]
 
 
 @dataclass(frozen=True)
@@ -43,9 +50,29 @@ class TrainingData:
     test: HashedRows
     backbone: Backbone | None  # None if no image had to be encoded
     encoder: EncoderOptions | None  # None for imported features
-    cache: Cache | None = None  # None for a folder
+    cache: Cache | None = None  # None for images
     skipped: list[tuple[int, int]] = field(default_factory=list)  # (digest, label) of images known before encoding
     unreadable: tuple[str, ...] = ()
+
+
+def read_source(source: Source, labels: Iterable[Any] | None = None) -> ImageSet | Cache | Path:
+    """List the images of a folder, of a table, or of a list, with `labels` or as pairs. A cache is left as it is."""
+    if labels is not None:
+        if isinstance(source, (*IMAGE_TYPES, Cache)) or isinstance(labels, str) or not isinstance(labels, Iterable):
+            raise RapfError("Labels go with a list of images. Give two lists, or a folder, table or cache alone.")
+        images, labels = list(source), list(labels)
+        if len(images) != len(labels):
+            raise RapfError(f"There are {len(images):,} images and {len(labels):,} labels. Give one for each image.")
+        return labelled_images(zip(images, labels, strict=True), "The list")  # type: ignore[arg-type]
+    if isinstance(source, Cache):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        return labelled_images(source if isinstance(source, Iterable) else [source], "The list")  # type: ignore[arg-type]
+    path = user_path(source)
+    if path.is_dir():
+        return read_folder(path, adding=True)
+    is_table = path.suffix.lower() in (*TABLE_ENDINGS, *WORKBOOK_ENDINGS) and not has_format(path, CACHE)
+    return read_table(path) if is_table else path
 
 
 def from_cache(source: Path | Cache, class_file: Path | None) -> TrainingData:
@@ -76,8 +103,8 @@ def from_cache(source: Path | Cache, class_file: Path | None) -> TrainingData:
     )
 
 
-def from_folder(
-    folder: Path,
+def from_images(
+    images: ImageSet,
     class_file: Path | None,
     model: Model | None,
     options: ClassifierOptions,
@@ -86,7 +113,6 @@ def from_folder(
 ) -> TrainingData:
     """Encode the images that the model has not learned. Whatever can be refused is refused before the encoding."""
     encoders = loader.get(model.header if model else None)
-    images = read_folder(folder, adding=True)
     names = read_class_names(class_file, images.ids, spare=True) if class_file else images.names
     classes = identify(images.ids, names, folders=True)
     seen = set(model.seen[:, 0].tolist() if model else ())
@@ -112,7 +138,7 @@ def from_folder(
     rows = HashedRows(encoded.features, labels, np.stack([file_digests, _row_digests(encoded.features)], axis=1))
     is_train = np.arange(len(read)) < encoded.faults[: len(new)].count("")
     if not is_train.any() and not skipped:
-        raise RapfError(f"No image to learn in {folder} could be read. Replace those images.")
+        raise RapfError("No image to learn could be read. Check their paths, or replace those images.")
     return TrainingData(
         classes=classes,
         train=rows[is_train],
@@ -126,10 +152,14 @@ def from_folder(
 
 def _file_digest(item: Item) -> int:
     """Return 64 bits of the SHA-256 of an image's bytes, or 0 if it cannot be read, which decoding will report."""
-    with suppress(OSError):
-        if (path := Path(str(item.source))).is_file():
-            return int.from_bytes(bytes.fromhex(file_hash(path))[:8], "little", signed=True)
-    return 0
+    digest = b""
+    if not isinstance(item.source, str):
+        digest = hashlib.sha256(item.source.data).digest()
+    else:
+        with suppress(OSError):
+            if Path(item.source).is_file():
+                digest = bytes.fromhex(file_hash(Path(item.source)))
+    return int.from_bytes(digest[:8], "little", signed=True)
 
 
 def _row_digests(features: Floats) -> Integers:

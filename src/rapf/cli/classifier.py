@@ -28,7 +28,9 @@ Encoder = Annotated[
 
 def learn(
     file: Annotated[Path, Argument(metavar="MODEL", help="The model file to create, or to add to.")],
-    source: Annotated[Path, Argument(metavar="FOLDER|CACHE", help="A folder of class folders, or a cache.")],
+    source: Annotated[
+        Path, Argument(metavar="SOURCE", help="A folder of class folders, a table of path,label, or a cache.")
+    ],
     method: Annotated[
         str | None, Option(metavar="M", help=f"{METHOD_NAMES}.  [default: remembered, or {DEFAULT_METHOD}]")
     ] = None,

@@ -58,10 +58,13 @@ class Encoders:
         if self.image.text is None:
             raise RapfError(
                 f"{self.image.name} encodes only images, and text features of the class names are needed too. "
-                "Add --text-model sentence-transformers/all-MiniLM-L6-v2. Only `rapf learn` can do without, "
-                "with a method such as auto."
+                "Add --text-model sentence-transformers/all-MiniLM-L6-v2, or use a method that needs none, as auto."
             )
         return self.image.text
+
+    @property
+    def has_text(self) -> bool:
+        return self.options.text_model is not None or self.image.text is not None
 
     def backbone(self, *, with_text: bool = False) -> Backbone:
         """Describe the features. The text model is loaded only `with_text`."""

@@ -53,9 +53,15 @@ def extract(
     items = [*images.train, *images.test]
     upright = images.benchmark is None  # the paper's loaders ignore EXIF rotation, so it is for users' folders alone
     encoders = Encoders(options, upright=upright) if cluster is None else RemoteEncoders(options, cluster, upright)
-    text = encoders.encode_names(images.names)
+    text = encoders.encode_names(images.names) if encoders.has_text else None
+    if text is None:
+        log.warning(
+            "%s encodes only images, so the cache will have no text features. Methods such as auto need none. "
+            "For rapf or proof, add --text-model sentence-transformers/all-MiniLM-L6-v2; image features are reused.",
+            encoders.image.name,
+        )
     encoders.choose_precision(samples(items))
-    backbone = encoders.backbone(with_text=True)
+    backbone = encoders.backbone(with_text=encoders.has_text)
     write = partial(write_cache, out, ids=images.ids, names=images.names, text=text, backbone=backbone)
 
     may_skip = skip_unreadable or images.benchmark is None
@@ -65,7 +71,7 @@ def extract(
         images.benchmark,
         images.split,
         images.test_digest(),
-        options.templates,
+        options.templates if encoders.has_text else (),
         caveats=images.caveats,
         images_key=images_key,
         request_key=request_key,

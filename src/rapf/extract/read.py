@@ -40,9 +40,8 @@ class ImageBatches(Dataset[Decoded]):
                 image = decode(item, self.upright)
             except Exception as error:  # Pillow's decoders raise many kinds
                 where = item.source if isinstance(item.source, str) else item.key
-                faults.append(
-                    f"{where} ({reason(error).replace(f' {where!r}', '')})".encode(errors="backslashreplace").decode()
-                )
+                cause = reason(error).replace(f" {where!r}", "").partition(" <_io.BytesIO")[0]
+                faults.append(f"{where} ({cause})".encode(errors="backslashreplace").decode())
             else:
                 images.append(self.transform(image))
                 faults.append("")

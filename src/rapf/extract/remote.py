@@ -34,7 +34,7 @@ class RemoteEncoders(Encoders):
         cluster.connect()
 
     def choose_precision(self, samples: list[Item]) -> None:
-        self.backbone(with_text=True)  # loads both encoders while the device is still this machine's
+        self.backbone(with_text=self.has_text)  # loads both encoders while the device is still this machine's
         choose = partial(_choose, self._asked, self.image.identity, self.upright, samples)
         self.device, self.precision, self.batch_size = self._cluster.call(choose)
 

@@ -125,7 +125,7 @@ class Trainer:
         if self.learner.uses_text == "always" and rows.text is None:
             raise RapfError(
                 "This method needs text features, and the cache has none. "
-                "Import the file with a text array, or use --method ncm."
+                "Extract it with --text-model, import the file with a text array, or use --method ncm."
             )
         return Task(
             x=self._tensor(rows.features) if copy else torch.as_tensor(rows.features, device=self.device).float(),
