@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from report_inputs import HOSTILE, SOURCE, result, save
+from rich.console import Console
 
 import rapf
 from rapf.experiment.entry import Entry
@@ -16,6 +17,7 @@ from rapf.experiment.ranking import Row, Sweep
 from rapf.experiment.result import Summary
 from rapf.report.figures import draw
 from rapf.report.interface import Results, gather_report
+from rapf.report.main_table import in_terminal
 
 CARS = replace(SOURCE, path="/home/me/cars.h5", sha256="c" * 64, dataset="cars")
 
@@ -106,3 +108,12 @@ def test_values_that_go_by_factors_get_a_log_axis(values, scale):
     axes = draw(gather_report([Path("runs")]).chapters[0], [])[2][0].figure.axes[0]
     assert axes.get_xscale() == scale
     assert [float(label.get_text()) for label in axes.get_xticklabels()] == values
+
+
+def test_one_setting_is_one_row_and_a_narrow_terminal_folds_no_figure():
+    save(result(), result(40, params={"alpha": 0.5}), *(result(cache=CARS, label_noise=n / 10) for n in range(4)))
+    tables = gather_report([Path("runs")]).tables
+    assert [row[0].text for row in tables[0].rows] == ["rapf alpha=0.65", "rapf alpha=0.5"]
+    console = Console(width=60, record=True)
+    console.print(in_terminal(tables))
+    assert console.export_text().split().count("50.00") == 5

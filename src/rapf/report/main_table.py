@@ -1,9 +1,10 @@
 """The tables that papers print: methods as rows, and datasets by scenarios as columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderResult
+from rich.table import Table
 from rich.text import Text
 
 from rapf.experiment.entry import Column, Entry
@@ -14,7 +15,7 @@ from rapf.experiment.statistics import on_shared_orders, paired_difference, tied
 from rapf.report.layout import assignments, columns, counted
 from rapf.report.logs import LoggedRun
 from rapf.report.results import method_notes
-from rapf.report.settings import SettingGroup
+from rapf.report.settings import SettingGroup, SettingRuns
 from rapf.report.tables import Cell, TextTable
 from rapf.terminal import plain
 
@@ -40,6 +41,7 @@ def report_tables(groups: Sequence[SettingGroup]) -> list[TextTable]:
         return []
     found: dict[Column, dict[str, Summary]] = {}
     notes = ["A method's parameters may differ between columns. The table of each dataset and scenario gives them."]
+    varied = {(s.method, name) for group in groups if not group.validation for s in group.settings for name in s.varied}
     for caches in gather(gather(groups, _cache), lambda own: own[0].first.cache.dataset):
         for group in (group for own in caches for group in own):
             cache, scenario = group.first.cache, group.first.scenario_name
@@ -50,7 +52,7 @@ def report_tables(groups: Sequence[SettingGroup]) -> list[TextTable]:
                 scenario += f", validation {group.validation:g}"
                 found[dataset, scenario] = {setting.method: setting.summary for setting in best} | logged
             else:
-                found[dataset, scenario] = {setting.label: setting.summary for setting in group.rows} | logged
+                found[dataset, scenario] = {_label(setting, varied): setting.summary for setting in group.rows} | logged
     if any(group.validation for group in groups):
         notes.append("Where validation rows were held out, they were not trained on, and chose each method's setting.")
     rows = list(dict.fromkeys(row for column in found.values() for row in column))
@@ -59,6 +61,11 @@ def report_tables(groups: Sequence[SettingGroup]) -> list[TextTable]:
 
 def _cache(group: SettingGroup) -> tuple[str, str]:
     return group.first.cache.sha256, group.first.cache.dataset  # a log has no hash
+
+
+def _label(setting: SettingRuns, varied: set[tuple[str, str]]) -> str:
+    """Name each parameter that varies in any column, so that one setting is one row across them all."""
+    return replace(setting, varied=tuple(name for name in setting.params if (setting.method, name) in varied)).label
 
 
 def file_tables(file: ExperimentFile, entries: Sequence[Entry]) -> list[TextTable]:
@@ -163,14 +170,32 @@ def _changes(summaries: Mapping[str, Summary], first: str) -> dict[str, Cell]:
 
 
 def in_terminal(tables: Sequence[TextTable]) -> Group:
-    parts: list[RenderableType] = []
-    for table in tables:
-        laid_out = columns([""], [""] * (len(table.columns) - 1))
-        laid_out.padding = (0, 1, 0, 0)
-        for column, dataset, names in zip(laid_out.columns, table.datasets, table.columns, strict=True):
-            words = [dataset, *names] if names[1] == "Avg" else names[1:]  # a scenario is named over its first column
+    return Group(*map(_TerminalTable, tables))
+
+
+@dataclass(frozen=True)
+class _TerminalTable:
+    """Shows as many scenarios side by side as the terminal has room for, and the rest below."""
+
+    table: TextTable
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        table, unlimited = self.table, options.update_width(10_000)
+        yield plain(table.title, "bold")
+        shown = list[int]()
+        for scenario in gather(range(1, len(table.columns)), lambda at: (table.datasets[at], table.columns[at][0])):
+            if shown and console.measure(self._part(shown + scenario), options=unlimited).maximum > options.max_width:
+                yield self._part(shown)
+                shown = []
+            shown += scenario
+        yield from [self._part(shown), *map(plain, table.notes), ""]
+
+    def _part(self, shown: list[int]) -> Table:
+        table, part = self.table, columns([""], [""] * len(shown), most_unwrapped=len(shown))
+        for column, at in zip(part.columns, [0, *shown], strict=True):
+            scenario, name = table.columns[at]
+            words = [table.datasets[at], scenario, name] if name == "Avg" else [name]
             column.header = Text("\n").join(map(plain, words))
         for row in table.rows:
-            laid_out.add_row(*(plain(c.text.replace("± ", "±") + c.marks, "bold" * c.bold) for c in row))
-        parts += [plain(table.title, "bold"), laid_out, *map(plain, table.notes), ""]
-    return Group(*parts)
+            part.add_row(*(plain(row[at].text + row[at].marks, "bold" * row[at].bold) for at in [0, *shown]))
+        return part
