@@ -80,3 +80,11 @@ def test_the_further_measures_are_reported(cli):
     assert rows["ncm"]["state_bytes"] == ""
     assert "| rapf | -30.00 | 60.00 | 80.00 | 68.57 | 1,234 |" in Path("r.md").read_text("utf-8")
     assert "2 & 60.0 & 80.0" in Path("r.tex").read_text("utf-8")
+
+
+def test_a_sweep_says_when_its_best_is_tied(cli, make_cache):
+    make_cache()
+    words = "sweep", "--method", "ncm,gda"  # both get every row right
+    (best,) = json.loads(cli(*words, "--json").out)["best"]
+    assert best["tied_with"] == [1 - best["row"]]
+    assert "No clear winner: the first cannot be told from the 1 setting marked *." in cli(*words).out
