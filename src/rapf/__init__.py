@@ -4,30 +4,28 @@ The names exported here are the public interface. Module paths below `rapf` are 
 """
 
 from importlib import import_module
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from rapf.api import (
-    cache_from_arrays,
-    concat_caches,
-    extract_features,
-    import_features,
-    load_cache,
-    load_result,
-    run,
-    sweep,
-)
-from rapf.classifier.classifier import Classifier, learn
-from rapf.errors import RapfError
-from rapf.report.interface import Results, load_results
-
 if TYPE_CHECKING:
+    from rapf.api import (
+        cache_from_arrays,
+        concat_caches,
+        extract_features,
+        import_features,
+        load_cache,
+        load_result,
+        run,
+        sweep,
+    )
+    from rapf.classifier.classifier import Classifier, learn
     from rapf.classifier.estimator import Estimator as Estimator
+    from rapf.errors import RapfError
     from rapf.incremental.contract import check_method as check_method
     from rapf.incremental.learner import Learner as Learner
     from rapf.incremental.rapf.definition import RAPF as RAPF
+    from rapf.report.interface import Results, load_results
 
-__version__ = version("rapf")
+# The names that need no torch.
 __all__ = [
     "Classifier",
     "RapfError",
@@ -44,17 +42,27 @@ __all__ = [
     "sweep",
 ]
 
-
-# These import torch, so each is loaded only when it is named.
-_LAZY = {
+# Each name is imported when it is first used, so that the command line can take over Ctrl-C before any slow import.
+_MODULES = dict.fromkeys(__all__, "api") | {
+    "Classifier": "classifier.classifier",
     "Estimator": "classifier.estimator",
     "Learner": "incremental.learner",
     "RAPF": "incremental.rapf.definition",
+    "RapfError": "errors",
+    "Results": "report.interface",
     "check_method": "incremental.contract",
+    "learn": "classifier.classifier",
+    "load_results": "report.interface",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("rapf")
+    if name not in _MODULES:
         raise AttributeError(f"module 'rapf' has no attribute '{name}'")
-    return getattr(import_module(f"rapf.{_LAZY[name]}"), name)
+    return getattr(import_module(f"rapf.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__, "__version__"]

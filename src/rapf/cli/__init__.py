@@ -1,67 +1,31 @@
-"""The command line: parse, make one library call, print."""
+"""The command line: parse, make one library call, print. commands.py lists the commands."""
 
-import io
-import logging
 import os
+import signal
 import sys
-from typing import Annotated
+from contextlib import suppress
+from types import FrameType
 
-import typer
-from typer import Option
-
-from rapf import __version__
-from rapf.cli import caches, classifier, experiments, report, sweep
-from rapf.errors import RapfError, is_methods_fault, reason
-from rapf.terminal import StderrHandler, log
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-app.command()(caches.extract)
-app.command("import")(caches.import_)
-app.command()(caches.concat)
-app.command()(caches.info)
-app.command()(experiments.run)
-app.command()(sweep.sweep)
-app.command()(experiments.ablate)
-app.command()(experiments.reproduce)
-app.command()(report.report)
-app.command()(report.compare)
-app.command()(classifier.learn)
-app.command()(classifier.predict)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"rapf {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def overview(
-    version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    """Class-incremental learning on frozen CLIP. Extract features once, then run experiments in seconds."""
+_INTERRUPTED = 130  # the exit status, which typer gives too
 
 
 def main() -> None:
-    """Run the command, and turn a user's error into one message."""
-    logging.getLogger().addHandler(logging.NullHandler())  # other libraries' failures reach us as exceptions
-    log.handlers[:] = [StderrHandler()]
-    log.setLevel(logging.INFO)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a class name may lie outside the locale's characters
+    """Run the command. Its libraries are imported only here, so that Ctrl-C is quiet from the start."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a job in the background goes on ignoring it
+        with suppress(ValueError):  # this is not the main thread
+            signal.signal(signal.SIGINT, _interrupt)
     try:
-        app(prog_name="rapf")
-    except RapfError as error:
-        log.error("%s", error)
-        sys.exit(1)
-    except KeyboardInterrupt:  # typer ends a command in the same way, once it has started one
-        sys.exit(130)
-    except OSError as error:
-        if is_methods_fault(error):
-            raise
-        log.error("%s. Check that path, its permissions and the free space, then run the command again.", reason(error))
-        sys.exit(1)
+        from rapf.cli.commands import run_command
+
+        run_command()
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+
+def _interrupt(_signal: int, frame: FrameType | None) -> None:
+    """End at once within an import, which may swallow a KeyboardInterrupt, make another error of it, or abort."""
+    while frame:
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            os._exit(_INTERRUPTED)
+        frame = frame.f_back
+    raise KeyboardInterrupt
