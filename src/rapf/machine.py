@@ -1,6 +1,7 @@
 """What this process may use of the machine, within its affinity and its container's limits."""
 
 import os
+import shutil
 import signal
 import threading
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_SHARED_MEMORY = "/dev/shm"
 _MEMORY_FILES = ("memory.max", "memory.stat", "anon"), ("memory.limit_in_bytes", "memory.stat", "total_rss")  # v2, v1
 
 
@@ -28,6 +30,11 @@ def free_memory() -> int:
                 held = dict(line.split() for line in (folder / statistics).read_text().splitlines())[used]
                 free = min(free, int((folder / limit).read_text()) - int(held))
     return free
+
+
+def free_shared_memory() -> int:
+    """Return the bytes that Linux has left for tensors that pass between processes. Docker gives 64 MB."""
+    return shutil.disk_usage(_SHARED_MEMORY).free if os.access(_SHARED_MEMORY, os.W_OK) else 0
 
 
 def release_memory() -> None:

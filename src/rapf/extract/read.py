@@ -1,5 +1,8 @@
 """The first stage: decoding images in batches. While the device encodes one, the next are decoded and sent to it."""
 
+import multiprocessing
+import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +19,8 @@ from torch.utils.data import DataLoader, Dataset
 from rapf.cache.embeddings import Floats
 from rapf.errors import reason
 from rapf.extract.images import Item, decode
+from rapf.machine import free_shared_memory, serve_parent
+from rapf.terminal import log
 
 Decoded = tuple[Tensor | None, list[str]]  # the readable images, stacked, and each image's fault or ""
 T = TypeVar("T")
@@ -53,23 +58,50 @@ def readable(item: Item, upright: bool) -> bool:
 
 
 def read_ahead(batches: ImageBatches, device: torch.device, decoders: int, threads: bool) -> Iterable[Decoded]:
-    """Decode the batches in order, in `decoders` processes or threads."""
+    """Decode the batches in order, in `decoders` processes, or in as many `threads`."""
     cuda = device.type == "cuda"
     decoders = min(decoders, len(batches)) if len(batches) > 1 else 0  # one batch is not worth a process
     decoded: Iterable[Decoded]
-    if threads and decoders:
+    if not decoders:
+        decoded = map(batches.__getitem__, range(len(batches)))
+    elif threads or not _can_fork_decoders():
         decoded = _ahead(batches.__getitem__, range(len(batches)), decoders)
-    elif cuda:
-        decoded = DataLoader(batches, batch_size=None, num_workers=decoders, pin_memory=True)
-    else:  # tensors would travel through shared memory, of which a container has little. Arrays go through a pipe
-        piped = DataLoader(batches, batch_size=None, num_workers=decoders, collate_fn=_array)
-        decoded = ((None if images is None else torch.from_numpy(images), faults) for images, faults in piped)
+    else:
+        decoded = _in_processes(batches, decoders, cuda)
     return _ahead(partial(_upload, torch.cuda.Stream(device)), decoded, 1) if cuda else decoded
 
 
-def _array(batch: Any) -> tuple[Floats | None, list[str]]:
+def _can_fork_decoders() -> bool:
+    """Any other start than a fork runs the user's script again. The processes' queues need a little shared memory."""
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon and free_shared_memory() > 2**20
+
+
+def _in_processes(batches: ImageBatches, decoders: int, cuda: bool) -> Iterator[Decoded]:
+    if cuda and free_shared_memory() < 2**30:
+        log.info("Shared memory is small, which may keep the GPU waiting. In Docker, add --shm-size 4g.")
+    parent = os.getpid()
+    loader = DataLoader(
+        batches,
+        batch_size=None,
+        num_workers=decoders,
+        multiprocessing_context="fork",
+        worker_init_fn=lambda _: serve_parent(parent),
+        collate_fn=partial(_for_sending, decoders, cuda),
+        pin_memory=cuda,
+    )
+    for images, faults in loader:
+        yield None if images is None else torch.as_tensor(images), faults
+
+
+def _for_sending(decoders: int, cuda: bool, batch: Any) -> tuple[Tensor | Floats | None, list[str]]:
+    """An array goes through a pipe. A tensor goes faster, through shared memory, but is lost if that is full."""
     images, faults = batch
-    return None if images is None else images.numpy(), faults
+    if images is None:
+        return None, faults
+    if cuda and free_shared_memory() > (decoders + 1) * images.nbytes:  # each decoder may be here at once
+        with suppress(RuntimeError):  # another program has filled it meanwhile
+            return images.share_memory_(), faults
+    return images.numpy(), faults
 
 
 def _upload(stream: torch.cuda.Stream, batch: Decoded) -> Decoded:
