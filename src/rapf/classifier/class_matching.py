@@ -64,10 +64,10 @@ def match(known: Sequence[KnownClass], given: Sequence[KnownClass]) -> list[Know
 
 
 def _check_names(pairs: list[tuple[KnownClass, KnownClass]]) -> None:
-    named = [(old, new) for old, new in pairs if old.id not in (old.name, new.name)]
+    named = [(old, new) for old, new in pairs if old.id not in (old.name, new.name) and not old.renamed]
     if renamed := [f"{a.id} was '{a.name}' and is now '{b.name}'" for a, b in named if _key(a.name) != _key(b.name)]:
         raise RapfError(
-            f"The model knows these folders as other classes: {some(renamed, 3)}. Nothing was learned. "
+            f"The model knows these folders as other classes: {some(renamed, 3)}. Nothing was changed. "
             "Give a new class a folder name of its own, and a known class the name that it had."
         )
 

@@ -1,6 +1,8 @@
 """The public `Classifier` and `learn`. torch is imported only when a model learns or predicts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -17,7 +19,8 @@ from rapf.classifier.model import (
     write_model,
 )
 from rapf.classifier.options import ClassifierOptions
-from rapf.classifier.outcomes import Lesson, Prediction
+from rapf.classifier.outcomes import Forgotten, Lesson, Prediction, Score
+from rapf.classifier.undo import last_change, undone, without_undo
 from rapf.errors import RapfError
 from rapf.files import PathLike, user_path
 
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
     from rapf.classifier.encoders import EncoderLoader
     from rapf.classifier.prediction import Predictor
     from rapf.classifier.training_data import Source, TrainingData
-    from rapf.extract.images import GivenImage
+    from rapf.extract.images import GivenImage, ImageSet
 
 
 class Classifier:
@@ -55,10 +58,19 @@ class Classifier:
         return self._learned().header.calibrated
 
     def learn(
-        self, source: "Source", labels: Iterable[Any] | None = None, *, class_file: PathLike | None = None
+        self,
+        source: "Source",
+        labels: Iterable[Any] | None = None,
+        *,
+        class_file: PathLike | None = None,
+        relabel: bool = False,
+        dry_run: bool = False,
     ) -> Lesson:
-        """Learn a folder, a table, a cache, or images with their `labels`. After an error, nothing has changed."""
-        return self._update(self._training_data(source, class_file, scratch=None, labels=labels))
+        """Learn a folder, a table, a cache, or images with their `labels`. After an error, nothing has changed.
+
+        `relabel` moves images that are known under another class. `dry_run` only says what would happen.
+        """
+        return self._update(self._training_data(source, labels, class_file, None, relabel), relabel, dry_run)
 
     def predict(
         self, inputs: "GivenImage | Iterable[GivenImage] | Cache | Floats", *, top: int = 1
@@ -69,6 +81,48 @@ class Classifier:
         if self._predictor is None or self._predictor.model is not self._model:
             self._predictor = Predictor(self._learned(), self._options, self._loader)
         return list(self._predictor.predict(inputs, top))
+
+    def evaluate(
+        self, source: "Source", labels: Iterable[Any] | None = None, *, class_file: PathLike | None = None
+    ) -> Score:
+        """Score the model on any source that `learn` takes: on its test part, if it has one."""
+        from rapf.classifier.evaluation import score
+        from rapf.classifier.training_data import read_source
+
+        model, read = self._learned(), read_source(source, labels)
+        if not isinstance(read, Path | Cache):
+            read = replace(read, train=read.test or read.train, test=[])
+        return score(model, self._encoded(read, class_file, only_new=False), self._options)
+
+    def forget(self, source: "Source | GivenImage | None" = None, *, classes: str | Iterable[str] = ()) -> Forgotten:
+        """Take out what was learned from a source or from some images, and whole classes, by their labels."""
+        from rapf.classifier.corrections import forget
+        from rapf.classifier.training_data import read_unlabelled
+
+        model, labels, data = self._learned(), [classes] if isinstance(classes, str) else list(map(str, classes)), None
+        if source is None and not labels:
+            raise RapfError("There is nothing to forget. Give the images, or name a class with --class.")
+        if source is not None:
+            read = read_unlabelled(source)
+            data = self._encoded(read if isinstance(read, Path | Cache) else replace(read, test=[]), only_new=False)
+        self._model, forgotten = forget(model, data, labels, self._options)
+        return forgotten
+
+    def rename(self, old: str, new: str, *, merge: bool = False) -> None:
+        """Give a class another label or, with `merge`, make it part of the class `new`."""
+        from rapf.classifier.corrections import rename
+
+        self._model = rename(self._learned(), str(old), str(new), merge, self._options)
+
+    def undo(self) -> str:
+        """Take back the last `learn`, `forget` or `rename`, and say what that was."""
+        change = last_change(self._learned())
+        self._model = undone(self._learned())
+        return change.what
+
+    def discard_undo(self) -> None:
+        """Erase what the model keeps from before its last change."""
+        self._model = without_undo(self._learned())
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the model atomically. It takes `overwrite` to replace a model other than the one that this read."""
@@ -92,24 +146,42 @@ class Classifier:
         return EncoderLoader(self._options.encoder)
 
     def _training_data(
-        self, source: "Source", class_file: PathLike | None, scratch: Path | None, labels: Iterable[Any] | None = None
+        self,
+        source: "Source",
+        labels: Iterable[Any] | None,
+        class_file: PathLike | None,
+        scratch: Path | None,
+        relabel: bool,
     ) -> "TrainingData":
-        """Do the slow part of learning, which needs no lock: read a cache, or encode the images that are new."""
+        """Do the slow part of learning, which needs no lock: read a cache, or encode the images."""
         from rapf.classifier.learning import check_options
-        from rapf.classifier.training_data import from_cache, from_images, read_source
+        from rapf.classifier.training_data import read_source
 
         check_options(self._model, self._options)
-        read = read_source(source, labels)
+        return self._encoded(read_source(source, labels), class_file, scratch, only_new=not relabel)
+
+    def _encoded(
+        self,
+        read: "ImageSet | Cache | Path",
+        class_file: PathLike | None = None,
+        scratch: Path | None = None,
+        *,
+        only_new: bool,
+    ) -> "TrainingData":
+        from rapf.classifier.training_data import from_cache, from_images
+
         class_file = user_path(class_file) if class_file else None
         if isinstance(read, Path | Cache):
             return from_cache(read, class_file)
-        return from_images(read, class_file, self._model, self._options, self._loader, scratch)
+        return from_images(read, class_file, self._model, self._options, self._loader, scratch, only_new)
 
-    def _update(self, data: "TrainingData") -> Lesson:
+    def _update(self, data: "TrainingData", relabel: bool, dry_run: bool) -> Lesson:
         from rapf.classifier.learning import update
 
-        self._model, lesson = update(self._model, data, self._options, self._loader)
-        return lesson
+        model, lesson = update(self._model, data, self._options, self._loader, relabel)
+        if not dry_run:
+            self._model = model
+        return replace(lesson, method=model.header.method, labels=tuple(c.label for c in model.header.classes))
 
     def _learned(self) -> Model:
         if self._model is None:
@@ -129,6 +201,8 @@ def learn(
     labels: Iterable[Any] | None = None,
     *,
     class_file: PathLike | None = None,
+    relabel: bool = False,
+    dry_run: bool = False,
     **options: Any,
 ) -> Lesson:
     """Create the model file or add to it, as `rapf learn` does. Calls at the same time each keep their update."""
@@ -142,11 +216,25 @@ def learn(
         return classifier._model
 
     current()
+    if dry_run:
+        return classifier.learn(source, labels, class_file=class_file, relabel=relabel, dry_run=True)
     check_writable(file)
-    data = classifier._training_data(source, class_file, scratch=real_path(file).parent, labels=labels)
+    data = classifier._training_data(source, labels, class_file, real_path(file).parent, relabel)
     with locked(file):
         before = current()
-        lesson = classifier._update(data)
+        lesson = classifier._update(data, relabel, dry_run=False)
         if classifier._model is not before:
             write_model(file, classifier._learned())
     return lesson
+
+
+@contextmanager
+def editing(path: PathLike, **options: Any) -> Iterator[Classifier]:
+    """Yield the file's classifier under its lock, and write it back if the block succeeds."""
+    file = user_path(path)
+    classifier = Classifier.load(file, **options)
+    check_writable(file)
+    with locked(file):
+        classifier._read(file)
+        yield classifier
+        write_model(file, classifier._learned())

@@ -25,6 +25,14 @@ def check_width(header: ModelHeader, features: Floats) -> None:
         )
 
 
+def check_features(header: ModelHeader, backbone: Backbone | None, features: Floats) -> None:
+    """Refuse a source's rows unless they lie in the model's space. With no image to encode, it has no backbone."""
+    if backbone is not None:
+        check_images(header, backbone)
+    if len(features):
+        check_width(header, features)
+
+
 def check_text(header: ModelHeader, other: Backbone, text: Floats | None) -> Floats:
     """Return the text features, unless they could not stand beside the model's."""
     own = header.backbone

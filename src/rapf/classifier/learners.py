@@ -113,7 +113,7 @@ def with_learned(header: ModelHeader, trainer: Trainer) -> tuple[ModelHeader, Ma
     arrays, layout = trainer.save()
     if any(np.isnan(array).any() for array in arrays.values()):
         raise RapfError("Learning gave NaN, so the model was left as it is. Scale the features down.")
-    header = replace(header, method_version=trainer.learner.version, method_code=trainer.method.code)
+    header = replace(header.now(), method_version=trainer.learner.version, method_code=trainer.method.code)
     return replace(header, method_source=trainer.method.source, history=tuple(trainer.history), layout=layout), arrays
 
 

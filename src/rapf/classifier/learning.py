@@ -3,15 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
-from importlib.metadata import version
 
 import numpy as np
 
 from rapf.cache import limits
 from rapf.cache.embeddings import Embeddings, Floats
 from rapf.classifier.class_matching import look_alikes, match
-from rapf.classifier.compatibility import check_images, check_text, check_width
+from rapf.classifier.compatibility import check_features, check_text
+from rapf.classifier.corrections import without
 from rapf.classifier.encoders import EncoderLoader
 from rapf.classifier.evaluation import Evaluation, evaluate, rivals
 from rapf.classifier.learners import (
@@ -23,10 +22,12 @@ from rapf.classifier.learners import (
     uses_text,
     with_learned,
 )
-from rapf.classifier.model import KnownClass, Model, ModelHeader
+from rapf.classifier.model import KnownClass, Model, ModelHeader, blank_model
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.classifier.outcomes import ClassLesson, Estimate, Lesson
+from rapf.classifier.seen import entries, find
 from rapf.classifier.training_data import HashedRows, TrainingData, find_repeats
+from rapf.classifier.undo import with_undo
 from rapf.errors import RapfError, some
 from rapf.incremental.rows import held_out_rows
 from rapf.terminal import log
@@ -47,25 +48,59 @@ def check_options(model: Model | None, options: ClassifierOptions) -> None:
 
 
 def update(
-    model: Model | None, data: TrainingData, options: ClassifierOptions, loader: EncoderLoader
+    model: Model | None, data: TrainingData, options: ClassifierOptions, loader: EncoderLoader, relabel: bool = False
 ) -> tuple[Model, Lesson]:
     """Return the next model. It is `model` itself if nothing changes."""
-    model = model or Model(_first_header(data, options, loader), {}, np.empty((0, 2), np.int64))
+    model = model or blank_model(_first_header(data, options, loader))
     header = model.header
     check_options(model, options)
-    if data.backbone is not None:
-        check_images(header, data.backbone)
-    if len(data.train.labels):
-        check_width(header, data.train.features)
+    check_features(header, data.backbone, data.train.features)
     names_encoder = options.encoder.keys() & {"model", "weights", "text_model", "templates"}
     if names_encoder and (moved := loader.checked(header).options.stored()) != header.encoder:
         model = replace(model, header=replace(header, encoder=moved))
-    model, lesson = _learn_new_rows(model, data, options, loader)
+    before, classes, relabelled = model, match(header.classes, data.classes), 0
+    if relabel:
+        model, relabelled = _without_mislabelled(model, data.train, classes, options)
+        left = {c.id: c for c in model.header.classes}
+        classes = [left.get(c.id, replace(c, rows=0)) for c in classes]
+    model, lesson = _learn_new_rows(model, data, classes, options, loader)
+    if relabelled:
+        lesson = _as_relabelling(lesson, relabelled, header, model.header)
+    if lesson.classes and header.classes:
+        learned = f"learning {sum(c.rows for c in lesson.classes):,} images of {some(c.label for c in lesson.classes)}"
+        model = with_undo(model, before, learned + f", {relabelled:,} of them relabelled" * bool(relabelled))
     if lesson.classes and header.classes and header.encoder is None:
         log.info("Imported features do not say what made them, so only their width could be checked.")
     if lesson.classes and header.keeps_rows:
         log.warning("The method %s keeps features of single images in the model.", header.method)
     return model, lesson
+
+
+def _without_mislabelled(
+    model: Model, rows: HashedRows, classes: Sequence[KnownClass], options: ClassifierOptions
+) -> tuple[Model, int]:
+    """Forget the rows that the model knows under another class than the one given, and count them.
+
+    A lesson with such a row is forgotten whole if all its rows are here, as it can then be learned afresh.
+    """
+    numbers = {c.id: number for number, c in enumerate(model.header.classes)}
+    found, seen = find(model.seen, rows.digests), model.seen
+    given = np.array([numbers.get(c.id, -1) for c in classes])[rows.labels[found >= 0]]
+    places, features = found[found >= 0], rows.features[found >= 0]
+    wrong = np.setdiff1d(places, places[seen["class"][places] == given])
+    if not len(wrong):
+        return model, 0
+    whole = np.setdiff1d(seen["lesson"][wrong], np.delete(seen["lesson"], places))
+    again = np.isin(places, wrong) | np.isin(seen["lesson"][places], whole)
+    return without(model, places[again], features[again], (), options), len(wrong)
+
+
+def _as_relabelling(lesson: Lesson, relabelled: int, before: ModelHeader, after: ModelHeader) -> Lesson:
+    old_labels, labels = [c.label for c in before.classes], {c.label for c in after.classes}
+    if emptied := [label for label in old_labels if label not in labels]:
+        log.warning("These classes are left with no image, and are removed: %s.", some(emptied))
+    classes = tuple(replace(c, new=c.label not in old_labels) for c in lesson.classes)
+    return replace(lesson, classes=classes, relabelled=relabelled)
 
 
 def _first_header(data: TrainingData, options: ClassifierOptions, loader: EncoderLoader) -> ModelHeader:
@@ -112,19 +147,19 @@ def _text_features(
 
 
 def _learn_new_rows(
-    model: Model, data: TrainingData, options: ClassifierOptions, loader: EncoderLoader
+    model: Model, data: TrainingData, classes: Sequence[KnownClass], options: ClassifierOptions, loader: EncoderLoader
 ) -> tuple[Model, Lesson]:
     header = model.header
-    classes = match(header.classes, data.classes)
-    known = {digest: header.classes[number].id for digest, number in model.seen.tolist()}
+    learned = zip(model.seen["digests"].tolist(), model.seen["class"].tolist(), strict=True)
+    known = {digest: header.classes[number].id for digests, number in learned for digest in digests}
     if any(digest not in known for digest, _ in data.skipped):
         raise RapfError("The model was replaced by another while the images were encoded. Run the command again.")
     fresh, repeats = find_repeats(data.train, known, [c.id for c in classes])
     repeats += data.skipped
-    _warn_of_conflicts(repeats, known, classes, header.classes)
+    conflicts = _warn_of_conflicts(repeats, known, classes, header.classes)
     train = data.train[fresh]
     if not len(train.labels):
-        return model, Lesson((), None, len(repeats), data.unreadable)
+        return model, Lesson((), None, len(repeats), data.unreadable, conflicts)
 
     present: list[int] = np.unique(train.labels).tolist()
     check_mergeable(method_of(header, options), (classes[c] for c in present))
@@ -178,18 +213,13 @@ def _learn_new_rows(
         for i, c in enumerate(classes[position] for position in present)
     )
     more = dict(zip(task.ids, counts, strict=True))
-    now = datetime.now(UTC).isoformat(timespec="seconds")
+    given_numbers = np.array([numbers.get(c.id, -1) for c in classes])
+    seen = np.concatenate([model.seen, entries(train.digests, given_numbers[train.labels], len(header.history))])
     header, state = with_learned(header, trainer)
-    header = replace(
-        header,
-        classes=tuple(replace(c, rows=c.rows + more.get(c.id, 0)) for c in (*header.classes, *added)),
-        created=header.created or now,
-        updated=now,
-        versions={name: version(name) for name in ("rapf", "torch")},
-    )
-    seen = np.array([(digest, numbers[class_id]) for digest, class_id in known.items()], np.int64)
+    counted = tuple(replace(c, rows=c.rows + more.get(c.id, 0)) for c in (*header.classes, *added))
+    header = replace(header, classes=counted)
     useful = estimate.rows and len(numbers) > 1  # with one class, every answer is right
-    lesson = Lesson(lessons, estimate if useful else None, len(repeats), data.unreadable)
+    lesson = Lesson(lessons, estimate if useful else None, len(repeats), data.unreadable, conflicts)
     return Model(header, dict(state), seen), lesson
 
 
@@ -219,8 +249,14 @@ def _warn_if_unlearned(scores: Evaluation, method: str) -> None:
 
 def _warn_of_conflicts(
     repeats: list[tuple[int, int]], known: dict[int, str], classes: Sequence[KnownClass], old: Sequence[KnownClass]
-) -> None:
+) -> int:
+    """Return how many of the repeats were given under another class than the one that they have."""
     labels = {c.id: c.label for c in (*old, *classes)}
     pairs = Counter((classes[label].label, labels[known[digest]]) for digest, label in repeats)
     if conflicts := [f"{n:,} of {given} as {first}" for (given, first), n in pairs.items() if given != first]:
-        log.warning("Some images or rows are learned under another class, and stay there: %s.", some(conflicts))
+        log.warning(
+            "Some images or rows are learned under another class, and stay there: %s. "
+            "To move them, give each under its right class alone, with --relabel.",
+            some(conflicts),
+        )
+    return sum(n for (given, first), n in pairs.items() if given != first)

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,15 @@ from pydantic import ConfigDict, NonNegativeInt, PositiveInt, TypeAdapter, with_
 
 from rapf.cache import container, limits
 from rapf.cache.container import ArrayRecord, Format
-from rapf.cache.embeddings import Backbone, Integers
+from rapf.cache.embeddings import Backbone
+from rapf.classifier.seen import ENTRY, Seen, as_bytes, from_bytes, from_version_2
 from rapf.errors import RapfError
 from rapf.extract.options import EncoderOptions
 from rapf.terminal import log
 
 MODEL = Format(
     "model",
-    version=2,
+    version=3,
     if_absent="Check the path, or make one with `rapf learn`.",
     if_foreign="It was left as it is. Name a file that `rapf learn` made, or a new one for it to make.",
 )
@@ -34,6 +37,13 @@ class KnownClass:
     name: str  # in its prompt; may repeat
     label: str  # in predictions; unique
     rows: NonNegativeInt = 0
+    renamed: bool = False  # then sources may still give its id with its old name
+
+
+@dataclass(frozen=True)
+class LastChange:
+    what: str
+    before: "ModelHeader"
 
 
 @with_config(ConfigDict(ser_json_inf_nan="constants"))
@@ -58,7 +68,14 @@ class ModelHeader:
     updated: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     layout: dict[str, Any] | None = None  # how the arrays make up the learner. Version 1 has none
+    last_change: LastChange | None = None
     arrays: dict[str, ArrayRecord] = field(default_factory=dict)
+
+    def now(self) -> "ModelHeader":
+        """Return the header of a model that has just changed."""
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        versions = {name: version(name) for name in ("rapf", "torch")}
+        return replace(self, created=self.created or time, updated=time, versions=versions, last_change=None)
 
     @property
     def calibrated(self) -> bool:
@@ -74,7 +91,17 @@ class Model:
 
     header: ModelHeader
     state: dict[str, NDArray[Any]]  # the learner's
-    seen: Integers  # [digests, 2]: a digest of an image or a row that was learned, and its class's position
+    seen: Seen
+    undo: dict[str, NDArray[Any]] = field(default_factory=dict)  # what it takes to go back over the last change
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """Return all but those of `undo`, by their names in the file."""
+        return {"seen": as_bytes(self.seen)} | {f"state/{name}": array for name, array in self.state.items()}
+
+
+def blank_model(header: ModelHeader) -> Model:
+    """Return a model with these settings that has learned nothing."""
+    return Model(replace(header, classes=(), history=(), layout=None, last_change=None), {}, np.empty(0, ENTRY))
 
 
 def read_header(path: Path) -> ModelHeader:
@@ -89,9 +116,19 @@ def read_model(path: Path) -> Model:
         header = _HEADER.validate_json(container.verified_header(file))
         limits.CLASSES.check(len(header.classes), path)
         limits.WIDTH.check(max(header.width, header.text_width or 0), path)
-        arrays = container.verified_arrays(file, header.arrays)
-        model = Model(header, {name[6:]: a for name, a in arrays.items() if name.startswith("state/")}, arrays["seen"])
-        _check_consistent(model)
+        return model_of(header, container.verified_arrays(file, header.arrays))
+
+
+def model_of(header: ModelHeader, arrays: dict[str, NDArray[Any]]) -> Model:
+    """Put a model together from the arrays of a file of any version."""
+
+    def under(prefix: str) -> dict[str, NDArray[Any]]:
+        return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+    stored, rows = arrays["seen"], [c.rows for c in header.classes]
+    is_older = stored.dtype == np.int64 and stored.shape[1:] == (2,) and np.isin(stored[:, 1], range(len(rows))).all()
+    seen = from_version_2(stored, rows, len(header.history)) if is_older else from_bytes(stored)
+    _check_consistent(model := Model(header, under("state/"), seen, under("undo/")))
     return model
 
 
@@ -100,7 +137,7 @@ def _check_consistent(model: Model) -> None:
     classes, seen = model.header.classes, model.seen
     if not classes or not len(classes) == len({c.id for c in classes}) == len({c.label for c in classes}):
         raise ValueError("its classes are missing or repeated")
-    if seen.dtype != np.int64 or seen.shape[1:] != (2,) or not np.isin(seen[:, 1], range(len(classes))).all():
+    if not np.isin(seen["class"], range(len(classes))).all():
         raise ValueError("its record of learned images does not fit its classes")
     if any(np.isnan(array).any() for array in model.state.values()):
         raise ValueError("it holds NaN")
@@ -108,7 +145,7 @@ def _check_consistent(model: Model) -> None:
 
 def write_model(path: Path, model: Model) -> str:
     """Replace the file at `path` atomically, and return its revision."""
-    arrays = {"seen": model.seen} | {f"state/{name}": array for name, array in model.state.items()}
+    arrays = model.arrays() | {f"undo/{name}": array for name, array in model.undo.items()}
     with container.create(path, MODEL) as file:
         records = {name: container.write_array(file, name, array) for name, array in arrays.items()}
         container.write_header(file, _HEADER.dump_json(header := replace(model.header, arrays=records)))

@@ -1,6 +1,7 @@
-"""What learning and predicting return."""
+"""What a classifier's methods return."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 _Z = 1.96  # for 95%
 
@@ -45,6 +46,50 @@ class Lesson:
     estimate: Estimate | None
     repeats: int  # images or rows left out, as they had been learned
     unreadable: tuple[str, ...]
+    conflicts: int = 0  # repeats that were given under another class than the one that they keep
+    relabelled: int = 0  # images or rows that moved to another class
+    method: str = ""
+    labels: tuple[str, ...] = ()  # of all the model's classes, after it
+
+
+@dataclass(frozen=True)
+class Forgotten:
+    """What one call of `forget` did."""
+
+    rows: dict[str, int]  # how many each class lost, by its label
+    removed: tuple[str, ...]  # classes that are gone
+    not_learned: int  # images or rows of the source that the model did not have
+    unreadable: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    label: str
+    rows: int
+    correct: int
+    mistaken_for: dict[str, int]  # the commonest wrong answers, and how often each was given
+
+
+@dataclass(frozen=True)
+class Score:
+    """How a model does on a labelled source. Accuracies are in percent."""
+
+    classes: tuple[ClassScore, ...]  # those of the model that the source has rows of
+    unknown_classes: dict[str, int]  # the source's others, with their rows, which are left out
+    learned_rows: int  # scored rows that the model has learned
+    unreadable: tuple[str, ...]
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * sum(c.correct for c in self.classes) / sum(c.rows for c in self.classes)
+
+    @property
+    def balanced_accuracy(self) -> float:
+        """The mean of the classes' recalls."""
+        return 100 * sum(c.correct / c.rows for c in self.classes) / len(self.classes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"accuracy": self.accuracy, "balanced_accuracy": self.balanced_accuracy, **asdict(self)}
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,17 @@ def read_source(source: Source, labels: Iterable[Any] | None = None) -> ImageSet
     return read_table(path) if is_table else path
 
 
+def read_unlabelled(source: Source | GivenImage) -> ImageSet | Cache | Path:
+    """Read a source whose labels do not matter, which may then be one image, or a list of images alone."""
+    if isinstance(source, Cache | str | os.PathLike):
+        read = read_source(source)
+        if not isinstance(read, Path) or not read.is_file() or has_format(read, CACHE):
+            return read
+    given = [source] if isinstance(source, IMAGE_TYPES) or not isinstance(source, Iterable) else source
+    pairs: list[Any] = [(each, "image") if isinstance(each, IMAGE_TYPES) else each for each in given]
+    return labelled_images(pairs, "The list")
+
+
 def from_cache(source: Path | Cache, class_file: Path | None) -> TrainingData:
     if isinstance(source, Path) and not source.exists():
         raise RapfError(f"There is no folder or cache at {source}. Check the path.")
@@ -110,12 +121,13 @@ def from_images(
     options: ClassifierOptions,
     loader: EncoderLoader,
     scratch: Path | None,
+    only_new: bool = True,
 ) -> TrainingData:
-    """Encode the images that the model has not learned. Whatever can be refused is refused before the encoding."""
+    """Encode the images, or `only_new` ones to learn. Whatever can be refused is refused before the encoding."""
     encoders = loader.get(model.header if model else None)
     names = read_class_names(class_file, images.ids, spare=True) if class_file else images.names
     classes = identify(images.ids, names, folders=True)
-    seen = set(model.seen[:, 0].tolist() if model else ())
+    seen = set(model.seen["digests"].ravel().tolist() if model and only_new else ())
     hashed = [(item, _file_digest(item)) for item in images.train]
     new = [(item, digest) for item, digest in hashed if digest not in seen]
     skipped = [(digest, item.label) for item, digest in hashed if digest in seen]
@@ -124,7 +136,9 @@ def from_images(
     backbone, encoded = None, Shard(np.empty((0, 0), np.float32), [])
     if new and model:
         matched = match(model.header.classes, classes)
-        check_mergeable(method_of(model.header, options), (matched[c] for c in sorted({item.label for item, _ in new})))
+        if only_new:
+            present = sorted({item.label for item, _ in new})
+            check_mergeable(method_of(model.header, options), (matched[c] for c in present))
         backbone = loader.checked(model.header).backbone()
     elif new:
         with_text = uses_text(options, encoders.backbone().aligned, "text_model" in options.encoder)
@@ -138,7 +152,7 @@ def from_images(
     rows = HashedRows(encoded.features, labels, np.stack([file_digests, _row_digests(encoded.features)], axis=1))
     is_train = np.arange(len(read)) < encoded.faults[: len(new)].count("")
     if not is_train.any() and not skipped:
-        raise RapfError("No image to learn could be read. Check their paths, or replace those images.")
+        raise RapfError("No image could be read. Check their paths, or replace those images.")
     return TrainingData(
         classes=classes,
         train=rows[is_train],

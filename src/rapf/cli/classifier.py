@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 import rapf
-from rapf.classifier.model import read_header
 from rapf.classifier.options import DEFAULT_METHOD
 from rapf.cli.common import BatchSize, ClassFile, Decoders, Device, Precision, TextModel, Weights, parse_settings, show
 from rapf.cli.experiments import METHOD_NAMES, Settings
@@ -24,6 +23,8 @@ Encoder = Annotated[
         help=f"The encoder, as for extract, or where it has moved to.  [default: remembered, or {DEFAULT_MODEL}]",
     ),
 ]
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model file that `rapf learn` made.")]
+OwnMethod = Annotated[str | None, Option(metavar="M", help="Your own class, if it made the model.")]
 
 
 def learn(
@@ -44,6 +45,8 @@ def learn(
         Option(metavar="T", help=f"A prompt; repeat for several.  [default: remembered, or {DEFAULT_TEMPLATE}]"),
     ] = None,
     class_file: ClassFile = None,
+    relabel: Annotated[bool, Option("--relabel", help="Move images that are known under another class.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what the lesson would do, and save nothing.")] = False,
     device: Device = "auto",
     precision: Precision = "auto",
     batch_size: BatchSize = None,
@@ -54,6 +57,8 @@ def learn(
         file,
         source,
         class_file=class_file,
+        relabel=relabel,
+        dry_run=dry_run,
         method=method,
         params=parse_settings(settings),
         seed=seed,
@@ -66,17 +71,17 @@ def learn(
         batch_size=batch_size,
         decoders=decoders,
     )
-    show(lesson_tables(file, read_header(user_path(file)), lesson))
+    show(lesson_tables(file, lesson, dry_run))
 
 
 def predict(
-    file: Annotated[Path, Argument(metavar="MODEL", help="A model file that `rapf learn` made.")],
+    file: ModelFile,
     inputs: Annotated[
         list[Path], Argument(metavar="IMAGE|FOLDER...", help="Images and folders, .npy files of features, or caches.")
     ],
     top: Annotated[int, Option(metavar="K", help="How many classes to give for each image.")] = 1,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write a .csv or .jsonl file, and print nothing.")] = None,
-    method: Annotated[str | None, Option(metavar="M", help="Your own class, if it made the model.")] = None,
+    method: OwnMethod = None,
     model: Encoder = None,
     weights: Weights = None,
     device: Device = "auto",

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from rich.console import Group, RenderableType
-from rich.table import Table
 
-from rapf.classifier.model import ModelHeader
-from rapf.classifier.outcomes import ClassLesson, Estimate, Lesson
+from rapf.classifier.model import CALIBRATED_METHOD, ModelHeader
+from rapf.classifier.outcomes import ClassLesson, Estimate, Forgotten, Lesson, Score
 from rapf.errors import some
 from rapf.report.layout import columns, facts_table
 from rapf.terminal import plain
@@ -17,19 +16,23 @@ _MOST_CLASSES = 50
 _LIKELY = 0.01
 
 
-def model_table(path: Path, header: ModelHeader) -> Table:
-    """Describe a model that has been verified."""
+def model_table(path: Path, header: ModelHeader) -> RenderableType:
+    """Describe a model that has been verified, and list the rows of each class."""
     backbone, encoder, rows = header.backbone, header.encoder, [c.rows for c in header.classes]
     settings = ", ".join(f"{name}={value}" for name, value in {"seed": header.seed, **header.params}.items())
     facts = ", ".join(filter(None, [backbone.activation, f"sha256 {(backbone.weights_sha256 or '')[:12]}"]))
     text = f"{header.text_width} wide" + (f", from {encoder.text_model or encoder.model}" if encoder else "")
-    return facts_table(
+    classes = columns(["Class"], ["Images"])
+    for c in header.classes:
+        classes.add_row(plain(c.label), f"{c.rows:,}")
+    described = facts_table(
         [
             ("Model", f"{path} (verified, {path.stat().st_size / 1e6:,.1f} MB)"),
             ("Method", f"{header.method} ({settings})"),
             ("Classes", f"{len(rows):,}: {some((c.label for c in header.classes), _MOST_CLASSES)}"),
             ("Learned", f"{sum(rows):,} images, {min(rows):,} to {max(rows):,} a class"),
             ("Lessons", len(header.history)),
+            ("Can undo", header.last_change.what if header.last_change else "nothing"),
             ("Keeps", "features of single images" if header.keeps_rows else "statistics, and a hash of each image"),
             ("Confidences", "calibrated on held-out images" if header.calibrated else UNCALIBRATED),
             ("Encoder", f"{encoder.model} ({facts})" if encoder else "none: imported features, so it reads no images"),
@@ -42,18 +45,22 @@ def model_table(path: Path, header: ModelHeader) -> Table:
             ("Updated", f"{header.updated} with {', '.join(' '.join(pair) for pair in header.versions.items())}"),
         ]
     )
+    return Group(described, classes)
 
 
-def lesson_tables(path: Path, header: ModelHeader, lesson: Lesson) -> RenderableType:
+def lesson_tables(path: Path, lesson: Lesson, dry_run: bool) -> RenderableType:
     """Show what was learned, which older classes it may be confused with, and the estimate of accuracy."""
     new = sum(c.new for c in lesson.classes)
     learned = (
         f"{sum(c.rows for c in lesson.classes):,} images: {new:,} new and {len(lesson.classes) - new:,} known classes"
     )
     facts: list[tuple[str, object]] = [
-        ("Model", f"{path} ({header.method}, {_classes(len(header.classes))})"),
+        ("Model", f"{path} ({lesson.method}, {_classes(len(lesson.labels))})"),
+        ("Dry run", dry_run and "nothing was saved; this is what the lesson would do"),
         ("Learned", learned if lesson.classes else "nothing: there was no new image, so the classes are unchanged"),
         ("Repeats", lesson.repeats and f"{lesson.repeats:,} left out, as they were already learned"),
+        ("Conflicts", lesson.conflicts and f"{lesson.conflicts:,} of those stay in another class; see --relabel"),
+        ("Relabelled", lesson.relabelled and f"{lesson.relabelled:,} moved from another class"),
         ("Unreadable", lesson.unreadable and f"{len(lesson.unreadable):,} left out"),
     ]
     if not lesson.classes:
@@ -69,11 +76,46 @@ def lesson_tables(path: Path, header: ModelHeader, lesson: Lesson) -> Renderable
         right = f"{c.correct:,}/{c.tested:,}" if c.tested and lesson.estimate else "-"
         cells = [c.label, "added" if c.new else "merged", f"{c.rows:,}", right] + [_confusions(c)] * confusions
         table.add_row(*map(plain, cells))
-    facts += _estimate(lesson.estimate, len(header.classes))
+    facts += _estimate(lesson.estimate, len(lesson.labels))
     if confusions:
-        kind = "confidence" if header.calibrated else "uncalibrated confidence"
+        kind = "confidence" if lesson.method == CALIBRATED_METHOD else "uncalibrated confidence"
         facts.append(("Confusions", f"the mean {kind} that a class's images give to each older class"))
     return Group(table, facts_table(facts))
+
+
+def score_tables(score: Score) -> RenderableType:
+    """Show every class's recall and commonest mistakes, then the totals."""
+    table = columns(["Class"], ["Right", "Recall"])
+    table.add_column("Mistaken for", overflow="fold")
+    for c in score.classes:
+        mistakes = ", ".join(f"{label} {times:,}" for label, times in c.mistaken_for.items())
+        table.add_row(plain(c.label), f"{c.correct:,}/{c.rows:,}", f"{100 * c.correct / c.rows:.1f}%", plain(mistakes))
+    total = Estimate(sum(c.correct for c in score.classes), sum(c.rows for c in score.classes), "")
+    unknown = score.unknown_classes
+    facts = [
+        ("Accuracy", f"{total.accuracy:.1f}% ({_counts(total)})"),
+        ("Balanced", f"{score.balanced_accuracy:.1f}%, the mean recall of {_classes(len(score.classes))}"),
+        ("Left out", unknown and f"{sum(unknown.values()):,} of {_classes(len(unknown))} that the model does not know"),
+        ("Learned", score.learned_rows and f"{score.learned_rows:,} of the scored images were learned by the model"),
+        ("Unreadable", score.unreadable and f"{len(score.unreadable):,} left out"),
+    ]
+    return Group(table, facts_table(facts))
+
+
+def forgotten_tables(forgotten: Forgotten) -> RenderableType:
+    table = columns(["Class", ""], ["Images forgotten"])
+    for label, rows in forgotten.rows.items():
+        table.add_row(plain(label), "removed" if label in forgotten.removed else "kept", f"{rows:,}")
+    facts = [
+        ("Not learned", forgotten.not_learned and f"{forgotten.not_learned:,} of the source were not in the model"),
+        ("Unreadable", forgotten.unreadable and f"{len(forgotten.unreadable):,} left out, and so not forgotten"),
+    ]
+    return Group(table, facts_table(facts))
+
+
+def _counts(estimate: Estimate) -> str:
+    low, high = estimate.interval
+    return f"{estimate.correct:,} of {estimate.rows:,}; 95% interval {low:.0f} to {high:.0f}"
 
 
 def _classes(count: int) -> str:
@@ -88,13 +130,8 @@ def _confusions(c: ClassLesson) -> str:
 def _estimate(estimate: Estimate | None, classes: int) -> list[tuple[str, object]]:
     if estimate is None:
         return [("Estimate", "none, with only one class" if classes == 1 else "none: no image could be held out")]
-    low, high = estimate.interval
     return [
-        (
-            "Estimate",
-            f"{estimate.accuracy:.1f}% accuracy ({estimate.correct:,} of {estimate.rows:,}; 95% interval {low:.0f} to "
-            f"{high:.0f}), choosing among {_classes(classes)}",
-        ),
+        ("Estimate", f"{estimate.accuracy:.1f}% accuracy ({_counts(estimate)}), choosing among {_classes(classes)}"),
         ("Measured", estimate.how),
         ("Covers", "only the images given now, not those learned earlier"),
     ]

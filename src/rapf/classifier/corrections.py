@@ -1,0 +1,170 @@
+"""From a model to one that has forgotten, renamed or merged something. Nothing here writes a file."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rapf.cache.embeddings import Floats, Integers
+from rapf.classifier.compatibility import check_features
+from rapf.classifier.learners import method_of, restored_trainer, with_learned
+from rapf.classifier.model import KnownClass, Model, ModelHeader, blank_model
+from rapf.classifier.options import ClassifierOptions
+from rapf.classifier.outcomes import Forgotten
+from rapf.classifier.seen import UNKNOWN_LESSON, Seen, find
+from rapf.classifier.training_data import TrainingData
+from rapf.classifier.undo import undone, with_undo
+from rapf.errors import RapfError, nearest, some
+from rapf.incremental.learner import Learner
+from rapf.incremental.methods import METHODS, find_method
+from rapf.incremental.trainer import Trainer
+from rapf.terminal import log
+
+_STEPS = {"forget_rows": "forget images", "forget_classes": "forget a class", "merge_classes": "merge classes"}
+
+
+def forget(
+    model: Model, data: TrainingData | None, labels: Iterable[str], options: ClassifierOptions
+) -> tuple[Model, Forgotten]:
+    """Return the model without the data's training rows, and without the classes of these labels."""
+    header = model.header
+    classes = [class_number(header, label) for label in labels]
+    places, features, unknown = np.empty(0, np.int64), np.empty((0, header.width), np.float32), 0
+    if data is not None:
+        check_features(header, data.backbone, data.train.features)
+        found = find(model.seen, data.train.digests)
+        places, features, unknown = found[found >= 0], data.train.features[found >= 0], int((found < 0).sum())
+        if not len(places):
+            raise RapfError(
+                "The model has not learned any of these images or rows, so nothing was forgotten. Give the very "
+                "files or cache that it learned from, or name a whole class with --class."
+            )
+    after = without(model, places, features, classes, options)
+    if not after.header.classes:
+        raise RapfError("That would leave the model with no class, so nothing was forgotten. Delete the file instead.")
+    left = {c.id: c.rows for c in after.header.classes}
+    rows = {c.label: c.rows - left.get(c.id, 0) for c in header.classes if c.rows != left.get(c.id)}
+    removed = tuple(c.label for c in header.classes if c.id not in left)
+    change = f"forgetting {sum(rows.values()):,} images of {some(rows)}"
+    return with_undo(after, model, change), Forgotten(rows, removed, unknown, data.unreadable if data else ())
+
+
+def without(
+    model: Model, places: Integers, features: Floats, classes: Sequence[int], options: ClassifierOptions
+) -> Model:
+    """Take out whole classes, and the rows at these places of the record. A class that loses its last row goes too."""
+    header, seen = model.header, model.seen
+    places, first = np.unique(places, return_index=True)
+    features, labels = features[first], seen["class"][places].astype(np.int64)
+    lost = np.bincount(labels, minlength=len(header.classes)).tolist()
+    emptied = [number for number, c in enumerate(header.classes) if lost[number] >= max(c.rows, 1)]
+    removed = sorted({*classes, *emptied})
+    gone = np.isin(seen["class"], removed)
+    gone[places] = True
+    kept = tuple(replace(c, rows=c.rows - lost[n]) for n, c in enumerate(header.classes) if n not in removed)
+    if not kept:
+        return blank_model(header)
+    left = _renumbered(seen[~gone], removed)
+    if header.last_change and header.last_change.before.classes == kept:  # then any method forgets, and exactly
+        before = undone(model)
+        if np.array_equal(before.seen, left):
+            return before
+
+    needs_rows = not np.isin(labels, removed).all()
+    _check_able(header, options, ["forget_rows"] * needs_rows + ["forget_classes"] * bool(removed))
+    trainer = restored_trainer(model, options)
+    learner: Any = trainer.learner
+    with trainer.calling("forget"):
+        if len(places) and has_step(type(learner), "forget_rows"):
+            x = torch.tensor(features, dtype=torch.float32, device=trainer.device)
+            learner.forget_rows(x, torch.tensor(labels, device=trainer.device))
+        if removed:
+            learner.forget_classes(removed)
+        if has_step(type(learner), "discount_tasks"):
+            learner.discount_tasks(_lesson_shares(seen, gone))
+    if (seen["lesson"][gone] == UNKNOWN_LESSON).any() and has_step(type(learner), "discount_tasks"):
+        log.warning(
+            "An older rapf taught these images, and did not record what each lesson did to the method's weights. "
+            "They may still bear the mistake: check with `rapf evaluate`."
+        )
+    return _corrected(model, trainer, kept, left)
+
+
+def rename(model: Model, old: str, new: str, merge: bool, options: ClassifierOptions) -> Model:
+    """Return the model with another label for a class or, with `merge`, with that class made part of `new`."""
+    header = model.header
+    number, classes = class_number(header, old), list(header.classes)
+    own = classes[number]
+    if not new.strip() or new == old:
+        raise RapfError(f"'{new}' is not a new name for {old}. Give another.")
+    if merge:
+        return with_undo(_merged(model, number, class_number(header, new), options), model, f"merging {old} into {new}")
+    if taken := next((c for c in classes if c is not own and new in (c.label, c.id)), None):
+        raise RapfError(
+            f"The class {taken.label} already goes by the name {new}. "
+            "Choose another name, or make the two one class with --merge."
+        )
+    classes[number] = replace(own, id=new if own.id == own.name else own.id, name=new, label=new, renamed=True)
+    return with_undo(
+        replace(model, header=replace(header.now(), classes=tuple(classes))), model, f"renaming {old} to {new}"
+    )
+
+
+def _merged(model: Model, old: int, into: int, options: ClassifierOptions) -> Model:
+    _check_able(model.header, options, ["merge_classes"])
+    trainer = restored_trainer(model, options)
+    learner: Any = trainer.learner
+    with trainer.calling("merge_classes"):
+        learner.merge_classes(old, into)
+    classes, seen = list(model.header.classes), model.seen.copy()
+    classes[into] = replace(classes[into], rows=classes[into].rows + classes[old].rows)
+    del classes[old]
+    seen["class"][seen["class"] == old] = into
+    return _corrected(model, trainer, tuple(classes), _renumbered(seen, [old]))
+
+
+def class_number(header: ModelHeader, label: str) -> int:
+    labels = [c.label for c in header.classes]
+    if label not in labels:
+        raise RapfError(f"The model has no class '{label}'.{nearest(label, labels)} `rapf info` lists its classes.")
+    return labels.index(label)
+
+
+def has_step(kind: type[Learner], step: str) -> bool:
+    """Say whether a method has this optional step. A parent's does not count if the method learns in its own way."""
+    first = next(vars(each) for each in kind.__mro__ if vars(each).keys() & {step, "learn"})
+    return step in first and getattr(kind, step) is not getattr(Learner, step, None)
+
+
+def _check_able(header: ModelHeader, options: ClassifierOptions, steps: list[str]) -> None:
+    method = method_of(header, options)
+    for step in steps:
+        if not has_step(method.load(), step):
+            able = ", ".join(name for name in METHODS if has_step(find_method(name).load(), step))
+            remedy = f"give the class a `{step}`" if method.source else f"make a model with a method that can: {able}"
+            raise RapfError(
+                f"The method {method} cannot {_STEPS[step]}, so nothing was changed. "
+                f"Take back the last change with `rapf undo`, or {remedy}."
+            )
+
+
+def _lesson_shares(seen: Seen, gone: NDArray[np.bool_]) -> dict[int, float]:
+    """Return the share of its rows that each lesson loses."""
+    lessons, counts = np.unique(seen["lesson"][gone], return_counts=True)
+    return {int(n): float(count / (seen["lesson"] == n).sum()) for n, count in zip(lessons, counts, strict=True)}
+
+
+def _renumbered(seen: Seen, removed: list[int]) -> Seen:
+    seen = seen.copy()
+    seen["class"] -= np.searchsorted(removed, seen["class"])
+    return seen
+
+
+def _corrected(model: Model, trainer: Trainer, classes: tuple[KnownClass, ...], seen: Seen) -> Model:
+    trainer.ids = [c.id for c in classes]
+    trainer.scores(np.ones((1, model.header.width), np.float32))  # it refuses a step that left the wrong classes
+    header, state = with_learned(model.header, trainer)
+    return Model(replace(header, classes=classes), dict(state), seen)
