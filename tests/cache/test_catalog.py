@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import h5py
 import pytest
-from helpers import image_tree
+from helpers import image_tree, save_image
 
 import rapf
 from rapf import RapfError
@@ -44,3 +47,50 @@ def test_a_foreign_file_is_passed_over_but_a_damaged_cache_is_not(make_cache, ca
     os.truncate(shutil.copy(ours, "cache/cut.h5"), 3000)
     with pytest.raises(RapfError, match=r"cut\.h5 is damaged"):
         rapf.load_cache()
+
+
+CHANGES = {
+    "added": lambda photos: save_image(photos / "train/ant/new.png"),
+    "replaced": lambda photos: save_image(photos / "test/bee/0.png", seed=9),
+    "removed": lambda photos: (photos / "train/ant/0.png").unlink(),
+    "moved": lambda photos: (photos / "train/ant/3.png").rename(photos / "train/bee/3.png"),
+    "class removed": lambda photos: [shutil.rmtree(photos / side / "bee") for side in ("train", "test")],
+    "unused folder": lambda photos: save_image(photos / "val/ant/0.png"),
+}
+RUN = "--method", "ncm", "--base", 1, "--increment", 1
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_folder_is_not_answered_with_its_old_cache(cli, photos, tiny_clip, change):
+    extract = "extract", "--dataset", "photos", "--model", tiny_clip, "--decoders", 0, "--out", "cache/photos.h5"
+    cli(*extract)
+    CHANGES[change](photos)
+    Path("plan.yaml").write_text("datasets: {photos: {scenarios: {A: {}}}}\nrows: {Means: {method: ncm}}")
+    for command in ("run", "--dataset", "photos", *RUN), ("sweep", "--dataset", photos, *RUN), ("sweep", "plan.yaml"):
+        done = cli(*command)
+        assert done.code == 1
+        assert "photos has changed since its cache was made" in done.err
+    assert "has changed" in cli("run", *RUN).err
+    assert cli("run", "--cache", "cache/photos.h5", *RUN).code == cli("info", "photos").code == 0
+    cli(*extract)
+    assert cli("run", "--dataset", "photos", *RUN).code == 0
+
+
+def test_a_folder_with_new_clutter_or_that_is_gone_keeps_its_cache_and_no_image_is_opened(photos, tiny_clip):
+    path = rapf.extract_features(photos, model=tiny_clip, decoders=0)
+    for name in "train/ant/.DS_Store", "train/notes.txt", "figure.png":
+        (photos / name).touch()
+    check = "import rapf, sys; rapf.load_cache(dataset='photos'); assert not {'PIL', 'open_clip'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
+    shutil.rmtree(photos)
+    assert rapf.load_cache(dataset=str(photos)).path == path
+    photos.mkdir()  # as an unmounted disk leaves it
+    assert rapf.load_cache(dataset=str(photos)).path == path
+
+
+def test_a_changed_file_is_not_answered_with_its_old_import(make_cache):
+    path = make_cache()
+    assert rapf.load_cache(dataset="blobs").path == path
+    os.utime("blobs.npz", (time.time() + 2,) * 2)
+    with pytest.raises(RapfError, match=r"blobs\.npz has changed.*rapf import"):
+        rapf.load_cache(dataset="blobs")

@@ -51,7 +51,7 @@ def own(tiny_clip):
     model, transform = open_clip.create_model_from_pretrained(f"local-dir:{tiny_clip}")
     model.eval().requires_grad_(False)
     return (
-        lambda paths: model.encode_image(torch.stack([transform(Image.open(path)) for path in paths])),
+        lambda paths: model.encode_image(torch.stack([transform(Image.open(path).convert("RGB")) for path in paths])),
         lambda prompts: model.encode_text(open_clip.tokenize(prompts), normalize=True),
     )
 

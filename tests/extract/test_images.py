@@ -1,5 +1,6 @@
 """Image files in every ordinary form, and files that change."""
 
+import io
 import os
 import shutil
 import struct
@@ -15,8 +16,8 @@ from safetensors.torch import load_file, save_file
 
 import rapf
 from rapf import RapfError
-from rapf.extract.folders import image_files
-from rapf.extract.images import Item, decode
+from rapf.cache.sources import image_files
+from rapf.extract.images import Item, as_item, decode
 
 SHADES = np.arange(256).reshape(16, 16)
 
@@ -41,7 +42,8 @@ def test_every_format_and_mode_is_found_and_keeps_its_colour(tmp_path, name, kin
     Image.new("RGB", (24, 16), (204, 102, 51)).convert(mode).save(tmp_path / name, kind)
     ((_, path),) = image_files(tmp_path)
     expected = (127,) * 3 if mode in ("L", "LA") else (204, 102, 51)
-    assert np.allclose(read(path).convert("RGB"), expected, atol=4)
+    assert read(path).mode == "RGB"
+    assert np.allclose(read(path), expected, atol=4)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +59,91 @@ def test_every_format_and_mode_is_found_and_keeps_its_colour(tmp_path, name, kin
 def test_deep_greys_keep_their_shades(name, values):
     Image.fromarray(values).save(name)
     assert np.array_equal(read(name).convert("L"), SHADES)
+
+
+@pytest.mark.parametrize(("bits", "name"), [(8, "x.png"), (10, "x.png"), (12, "x.png"), (12, "x.tif")])
+def test_greys_that_fill_only_their_low_bits_are_not_black(bits, name):
+    Image.fromarray((SHADES << (bits - 8)).astype("<u2")).save(name)
+    assert np.array_equal(read(name).convert("L"), SHADES)
+
+
+def test_a_dim_grey_image_is_not_brightened():
+    Image.fromarray((SHADES // 8 * 257).astype("<u2")).save("x.png")
+    assert np.array_equal(read("x.png").convert("L"), SHADES // 8)
+
+
+@pytest.mark.parametrize(("white", "warned"), [(1023, True), (16_383, True), (65_535, False)])
+def test_greys_that_fill_only_their_low_bits_get_one_warning(cli, photos, tiny_clip, white, warned):
+    for name in "deep", "deeper":
+        Image.fromarray((SHADES * white // 255).astype("<u2")).save(photos / f"train/ant/{name}.png")
+    done = cli("extract", "--dataset", photos, "--model", tiny_clip, "--decoders", 0)
+    assert (done.code, done.err.count("16-bit")) == (0, warned)
+
+
+def chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def save_deep_colour(values):
+    """Pillow cannot write a PNG of 16 bits a colour."""
+    header = struct.pack(">IIBBBBB", 16, 16, 16, 2 if values.shape[2] == 3 else 6, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in values.astype(">u2")))
+    Path("x.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )
+    return "x.png"
+
+
+def test_deep_colour_is_refused_only_where_it_would_look_black():
+    assert np.array_equal(read(save_deep_colour(np.dstack([SHADES * 257] * 3))).convert("L"), SHADES)
+    ink = np.dstack([SHADES * 0] * 3 + [SHADES * 257])
+    assert np.array_equal(read(save_deep_colour(ink)).convert("L"), 255 - SHADES)
+    with pytest.raises(ValueError, match="uses only the low ones"):
+        read(save_deep_colour(np.dstack([SHADES * 16] * 3)))
+
+
+INK = SHADES % 3 == 0
+
+
+def drawing(mode, shade=0):
+    """Return a drawing whose clear pixels are dark, with the options that save its transparency."""
+    if mode in ("RGBA", "LA"):
+        image = Image.new(mode[:-1], (16, 16), (shade,) * (len(mode) - 1))
+        image.putalpha(Image.fromarray(INK))
+        return image, {}
+    if mode == "I;16":
+        return Image.fromarray(np.where(INK, shade * 257, 1).astype("<u2")), {"transparency": 1}
+    image = Image.fromarray(np.where(INK, shade, 1).astype(np.uint8)).convert(mode)
+    return image, {"transparency": (1, 1, 1) if mode == "RGB" else 1}
+
+
+@pytest.mark.parametrize(("shade", "background"), [(0, 255), (255, 0)])
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *(("x.png", mode) for mode in ("RGBA", "LA", "P", "L", "RGB", "I;16")),
+        *(("x.tif", "RGBA"), ("x.tif", "LA"), ("x.webp", "RGBA"), ("x.gif", "P")),
+    ],
+)
+def test_a_drawing_on_a_clear_background_stays_visible(name, mode, shade, background):
+    image, options = drawing(mode, shade)
+    image.save(name, lossless=True, **options)
+    expected = np.dstack([np.where(INK, shade, background)] * 3)
+    assert np.array_equal(read(name), expected)
+    in_memory = Image.open(io.BytesIO(Path(name).read_bytes()))
+    assert np.array_equal(decode(as_item(in_memory, "x"), True), expected)
+
+
+def test_an_alpha_channel_that_was_left_at_zero_hides_nothing():
+    Image.new("RGBA", (8, 8), (204, 102, 51, 0)).save("x.png")
+    assert np.allclose(read("x.png"), (204, 102, 51))
+
+
+@pytest.mark.parametrize(("kind", "start"), [(b"iCCP", b"p\0\0"), (b"zTXt", b"k\0\0"), (b"iTXt", b"k\0\1\0\0\0")])
+def test_a_large_profile_or_text_does_not_lose_a_png(kind, start):
+    clean = save_image(Path("clean.png")).read_bytes()
+    Path("x.png").write_bytes(clean[:33] + chunk(kind, start + zlib.compress(b"x" * 3_000_000)) + clean[33:])
+    assert np.array_equal(read("x.png"), read("clean.png"))
 
 
 def test_greys_of_no_known_range_are_refused():

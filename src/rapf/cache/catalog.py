@@ -2,12 +2,14 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 import h5py
 
 from rapf.cache.hdf5 import CacheHeader, read_header
+from rapf.cache.sources import has_changed
 from rapf.errors import RapfError, some
 from rapf.files import PathLike, user_path
 from rapf.terminal import log
@@ -51,12 +53,17 @@ def source_name(path: PathLike) -> str:
 def find_cache(folder: Path, dataset: str | None = None) -> Path:
     """Return the cache made last, of this dataset if one is named, and else the bundled sample."""
     if dataset is not None:
-        return _cache_of(dataset, folder)
+        path = latest_cache_of(dataset, folder)
+        if change := source_change(path):
+            raise RapfError(f"{change}, or use the old features with --cache {shlex.quote(str(path))}")
+        return path
     for path in list_caches(folder):
         if is_foreign(path):
             log.warning("%s is not a rapf cache, so it is passed over.", path)
             continue
         log.info("Using the cache made last, %s.", path)
+        if change := source_change(path):
+            log.warning("%s.", change)
         return path
     log.info(
         "No cache in %s, so this uses the bundled sample: part of Fashion-MNIST (Zalando, MIT licence), "
@@ -64,6 +71,15 @@ def find_cache(folder: Path, dataset: str | None = None) -> Path:
         folder,
     )
     return SAMPLE
+
+
+def source_change(path: Path) -> str | None:
+    """Say so, with the remedy, if what the cache was made from has changed since."""
+    origin = read_header(path).provenance
+    if not has_changed(origin):
+        return None
+    command = "extract" if origin.images_key else "import"
+    return f"{origin.source} has changed since its cache was made. Run `rapf {command}` on it again"
 
 
 def is_foreign(path: Path) -> bool:
@@ -77,7 +93,7 @@ def is_foreign(path: Path) -> bool:
         return False
 
 
-def _cache_of(dataset: str, folder: Path) -> Path:
+def latest_cache_of(dataset: str, folder: Path) -> Path:
     """A path means that very folder. A bare name will do for it only if it can mean no other."""
     origins = {path: header.provenance for path, header in headers(folder)}
     source = source_name(dataset)

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rapf import api
-from rapf.cache.catalog import cache_folder, find_cache, list_caches
+from rapf.cache.catalog import cache_folder, latest_cache_of, list_caches
 from rapf.cache.container import has_format
 from rapf.classifier.model import MODEL, read_model
 from rapf.cli.common import (
@@ -119,7 +119,7 @@ def info(
     elif cache is not None:
         path = user_path(cache)
         is_name = not path.is_file() and path.name == cache and path.suffix not in (".h5", ".hdf5")
-        show(cache_table(api.load_cache(find_cache(folder, cache) if is_name else path)))
+        show(cache_table(api.load_cache(latest_cache_of(cache, folder) if is_name else path)))
     elif paths := list_caches(folder):
         show(catalog_table(paths))
     else:

@@ -13,8 +13,8 @@ from urllib.request import Request, urlopen
 from filelock import FileLock
 
 from rapf.cache import limits
+from rapf.cache.sources import subfolders
 from rapf.errors import RapfError, reason
-from rapf.extract.folders import subfolders
 from rapf.files import file_hash
 from rapf.terminal import log, progress
 

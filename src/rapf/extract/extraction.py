@@ -16,7 +16,7 @@ from rapf.cache.hdf5 import CacheHeader, Rows, check_replaceable, read_header, r
 from rapf.cluster import Cluster
 from rapf.errors import RapfError, some
 from rapf.extract.encode import Encoders
-from rapf.extract.images import ImageSet
+from rapf.extract.images import DECODER_VERSION, ImageSet, decodes_as_in_version_1, warn_of_low_bits
 from rapf.extract.options import EncoderOptions
 from rapf.extract.pipeline import encode_to_shards, samples
 from rapf.extract.remote import RemoteEncoders
@@ -38,13 +38,14 @@ def extract(
     """Return the path of a cache of these images: `out`, or else a name in `folder` that is this request's own."""
     images_digest = images.digest()
     request_key = fingerprint(
-        [images_digest, images.ids, images.names, images.benchmark, options.digest(skip_unreadable)]
+        [images_digest, DECODER_VERSION, images.ids, images.names, images.benchmark, options.digest(skip_unreadable)]
     )
     if out is None:
         out = folder / cache_name(images.dataset, Path(options.model).name, request_key[:8])
     else:
         check_replaceable(out)
-    if _first_whole([out], lambda header: header.provenance.request_key == request_key):
+    asked = request_key, images.folder_state
+    if _first_whole([out], lambda header: (header.provenance.request_key, header.provenance.folder_state) == asked):
         log.info("%s is up to date, so there is nothing to encode.", out)
         with suppress(OSError):  # someone else's cache is still of use
             os.utime(out)  # it is now the one made last
@@ -65,7 +66,8 @@ def extract(
     write = partial(write_cache, out, ids=images.ids, names=images.names, text=text, backbone=backbone)
 
     may_skip = skip_unreadable or images.benchmark is None
-    images_key = fingerprint([images_digest, (*encoders.image.identity, encoders.precision), may_skip])
+    inputs = [images_digest, (*encoders.image.identity, encoders.precision), may_skip]
+    images_key = fingerprint([*inputs, DECODER_VERSION])
     provenance = Provenance(
         images.dataset,
         images.benchmark,
@@ -77,14 +79,22 @@ def extract(
         request_key=request_key,
         versions={name: version(name) for name in _LIBRARIES},
         source=images.source,
+        folder_state=images.folder_state,
     )
     others = [out, *list_caches(out.parent), *list_caches(folder)]
-    if donor := _first_whole(others, lambda header: header.provenance.images_key == images_key):
+
+    def has_these_features(header: CacheHeader) -> bool:
+        if header.provenance.images_key == fingerprint(inputs) and header.backbone.model == backbone.model:  # rapf 0.1
+            return not header.provenance.unreadable and all(map(decodes_as_in_version_1, items))
+        return header.provenance.images_key == images_key
+
+    if donor := _first_whole(others, has_these_features):
         log.info("The image features in %s are reused, so only text was encoded.", donor)
         splits = {name: read_rows(donor, name) for name in ("train", "test")}
         write(splits, provenance=_with_unreadable(provenance, read_header(donor).provenance.unreadable))
         return out
 
+    warn_of_low_bits(items)
     with encode_to_shards(items, encoders, out.parent, images.source or images.dataset, may_skip) as shards:
         unreadable = tuple(fault for _, fault in sorted(shards.faults.items()))
         write(_splits(images, shards), provenance=_with_unreadable(provenance, unreadable))

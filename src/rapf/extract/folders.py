@@ -1,97 +1,19 @@
 """Folders of class folders, already split or not."""
 
-import os
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from rapf.cache import limits
+from rapf.cache.sources import all_files, image_files, is_image, loose_images, subfolders
 from rapf.errors import RapfError, some
 from rapf.extract.images import ImageSet, Item
 from rapf.files import canonical
 from rapf.terminal import log
 
-IMAGE_ENDINGS = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".gif",
-    ".ppm",
-    ".pgm",
-    ".avif",
-    ".heic",
-    ".heif",
-    ".jp2",
-    ".pbm",
-    ".pnm",
-)
-
 _CLUTTER_ENDINGS = ".db", ".ini", ".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".aae", ".py", ":zone.identifier"
 
 TRAIN_WORDS = "train", "training"
 TEST_WORDS = "test", "testing", "val", "valid", "validation", "eval", "evaluation", "dev", "holdout"  # best first
-
-
-def _visible(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        shown = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
-    return sorted(shown, key=lambda entry: canonical(entry.name))
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112 (is_dir raises on a loop)
-
-
-def subfolders(folder: Path) -> dict[str, Path]:
-    """Return the visible folders in `folder` by name, sorted."""
-    found: dict[str, Path] = {}
-    entries = [entry for entry in _visible(folder) if _is_folder(entry)]
-    limits.CLASSES.check(len(entries), folder)
-    for path in map(Path, entries):
-        if found.setdefault(canonical(path.name), path) != path:
-            raise RapfError(
-                f"{folder} has two folders called {canonical(path.name)}, which spell their accents differently. "
-                "Move their contents into one."
-            )
-    return found
-
-
-def _files(folder: Path, barred: Container[Path]) -> Iterator[tuple[str, str]]:
-    """Yield (name below `folder`, path) for its files. No link leads back up, or into a `barred` folder."""
-    top, seen = folder.resolve(), set[Path]()
-    above = {top, *top.parents, folder.parent.resolve(), *folder.parent.resolve().parents}
-
-    def walk(current: Path, prefix: str) -> Iterator[tuple[str, str]]:
-        for entry in _visible(current):
-            name, is_link = prefix + canonical(entry.name), entry.is_symlink()
-            if not _is_folder(entry):
-                yield name, entry.path
-                continue
-            real = Path(entry).resolve()
-            if real in seen or real in above or (is_link and real.is_relative_to(top)):
-                continue
-            if is_link and any(place in barred for place in (real, *real.parents)):
-                log.warning("%s is a link into another class's folder, and is not followed.", entry.path)
-                continue
-            seen.add(real)
-            yield from walk(Path(entry), f"{name}/")
-
-    return walk(folder, "")
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_ENDINGS)
-
-
-def image_files(folder: Path) -> Iterator[tuple[str, str]]:
-    """Yield (name below `folder`, path) for its images at any depth. Links are followed, but never back up."""
-    return ((name, path) for name, path in _files(folder, ()) if is_image(name))
 
 
 def _images_among(files: Iterable[tuple[str, str]], folder: Path) -> list[tuple[str, str]]:
@@ -109,7 +31,7 @@ def _images_among(files: Iterable[tuple[str, str]], folder: Path) -> list[tuple[
 
 def folder_items(folder: Path) -> list[Item]:
     """Return the images in `folder` at any depth, all with the label 0."""
-    return [Item(name, 0, path) for name, path in _images_among(_files(folder, ()), folder)]
+    return [Item(name, 0, path) for name, path in _images_among(all_files(folder, ()), folder)]
 
 
 def _has_images(folder: Path) -> bool:
@@ -121,7 +43,9 @@ def class_items(folder: Path, ids: Iterable[str]) -> list[Item]:
     present = subfolders(folder)
     classes = {path.resolve() for path in present.values()}
     labels = {class_id: label for label, class_id in enumerate(ids) if class_id in present}
-    files = ((f"{class_id}/{name}", path) for class_id in labels for name, path in _files(present[class_id], classes))
+    files = (
+        (f"{class_id}/{name}", path) for class_id in labels for name, path in all_files(present[class_id], classes)
+    )
     return [Item(key, labels[key.partition("/")[0]], path) for key, path in _images_among(files, folder)]
 
 
@@ -151,7 +75,7 @@ def split_folders(folder: Path) -> tuple[Path, Path | None] | None:
         raise RapfError(f"{folder} has several training folders: {some(p.name for p in trains)}. Keep one.")
     unused = [path for path in present.values() if path not in (train, test)]
     if test is None and (rivals := [path for path in unused if path not in tests and _has_images(path)]):
-        if _loose(train) and not any(_filled(path) & classes for path in rivals):
+        if loose_images(train) and not any(_filled(path) & classes for path in rivals):
             return None  # the class "train", with some of its images in subfolders
         raise RapfError(
             f"{folder} is ambiguous: {train.name} may be a class beside {some(p.name for p in rivals)}, or may hold "
@@ -174,10 +98,6 @@ def _filled(folder: Path) -> set[str]:
     return {name for name, path in subfolders(folder).items() if _has_images(path)}
 
 
-def _loose(folder: Path) -> list[str]:
-    return [entry.name for entry in _visible(folder) if is_image(entry.name) and not _is_folder(entry)]
-
-
 def _check_names(folder: Path, ids: tuple[str, ...]) -> None:
     """Splits that are taken for classes give a plausible accuracy of nothing."""
     lower = {name.lower() for name in ids}
@@ -190,22 +110,24 @@ def _check_names(folder: Path, ids: tuple[str, ...]) -> None:
 
 
 def _check_not_splits(folder: Path, ids: tuple[str, ...]) -> None:
-    """Look for splits in the classes' place, and within the classes."""
+    """Look for splits in the classes' place, and for splits or classes within the classes."""
     _check_names(folder, ids)
-    within = {name: frozenset(subfolders(path)) for name, path in subfolders(folder).items() if name in ids[:20]}
+    paths = subfolders(folder)
+    within = {name: _filled(paths[name]) for name in ids[:20]}
     for name, its in within.items():
         if all(any(part.lower() in words for part in its) for words in (TRAIN_WORDS, TEST_WORDS)):
             raise RapfError(
                 f"{folder / name} holds splits: {some(sorted(its))}. If it is a class, lay the images out as "
                 "train/<class>/ and test/<class>/. If it is the dataset, give that folder itself."
             )
-    inner = list(within.values())
-    if len(inner) > 1 == len(set(inner)) and len(inner[0]) > 1:
+    nested = {name: its for name, its in within.items() if len(its) > 1 or not loose_images(paths[name])}
+    if len({inner for its in nested.values() for inner in its}) > 1:
         log.warning(
-            "The classes are taken to be %s, although each holds the same folders: %s. "
-            "If those are the classes or the splits, lay the images out as train/<class>/ and test/<class>/.",
+            "The classes are taken to be %s, although their images lie in further folders: %s. "
+            "If those are the classes, move them up into %s.",
             some(ids),
-            some(sorted(inner[0])),
+            some(f"{name}/{inner}" for name, its in nested.items() for inner in sorted(its)),
+            folder,
         )
 
 
@@ -217,7 +139,7 @@ def _check_one_class(folder: Path, class_id: str) -> None:
             f"{path} is ambiguous: it may be one class, or hold the classes {some(sorted(inner))}. "
             "If it holds them, give that folder itself. If it is one class, move its images out of those folders."
         )
-    if _loose(folder):
+    if loose_images(folder):
         raise RapfError(
             f"{folder} is ambiguous: it holds images, and also the folder {class_id}. "
             "Put each class's images in one folder of its own, with no folder inside."
@@ -248,7 +170,7 @@ def read_folder(folder: Path, *, adding: bool = False) -> ImageSet:
     if len(ids) == 1:
         _check_one_class(train_folder, ids[0])
     for side in filter(None, (train_folder, test_folder)):
-        if loose := _loose(side):
+        if loose := loose_images(side):
             log.warning("These images in %s are in no class folder and are left out: %s.", side, some(loose))
     train, test = class_items(train_folder, ids), []
     if test_folder is not None:

@@ -3,27 +3,33 @@
 import hashlib
 import io
 import os
+import re
 import warnings
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 from pillow_heif import register_heif_opener
 
 from rapf.cache import limits
 from rapf.errors import RapfError, reason
 from rapf.files import PathLike, canonical, file_state, fingerprint, user_path
+from rapf.terminal import log
 
 GivenImage = PathLike | Image.Image | bytes  # a file's path, PIL's image, or a file's bytes
 IMAGE_TYPES = str, os.PathLike, Image.Image, bytes, bytearray, memoryview
 
-_PLAIN_MODES = "1", "L", "LA", "P", "RGB", "RGBA", "CMYK"
+DECODER_VERSION = 2  # raise it when a file comes to give another picture, so that no earlier features are reused
 
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16[BLN]")  # Pillow keeps only the high byte of these
+_IMAGES_LOOKED_AT = 32
+
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = limits.TEXT_FILE.most  # a profile can pass its 1 MB
 register_heif_opener()
 if Image.MAX_IMAGE_PIXELS is not None:  # Pillow refuses at twice this, which by default is below some phones' photos
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.PIXELS.most // 2)
@@ -55,14 +61,13 @@ class ImageSet:
     benchmark: str | None = None  # which of the paper's datasets this is
     caveats: dict[str, str] = field(default_factory=dict)  # how it differs from the paper's, by topic
     source: str | None = None  # the user's folder, if it is not a named dataset
+    folder_state: str | None = None  # of that folder, from before it was listed
 
     def digest(self) -> str:
         """Return a hash that changes when any image, label or side of the split does."""
         digest = hashlib.sha256(repr((len(self.train), self.benchmark is None)).encode())
         for item in *self.train, *self.test:
             digest.update(repr((item.key, item.label)).encode() + item.state())
-            if item.key.lower().endswith((".heic", ".heif")):  # a cache from version 0.1 lacks these, so is out of date
-                digest.update(b"decoded")
         return digest.hexdigest()
 
     def test_digest(self) -> str:
@@ -80,6 +85,7 @@ def as_item(image: GivenImage, key: str, label: int = 0) -> Item:
             upright = ImageOps.exif_transpose(image)
             if _is_its_file(upright, path := os.fsdecode(getattr(image, "filename", ""))):
                 return Item(key, label, path)
+            upright = upright.convert("RGBA") if upright.has_transparency_data else upright
             upright.save(stream, "TIFF", compression="raw")  # TIFF takes any mode
         except Exception as error:  # Pillow raises many kinds
             raise RapfError(f"Could not read image {key}: {reason(error)}. Give its path, or open it again.") from error
@@ -90,13 +96,8 @@ def as_item(image: GivenImage, key: str, label: int = 0) -> Item:
 def _is_its_file(image: Image.Image, path: str) -> bool:
     """PIL's image keeps the name of its file when either is changed."""
     with suppress(Exception):
-        stored = decode(Item(path, 0, path), upright=True)
-        return all(a == b for a, b in zip(_content(image), _content(stored), strict=True))
+        return np.array_equal(np.asarray(_rgb(image)), np.asarray(decode(Item(path, 0, path), upright=True)))
     return False
-
-
-def _content(image: Image.Image) -> tuple[object, ...]:
-    return image.mode, image.size, image.getpalette(), image.info.get("transparency"), image.tobytes()
 
 
 def labelled_images(pairs: Iterable[tuple[GivenImage, Any]], dataset: str) -> ImageSet:
@@ -130,13 +131,28 @@ def _class_id(label: Any, position: int) -> str:
 
 
 def decode(item: Item, upright: bool) -> Image.Image:
-    """Return the image with 8 bits a channel, in its own colour mode, turned as its EXIF says if `upright`."""
+    """Return the RGB picture that every encoder sees, turned as its EXIF says if `upright`."""
+    if isinstance(item.source, np.ndarray) and item.source.ndim > 1:
+        return Image.fromarray(item.source)
+    with _opened(item) as image:
+        is_deep_colour = _DEEP_COLOUR.search(str(image.tile))
+        image.load()
+        if upright:
+            with suppress(Exception):  # a damaged EXIF block does not spoil the picture
+                ImageOps.exif_transpose(image, in_place=True)
+        picture = _rgb(image)
+    if is_deep_colour and np.asarray(picture).max() < 16:
+        raise ValueError("it has 16 bits a colour and uses only the low ones, so it looks black; save it with 8")
+    return picture
+
+
+@contextmanager
+def _opened(item: Item) -> Iterator[ImageFile.ImageFile]:
+    """Yield the image with only its header read, if it is within the limits."""
     if isinstance(item.source, str):
         if Path(item.source).exists() and not Path(item.source).is_file():  # opening a pipe would never return
             raise ValueError("it is not a plain file")
         limits.IMAGE_FILE.check(Path(item.source).stat().st_size, "it")
-    elif item.source.ndim > 1:
-        return Image.fromarray(item.source)
     with (
         warnings.catch_warnings(action="ignore"),  # of damaged metadata, and of sizes that are checked here
         Image.open(item.source if isinstance(item.source, str) else io.BytesIO(item.source.data)) as image,
@@ -145,18 +161,62 @@ def decode(item: Item, upright: bool) -> Image.Image:
             raise ValueError("it is PostScript")
         limits.PIXELS.check(image.width * image.height, "it")
         limits.ASPECT.check(max(image.size) // min(image.size), "it")
-        image.load()
-        if upright:
-            with suppress(Exception):  # a damaged EXIF block does not spoil the picture
-                ImageOps.exif_transpose(image, in_place=True)
-    return image if image.mode in _PLAIN_MODES else _eight_bits(image)
+        yield image
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bits(image)
+    if image.has_transparency_data:
+        return _without_transparency(image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _without_transparency(image: Image.Image) -> Image.Image:
+    """Lay the image over white, or over black if it is itself white."""
+    if image.getchannel("A").getbbox() is None:  # some programs write an alpha channel and leave it at zero
+        return image.convert("RGB")
+    for background in "white", "black":
+        picture = Image.new("RGB", image.size, background)
+        picture.paste(image, mask=image)
+        if np.asarray(picture).min() < 224:
+            break
+    return picture
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep greys to white or to black."""
-    if not image.mode.startswith(("I", "F")):
-        return image.convert("RGB")
     values, white = np.asarray(image), 1 if image.mode == "F" else 65_535
     if not (values.min() >= 0 and values.max() <= white):
         raise ValueError(f"its values leave the range 0 to {white:,}, so white is not known; save it with 8 or 16 bits")
-    return Image.fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))
+    if image.mode == "F":
+        return Image.fromarray(np.rint(values * 255).astype(np.uint8))
+    bits = next(bits for bits in (8, 10, 12, 16) if int(values.max()) < 2**bits)  # many cameras fill only the low ones
+    grey = Image.fromarray((values >> (bits - 8)).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
+    return grey
+
+
+def warn_of_low_bits(items: list[Item]) -> None:
+    """Look among a few of the images for 16-bit greys that leave their high bits unused, whose white is a guess."""
+    for item in items[:: 1 + len(items) // _IMAGES_LOOKED_AT]:
+        with suppress(Exception), _opened(item) as image:  # decoding will name an unreadable image
+            if image.mode.startswith("I") and (brightest := np.asarray(image).max()) < 2**14:
+                log.warning(
+                    "%s is a 16-bit grey image whose values reach only %s of 65,535. One that would look black is "
+                    "brightened as if it had 8, 10 or 12 bits, each by its own values. To keep one scale for all, "
+                    "save them at full range.",
+                    item.key,
+                    f"{brightest:,}",
+                )
+                return
+
+
+def decodes_as_in_version_1(item: Item) -> bool:
+    """Say whether the first decoder, which left the conversion to RGB until after resizing, gave this picture too."""
+    if isinstance(item.source, np.ndarray) and item.source.ndim > 1:
+        return True
+    with suppress(Exception), _opened(item) as image:
+        return image.mode in ("RGB", "L") and not (image.has_transparency_data or _DEEP_COLOUR.search(str(image.tile)))
+    return False

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from rapf.cache.embeddings import Floats
 from rapf.errors import RapfError
-from rapf.extract.images import Item
+from rapf.extract.images import DECODER_VERSION, Item
 from rapf.files import publish
 from rapf.terminal import log
 
@@ -64,8 +64,8 @@ def join(batches: list[Shard]) -> Shard:
 class Shards:
     """A folder of .npz files, each named by its first image. The zip format checksums them.
 
-    Each is keyed by the encoder and its own images' states, so a change to one image costs one shard. A
-    shard that left images out is kept only if they would be left out again.
+    Each is keyed by the encoder, the decoder and its own images' states, so a change to one image costs one shard.
+    A shard that left images out is kept only if they would be left out again.
     """
 
     def __init__(self, folder: Path, key: str, states: States, still_skipped: Callable[[int], bool]) -> None:
@@ -123,7 +123,7 @@ class Shards:
 
     def _key(self, start: int, shard: Shard) -> str:
         states = self.states[start : start + len(shard.faults)]
-        return hashlib.sha256(self._shared_key.encode() + states.tobytes()).hexdigest()
+        return hashlib.sha256(f"{self._shared_key} {DECODER_VERSION}".encode() + states.tobytes()).hexdigest()
 
     def _path(self, start: int) -> Path:
         return self._folder / f"{start:09}.npz"

@@ -8,8 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from rapf.cache import limits
+from rapf.cache.sources import is_image
 from rapf.errors import RapfError, some
-from rapf.extract.folders import TEST_WORDS, TRAIN_WORDS, is_image
+from rapf.extract.folders import TEST_WORDS, TRAIN_WORDS
 from rapf.extract.images import ImageSet, Item
 from rapf.files import canonical, read_text
 from rapf.terminal import log

@@ -8,8 +8,8 @@ from collections import Counter
 from pathlib import Path
 
 from rapf.cache import limits
+from rapf.cache.sources import is_image
 from rapf.errors import RapfError, reason, some
-from rapf.extract.folders import is_image
 from rapf.extract.images import ImageSet, labelled_images
 from rapf.files import read_text
 from rapf.terminal import log

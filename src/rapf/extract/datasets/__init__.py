@@ -7,12 +7,14 @@ from pathlib import Path
 
 from rapf.cache.catalog import source_name
 from rapf.cache.class_file import read_class_names
+from rapf.cache.sources import folder_state
 from rapf.errors import RapfError, some
 from rapf.extract.datasets.cifar import read_cifar100
 from rapf.extract.datasets.cub import read_cub200
 from rapf.extract.datasets.imagenet import read_imagenet1k, read_imagenet100, read_imagenet_r
 from rapf.extract.folders import read_folder
 from rapf.extract.images import ImageSet
+from rapf.extract.overlap import describe_overlap
 from rapf.extract.splits import file_split, seeded_split
 from rapf.files import user_path
 from rapf.terminal import log
@@ -63,6 +65,11 @@ def list_images(
     if images.benchmark is not None:
         images = replace(images, caveats=images.caveats | _differences(images, BENCHMARKS[images.benchmark]))
     _check_classes(images)
+    if images.split != "official" and (overlap := describe_overlap(images)):
+        if images.benchmark is None:
+            images = replace(images, caveats=images.caveats | {"overlap": overlap})
+        else:  # a named dataset's caveats say how it differs from the paper's, which may have these too
+            log.warning("%s", overlap)
     for caveat in images.caveats.values():
         log.warning("%s", caveat)
     return images
@@ -73,7 +80,8 @@ def _read(dataset: str, root: Path) -> ImageSet:
         return replace(BENCHMARKS[dataset].read(root), dataset=dataset, benchmark=dataset)
     for folder in user_path(dataset), root / dataset:
         if dataset and folder.is_dir():
-            return replace(read_folder(folder), source=source_name(folder))
+            state = folder_state(folder.resolve())
+            return replace(read_folder(folder), source=source_name(folder), folder_state=state)
     cause = (
         "is a file, not a folder"
         if user_path(dataset).is_file()

@@ -4,9 +4,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from rapf.cache.sources import subfolders
 from rapf.errors import RapfError, reason
 from rapf.extract.download import Archive, fetch, places
-from rapf.extract.folders import read_folder, subfolders
+from rapf.extract.folders import read_folder
 from rapf.extract.images import ImageSet, Item
 from rapf.files import read_text
 

@@ -7,9 +7,10 @@ import tarfile
 from dataclasses import replace
 from pathlib import Path
 
+from rapf.cache.sources import image_files, subfolders
 from rapf.errors import RapfError, reason, some
 from rapf.extract.download import Archive, fetch, places
-from rapf.extract.folders import class_items, image_files, read_folder, subfolders
+from rapf.extract.folders import class_items, read_folder
 from rapf.extract.images import ImageSet, Item
 from rapf.files import read_text
 

@@ -34,7 +34,7 @@ class ImageEncoder:
     weights_sha256: str
     activation: str | None
     preprocessing: str
-    transform: Callable[[Image], Tensor]  # runs in worker processes, so it must pickle
+    transform: Callable[[Image], Tensor]  # of an RGB picture. It runs in worker processes, so it must pickle
     encode: Callable[[Tensor], Tensor]  # a batch of transformed images to [images, image width]
     text: TextEncoder | None = None  # a text tower that shares this space
 

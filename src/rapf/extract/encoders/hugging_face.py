@@ -93,7 +93,7 @@ def _pooled(output: Any) -> Tensor:
 
 
 def _pixels(processor: Any, image: Image) -> Tensor:
-    pixels: Tensor = processor(images=image.convert("RGB"), return_tensors="pt")["pixel_values"][0]
+    pixels: Tensor = processor(images=image, return_tensors="pt")["pixel_values"][0]
     return pixels
 
 

@@ -5,9 +5,7 @@ from pathlib import Path
 
 import timm
 import torch
-from PIL.Image import Image
 from timm.data import create_transform, resolve_model_data_config
-from torchvision.transforms import Compose
 
 from rapf.extract.encoders.encoder import ImageEncoder, loading, weights_hash, with_weights
 
@@ -24,10 +22,6 @@ def load_timm(name: str, weights: Path | None, device: torch.device) -> ImageEnc
         weights_hash(model),
         activation=None,
         preprocessing=json.dumps(config, sort_keys=True),
-        transform=Compose([_rgb, create_transform(**config, is_training=False)]),
+        transform=create_transform(**config, is_training=False),
         encode=model.eval().to(device),
     )
-
-
-def _rgb(image: Image) -> Image:
-    return image.convert("RGB")

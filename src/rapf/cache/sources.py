@@ -1,0 +1,118 @@
+"""The images in a folder that a cache is made from: finding them, and noticing when they have changed."""
+
+import hashlib
+import os
+import re
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from rapf.cache import limits
+from rapf.cache.embeddings import Provenance
+from rapf.errors import RapfError
+from rapf.files import canonical, file_state
+from rapf.terminal import log
+
+_IMAGE_ENDING = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[pgbn]m|avif|hei[cf]|jp2)\Z", re.IGNORECASE)
+
+# Hidden files, and the folders in which systems keep thumbnails, deleted files and snapshots.
+_SYSTEMS_OWN = re.compile(
+    r"(?s:\..*)|__MACOSX|Network Trash Folder|Temporary Items|lost\+found|_vti_cnf"
+    r"|(?i:\$recycle\.bin|[@#]recycle|[#~]snapshot)|RECYCLER|System Volume Information"
+    r"|@eaDir|@tmp|@sharesnap|@__thumb|@Recently-Snapshot|@Transcode"
+)
+
+
+def _visible(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        shown = [entry for entry in entries if not _SYSTEMS_OWN.fullmatch(entry.name)]
+    return sorted(shown, key=lambda entry: canonical(entry.name))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112 (is_dir raises on a loop)
+
+
+def subfolders(folder: Path) -> dict[str, Path]:
+    """Return the visible folders in `folder` by name, sorted."""
+    found: dict[str, Path] = {}
+    entries = [entry for entry in _visible(folder) if _is_folder(entry)]
+    limits.CLASSES.check(len(entries), folder)
+    for path in map(Path, entries):
+        if found.setdefault(canonical(path.name), path) != path:
+            raise RapfError(
+                f"{folder} has two folders called {canonical(path.name)}, which spell their accents differently. "
+                "Move their contents into one."
+            )
+    return found
+
+
+def all_files(folder: Path, barred: Container[Path]) -> Iterator[tuple[str, str]]:
+    """Yield (name below `folder`, path) for its files. No link leads back up, or into a `barred` folder."""
+    top, seen = folder.resolve(), set[Path]()
+    above = {top, *top.parents, folder.parent.resolve(), *folder.parent.resolve().parents}
+
+    def walk(current: Path, prefix: str) -> Iterator[tuple[str, str]]:
+        for entry in _visible(current):
+            name, is_link = prefix + canonical(entry.name), entry.is_symlink()
+            if not _is_folder(entry):
+                yield name, entry.path
+                continue
+            real = Path(entry).resolve()
+            if real in seen or real in above or (is_link and real.is_relative_to(top)):
+                continue
+            if is_link and any(place in barred for place in (real, *real.parents)):
+                log.warning("%s is a link into another class's folder, and is not followed.", entry.path)
+                continue
+            seen.add(real)
+            yield from walk(Path(entry), f"{name}/")
+
+    return walk(folder, "")
+
+
+def is_image(name: str) -> bool:
+    return bool(_IMAGE_ENDING.search(name))
+
+
+def image_files(folder: Path) -> Iterator[tuple[str, str]]:
+    """Yield (name below `folder`, path) for its images at any depth. Links are followed, but never back up."""
+    return ((name, path) for name, path in all_files(folder, ()) if is_image(name))
+
+
+def loose_images(folder: Path) -> list[str]:
+    return [entry.name for entry in _visible(folder) if is_image(entry.name) and not _is_folder(entry)]
+
+
+def _dataset_images(folder: Path) -> Iterator[tuple[str, str]]:
+    """Yield the images that could be in a cache of `folder`: those in the subfolders that may be read."""
+    for subfolder, path in subfolders(folder).items():
+        with suppress(PermissionError):
+            yield from ((f"{subfolder}/{name}", file) for name, file in image_files(path))
+
+
+def folder_state(folder: Path) -> str:
+    """Return a hash of the names, sizes and times of the folder's images, without opening any."""
+    digest = hashlib.sha256()
+    for name, path in _dataset_images(folder):
+        with suppress(OSError):  # a broken link
+            digest.update(repr((name, file_state(Path(path)))).encode())
+    return digest.hexdigest()
+
+
+def has_changed(origin: Provenance) -> bool:
+    """Say whether the folder or file that a cache was made from is still there, and is no longer as it was."""
+    source = Path(origin.source or "")
+    with suppress(OSError):  # it is gone or out of reach, which a cache is meant to outlast
+        if not (origin.created and source.is_absolute()) or (source.is_dir() and not _visible(source)):
+            return False
+        if origin.folder_state is not None:
+            return folder_state(source) != origin.folder_state
+        # An import, or a cache of rapf 0.1, records only the second in which it was made.
+        made = datetime.fromisoformat(origin.created).timestamp() + 1
+        if origin.images_key is None:
+            return source.is_file() and source.stat().st_mtime > made
+        images = [Path(name) for name, _ in _dataset_images(source)]
+        places = {source / place for image in images for place in (image, *image.parents)}
+        return any(place.exists() and place.stat().st_ctime > made for place in places)
+    return False
