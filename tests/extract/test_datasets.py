@@ -201,12 +201,76 @@ def test_cub_follows_its_lists():
     }
 
 
-@pytest.mark.parametrize("layout", ["sorted", "devkit", "devkit archive", "kaggle"])
-@pytest.mark.parametrize("root", ["data", "data/imagenet"])
-def test_imagenet_validation_labels_are_the_same_in_every_layout(layout, root):
-    make_imagenet(Path("data"), layout)
-    found = {Path(key).stem[-1]: name for key, name in labelled(listed("imagenet1k", root), "test").items()}
+def pack(folder, archive=None):
+    """Replace a folder by a tar of its files, in no sorted order."""
+    with tarfile.open(archive or folder.with_suffix(".tar"), "w") as tar:
+        for path in sorted(folder.iterdir(), reverse=True):
+            tar.add(path, path.name)
+    shutil.rmtree(folder)
+
+
+def lay_out_imagenet(layout):
+    home = Path("data/imagenet")
+    start = {"archives": "devkit archive", "class archives": "sorted", "half unpacked": "sorted", "as named": "devkit"}
+    make_imagenet(Path("data"), "kaggle" if layout == "CLS-LOC devkit" else start.get(layout, layout))
+    if layout in ("archives", "class archives", "half unpacked"):
+        for wnid in (TENCH, GOOSE) if layout == "half unpacked" else (TENCH, GOLDFISH, GOOSE, SWAN):
+            pack(home / "train" / wnid)
+    if layout == "half unpacked":
+        (home / "train" / TENCH).mkdir()
+    for part in "train", "val":
+        if layout == "archives":
+            pack(home / part, home / f"ILSVRC2012_img_{part}.tar")
+        elif layout == "as named":
+            (home / part).rename(home / f"ILSVRC2012_img_{part}")
+    if layout == "CLS-LOC devkit":
+        (home / "LOC_val_solution.csv").unlink()
+        (data := home / "ILSVRC/devkit/data").mkdir(parents=True)
+        (data / "map_clsloc.txt").write_text(
+            f"{SWAN} 1 swan\n{GOLDFISH} 2 goldfish\n{GOOSE} 3 goose\n{TENCH} 4 tench\n"
+        )
+        (data / "ILSVRC2015_clsloc_validation_ground_truth.txt").write_text("3\n1\n4\n2\n")
+
+
+@pytest.mark.parametrize(
+    ("layout", "roots"),
+    [
+        *((layout, []) for layout in ("devkit", "devkit archive", "archives", "class archives", "half unpacked")),
+        ("as named", ["ILSVRC2012_img_train"]),
+        *((layout, ["ILSVRC", "ILSVRC/Data", "ILSVRC/Data/CLS-LOC"]) for layout in ("kaggle", "CLS-LOC devkit")),
+    ],
+)
+def test_every_layout_of_imagenet_gives_the_same_cache(tiny_clip, layout, roots):
+    def extracted(root, cache_dir):
+        path = rapf.extract_features("imagenet1k", root=root, model=tiny_clip, decoders=0, cache_dir=cache_dir)
+        cache = rapf.load_cache(path)
+        return cache.sha256, cache.provenance.test_images_sha256
+
+    make_imagenet(Path("sorted"))
+    lay_out_imagenet(layout)
+    files = sorted(Path("data").rglob("*"))
+    assert extracted("data", "cache") == extracted("sorted", "other")
+    for root in ".", *roots:
+        assert listed("imagenet1k", Path("data/imagenet", root)) == listed("imagenet1k")
+    found = {Path(key).stem[-1]: name for key, name in labelled(listed("imagenet1k"), "test").items()}
     assert found == {"1": "goose", "2": "black swan", "3": "tench", "4": "goldfish"}
+    assert sorted(Path("data").rglob("*")) == files  # it may be read-only, so nothing is unpacked
+
+
+@pytest.mark.parametrize("part", ["train", "val"])
+def test_an_imagenet_archive_that_is_cut_short_is_named(part):
+    lay_out_imagenet("archives")
+    archive = Path(f"data/imagenet/ILSVRC2012_img_{part}.tar")
+    archive.write_bytes(archive.read_bytes()[:2000])
+    with pytest.raises(RapfError, match=rf"img_{part}\.tar is cut short"):
+        listed("imagenet1k")
+
+
+def test_a_devkit_without_the_labels_is_named():
+    lay_out_imagenet("CLS-LOC devkit")
+    Path("data/imagenet/ILSVRC/devkit/data/ILSVRC2015_clsloc_validation_ground_truth.txt").unlink()
+    with pytest.raises(RapfError, match="devkit lacks their labels"):
+        listed("imagenet1k")
 
 
 def test_imagenet_without_validation_labels_is_refused():

@@ -134,8 +134,18 @@ def test_a_failed_download_says_how_to_supply_the_weights(cli, photos, monkeypat
     monkeypatch.setattr(open_clip.factory, "download_pretrained", refuse)
     done = cli("extract", "--dataset", photos)
     assert (done.code, len(done.err.splitlines())) == (1, 1)
-    assert all(words in done.err for words in ("no route", "timm/vit_base_patch16_clip_224.openai", "--weights"))
+    assert all(words in done.err for words in ("no route", f"{clip.OPENAI_VIT_B_16_SHA256}/ViT-B-16.pt ", "--weights"))
     assert not Path("cache").exists()
+
+
+@pytest.mark.parametrize("model", ["ViT-B-16-SigLIP", "ViT-B-16-SigLIP:webli", "timm/ViT-B-16-SigLIP", "SigLIP"])
+def test_a_siglip_name_that_fails_is_given_its_hub_form(monkeypatch, model):
+    def refuse(*arguments, **options):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(open_clip, "create_model_from_pretrained", refuse)
+    with pytest.raises(RapfError, match="hf-hub:timm/ViT-B-16-SigLIP"):
+        load_image_encoder(model, None, CPU)
 
 
 @pytest.mark.parametrize("fault", ["no file", "missing tensor", "nan"])

@@ -1,6 +1,7 @@
 """Whether two sets of features come from the same encoders. Device and precision make no difference."""
 
 import json
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -15,12 +16,17 @@ def encoder_name(backbone: Backbone) -> str:
     return f"{backbone.model} (sha256 {backbone.weights_sha256[:12]})"
 
 
+def activation(backbone: Backbone) -> str | None:
+    """A timm model records an activation only where it is not the one that its name builds."""
+    return "QuickGELU" if re.match(r"timm/\w+_quickgelu_", backbone.model) else backbone.activation
+
+
 def image_difference(own: Backbone, other: Backbone) -> str | None:
     """Name the other image encoder and how it differs, if it does. Imported features match only their like."""
     if own.weights_sha256 != other.weights_sha256:
         difference = "" if None in (own.weights_sha256, other.weights_sha256) else ": the weights differ"
-    elif own.activation != other.activation:
-        difference = f": the activation is {other.activation}, not {own.activation}"
+    elif activation(own) != activation(other):
+        difference = f": the activation is {activation(other) or 'GELU'}, not {activation(own) or 'GELU'}"
     elif not _same_preprocessing(own.preprocessing, other.preprocessing):
         difference = ": the preprocessing differs"
     else:

@@ -7,12 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rapf.cache.compatibility import activation
+from rapf.cache.embeddings import Backbone
 from rapf.classifier.compatibility import check_images, check_text
 from rapf.classifier.model import ModelHeader
 from rapf.errors import RapfError
 from rapf.extract.encode import Encoders
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
 from rapf.extract.options import EncoderOptions, local_path
+from rapf.terminal import log
 
 UNPLACED = "local-dir:"  # before the name of a local encoder whose place is not known
 
@@ -23,15 +26,23 @@ _CURATED = re.compile(r"(?!hf-hub:|local-dir:)(timm/|sentence-transformers/|ViT-
 class ModelEncoders(Encoders):
     """Encoders that are loaded only if the user named them, or if they can be trusted."""
 
-    def __init__(self, options: EncoderOptions, given: Mapping[str, Any]) -> None:
+    def __init__(self, options: EncoderOptions, given: Mapping[str, Any], backbone: Backbone | None) -> None:
         super().__init__(options)
-        self._given = given
+        self._given, self._backbone = given, backbone
 
     @cached_property
     def image(self) -> ImageEncoder:
         if "model" not in self._given:
             _check_remembered(self.options.model, "--model")
-        return super().image
+        encoder = super().image
+        if encoder.load_with_gelu and self._backbone and activation(self._backbone) is None:
+            log.warning(
+                "The model was made with GELU in %s, whose weights need QuickGELU. It goes on with GELU, so that its "
+                "features stay alike. For the right ones, learn its images into a new file.",
+                encoder.name,
+            )
+            return encoder.load_with_gelu()
+        return encoder
 
     @cached_property
     def text(self) -> TextEncoder:
@@ -59,7 +70,7 @@ class EncoderLoader:
             remembered = replace(remembered, weights=None)  # they were the other model's
         options = replace(remembered.stored(), **self._given)
         if self._loaded is None or self._loaded.options != options:
-            self._loaded = ModelEncoders(options, self._given)
+            self._loaded = ModelEncoders(options, self._given, header.backbone if header else None)
         return self._loaded
 
     def checked(self, header: ModelHeader) -> Encoders:

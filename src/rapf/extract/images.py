@@ -35,17 +35,34 @@ if Image.MAX_IMAGE_PIXELS is not None:  # Pillow refuses at twice this, which by
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.PIXELS.most // 2)
 
 
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A file within an uncompressed archive, which is read where it lies."""
+
+    archive: Path
+    offset: int
+    size: int
+
+    @property
+    def data(self) -> bytes:
+        limits.IMAGE_FILE.check(self.size, "it")
+        with self.archive.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
+
 class Item(NamedTuple):
     key: str  # `<class id>/<file>`: names the image wherever the dataset lies
     label: int
-    source: str | NDArray[np.uint8]  # a file's path, its bytes as a vector, or pixels
+    source: str | Member | NDArray[np.uint8]  # a file's path, its place in an archive, its bytes as a vector, or pixels
 
     def state(self) -> bytes:
         """Return what changes when the image does: a file's path, size and times, or else its content."""
-        if not isinstance(self.source, str):
+        if isinstance(self.source, np.ndarray):
             return self.source.tobytes()
+        path = self.source.archive if isinstance(self.source, Member) else Path(self.source)
         try:
-            return repr((self.source, file_state(Path(self.source)))).encode()
+            return repr((self.source, file_state(path))).encode()
         except OSError:  # decoding will name it as unreadable
             return b"absent"
 

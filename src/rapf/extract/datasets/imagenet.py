@@ -1,17 +1,17 @@
 """ImageNet-1K, its first hundred classes, and ImageNet-R."""
 
-import csv
-import io
 import re
 import tarfile
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
-from rapf.cache.sources import image_files, subfolders
+from rapf.cache.sources import image_files, is_image, subfolders
 from rapf.errors import RapfError, reason, some
+from rapf.extract.datasets.imagenet_labels import validation_labels
 from rapf.extract.download import Archive, fetch, places
 from rapf.extract.folders import class_items, read_folder
-from rapf.extract.images import ImageSet, Item
+from rapf.extract.images import ImageSet, Item, Member
 from rapf.files import read_text
 
 R_ARCHIVE = Archive(
@@ -23,9 +23,10 @@ _OTHER_NAMES = (
     "Give the authors' imagenet_R_classes.txt with --class-file."
 )
 _WNID = re.compile(r"n\d{8}")
-_KAGGLE = "ILSVRC/Data/CLS-LOC"
-_DEVKIT = "ILSVRC2012_devkit_t12"
-_DEVKIT_FILES = "data/meta.mat", "data/ILSVRC2012_validation_ground_truth.txt"
+_HOMES = "imagenet(1k|2012)?|ilsvrc(2012|12)|imagenetobjectlocalizationchallenge"
+_BELOW_HOME = ".", "ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC"
+_TRAIN = "train", "ILSVRC2012_img_train", "ILSVRC2012_img_train.tar"
+_VAL = "val", "valid", "validation", "ILSVRC2012_img_val", "ILSVRC2012_img_val.tar", "test"
 
 
 def read_imagenet1k(root: Path) -> ImageSet:
@@ -64,77 +65,79 @@ def _wnids(folder: Path) -> list[str]:
 
 
 def _read_imagenet(root: Path, dataset: str, classes: int) -> ImageSet:
-    # The whole of ImageNet comes before a folder called imagenet100, which may well be another hundred.
-    homes = places(root, "imagenet(1k|2012)?|ilsvrc(2012|12)|imagenetobjectlocalizationchallenge")[:-1]
-    homes += places(root, dataset)
-    found = [(home, folder) for home in homes for folder in (home, home / _KAGGLE) if _wnids(folder / "train")]
-    if not found:
-        raise RapfError(
-            f"ImageNet is not in {root}, and its licence rules out an automatic download. From https://image-net.org, "
-            f"fetch ILSVRC2012_img_train.tar, ILSVRC2012_img_val.tar and {_DEVKIT}.tar.gz. Unpack the images to "
-            f"{root / 'imagenet'}/train/<wnid>/ and {root / 'imagenet'}/val/, and leave the devkit beside those two "
-            "folders. If you have a copy, Kaggle's included, name its folder with --root."
-        )
-    home, folder = (path.resolve() for path in found[0])
+    home, train, archives = _find_training_images(root, dataset)
     names = _clip_names()
-    ids, caveats = tuple(_wnids(folder / "train")[:classes]), {}
+    ids, caveats = tuple(sorted({*_wnids(train), *archives})[:classes]), {}
     if others := sorted(set(ids) - set(list(names)[:classes])):
         caveats["classes"] = (
             f"These are not the classes of the paper's {dataset}, which are the first {classes} of ImageNet's sorted "
             f"ids: {len(others)} are others ({some(others, 3)}). Accuracies are not comparable with the paper's. "
             "For its classes, point --root at the whole of ImageNet."
         )
-    train, test = class_items(folder / "train", ids), _validation_items(home, folder, ids)
+    items = class_items(train, ids) if train.is_dir() else []
+    unpacked = {item.label for item in items}
+    for label, wnid in enumerate(ids):
+        if label not in unpacked and wnid in archives:
+            members = _members(archives[wnid]).items()
+            items += [Item(f"{wnid}/{name}", label, member) for name, member in members if is_image(name)]
+    items.sort(key=lambda item: item.label)
+    test = _validation_items(train.parent, ids, [home, root])
     return ImageSet(
-        dataset, ids, tuple(names.get(wnid, wnid) for wnid in ids), train, test, "official", caveats=caveats
+        dataset, ids, tuple(names.get(wnid, wnid) for wnid in ids), items, test, "official", caveats=caveats
     )
 
 
-def _validation_items(home: Path, folder: Path, ids: tuple[str, ...]) -> list[Item]:
-    names = "val", "valid", "validation", "ILSVRC2012_img_val", "test"
-    candidates = [folder / name for name in names if (folder / name).is_dir()]
-    if not candidates:
-        raise RapfError(f"{folder} has no val folder. Unpack ILSVRC2012_img_val.tar to {folder / 'val'}.")
-    if _wnids(candidates[0]):
-        return class_items(candidates[0], ids)
-    truth, labels = _validation_truth(home, folder), {wnid: label for label, wnid in enumerate(ids)}
+def _find_training_images(root: Path, dataset: str) -> tuple[Path, Path, dict[str, Path | Member]]:
+    """Return ImageNet's folder, the folder or archive of training images, and the classes' own archives in that."""
+    # The whole of ImageNet comes before a folder called imagenet100, which may well be another hundred.
+    homes = [*places(root, _HOMES)[:-1], *places(root, dataset), *([root.parent] if root.name in _TRAIN else [])]
+    for home, below, name in product(homes, _BELOW_HOME, _TRAIN):
+        train = (home / below).resolve() / name
+        files = (
+            _members(train) if train.suffix and train.is_file() else {path.name: path for path in train.glob("*.tar")}
+        )
+        archives: dict[str, Path | Member] = {
+            wnid: file for its, file in files.items() if _WNID.fullmatch(wnid := its.removesuffix(".tar"))
+        }
+        if archives or _wnids(train):
+            return home, train, archives
+    raise RapfError(
+        f"ImageNet is not in {root}, and its licence rules out an automatic download. From https://image-net.org, "
+        f"fetch ILSVRC2012_img_train.tar, ILSVRC2012_img_val.tar and ILSVRC2012_devkit_t12.tar.gz to {root}; they "
+        "need no unpacking. If you have a copy, Kaggle's included, name its folder with --root."
+    )
+
+
+def _validation_items(folder: Path, ids: tuple[str, ...], homes: list[Path]) -> list[Item]:
+    for val in (folder / name for name in _VAL if (folder / name).exists()):
+        if _wnids(val):
+            return class_items(val, ids)
+        files = image_files(val) if val.is_dir() else _members(val).items()
+        if images := [(name, source) for name, source in files if is_image(name)]:
+            break
+    else:
+        raise RapfError(f"{folder} has no validation images. Put ILSVRC2012_img_val.tar there, or unpack it to val/.")
+    above = folder.parents[:3] if folder.name == "CLS-LOC" else ()  # Kaggle's labels lie beside ILSVRC/
+    truth, labels = validation_labels([folder, *above, *homes], val), {wnid: label for label, wnid in enumerate(ids)}
     items = []
-    for name, path in image_files(candidates[0]):
+    for name, source in images:
         if (wnid := truth.get(Path(name).stem)) is None:
-            raise RapfError(f"ImageNet's validation labels do not cover {path}. Remove it, or fetch the labels again.")
+            raise RapfError(f"ImageNet's validation labels do not cover {val / name}. Remove it, or fetch them again.")
         if wnid in labels:
-            items.append(Item(f"{wnid}/{name}", labels[wnid], path))
+            items.append(Item(f"{wnid}/{name}", labels[wnid], source))
     return sorted(items, key=lambda item: item.key)
 
 
-def _validation_truth(home: Path, folder: Path) -> dict[str, str]:
-    """Return the WordNet id of each validation image, for a val folder that is not sorted into classes."""
-    kaggle_home = Path(str(folder).removesuffix(str(Path(_KAGGLE))))
+def _members(archive: Path | Member) -> dict[str, Member]:
+    """Return the visible files of an uncompressed tar by name, sorted. The tar may itself lie within another."""
+    path, start = (archive.archive, archive.offset) if isinstance(archive, Member) else (archive, 0)
     try:
-        if (solution := kaggle_home / "LOC_val_solution.csv").is_file():
-            rows = csv.DictReader(read_text(solution, "list of labels").splitlines())
-            return {row["ImageId"]: row["PredictionString"].split()[0] for row in rows}
-        if (home / _DEVKIT).is_dir():
-            return _devkit_truth(*((home / _DEVKIT / name).read_bytes() for name in _DEVKIT_FILES))
-        if (archive := home / f"{_DEVKIT}.tar.gz").is_file():
-            with tarfile.open(archive) as tar:
-                return _devkit_truth(
-                    *((tar.extractfile(f"{_DEVKIT}/{name}") or io.BytesIO()).read() for name in _DEVKIT_FILES)
-                )
-    except (LookupError, ValueError, EOFError, tarfile.TarError) as error:
-        raise RapfError(
-            f"Could not read ImageNet's validation labels in {home}: {reason(error)}. Fetch them again."
-        ) from error
-    raise RapfError(
-        f"The validation images in {folder} are not sorted into class folders, and their labels are missing. "
-        f"Put {_DEVKIT}.tar.gz, or Kaggle's LOC_val_solution.csv, in {kaggle_home}."
-    )
-
-
-def _devkit_truth(meta: bytes, ground_truth: bytes) -> dict[str, str]:
-    """The ground truth holds the devkit's own ids, which are not ranks in sorted order."""
-    from scipy.io import loadmat
-
-    synsets = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
-    wnids = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
-    return {f"ILSVRC2012_val_{image:08}": wnids[int(word)] for image, word in enumerate(ground_truth.split(), start=1)}
+        with path.open("rb") as file:
+            file.seek(start)
+            with tarfile.open(fileobj=file, mode="r:") as tar:
+                files = {
+                    Path(info.name).name: Member(path, info.offset_data, info.size) for info in tar if info.isfile()
+                }
+    except tarfile.TarError as error:
+        raise RapfError(f"{path} is cut short or is not a plain tar ({reason(error)}). Fetch it again.") from error
+    return {name: files[name] for name in sorted(files) if not name.startswith(".")}

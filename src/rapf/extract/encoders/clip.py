@@ -18,6 +18,7 @@ from rapf.files import file_hash
 
 OPENAI_VIT_B_16_SHA256 = "5806e77cd80f8b59890b7e101eabd078d9fb84e6937f9e85e4ecb61988df416f"
 
+_OPENAI_VIT_B_16 = f"https://openaipublic.azureedge.net/clip/models/{OPENAI_VIT_B_16_SHA256}/ViT-B-16.pt"
 _WEIGHT_ENDINGS = ".safetensors", ".bin", ".pt", ".pth"
 
 
@@ -28,23 +29,18 @@ def load_named(model: str, weights: Path | None, device: torch.device) -> ImageE
     if architecture not in open_clip.list_models():
         raise RapfError(
             f"There is no model, file or folder '{model}'. Give --model an open_clip name (ViT-B-32:openai), a model "
-            "on huggingface.co (timm/resnet18.a1_in1k, facebook/dinov2-small), or the path of a model's folder."
+            "on huggingface.co (timm/resnet18.a1_in1k, hf-hub:timm/ViT-B-16-SigLIP), or the path of a model's folder."
         )
     tag = _settle_tag(architecture, tag, weights)
     config = open_clip.get_pretrained_cfg(architecture, tag)
     quick_gelu = bool(config.get("quick_gelu")) or architecture.endswith("-quickgelu")
     name = architecture.removesuffix("-quickgelu") + (f":{tag}" if tag else "")
+    remedy = _remedy(name, architecture, config, weights)
     if weights is None:
-        source = f"https://huggingface.co/{config['hf_hub']}" if config.get("hf_hub") else config.get("url")
-        with loading(
-            name, f"Check the connection, or fetch its weights from {source} and give the file with --weights."
-        ):
+        with loading(name, remedy):
             return _load(name, architecture, device, pretrained=tag, force_quick_gelu=quick_gelu)
     preprocessing = {f"image_{key}": config.get(key) for key in ("mean", "std", "interpolation", "resize_mode")}
-    with (
-        loading(name, f"Check that {weights} is whole, and holds open_clip weights for {architecture}."),
-        _checkpoint(weights) as (file, is_openais),
-    ):
+    with loading(name, remedy), _checkpoint(weights) as (file, is_openais):
         if is_openais and name != DEFAULT_MODEL:
             raise RapfError(f"{weights} holds OpenAI's ViT-B/16, not {name}. Leave out --model.")
         name = name if is_openais else with_weights(name, weights)
@@ -56,6 +52,22 @@ def load_described(location: str, device: torch.device) -> ImageEncoder:
     name = Path(location).name if location.startswith("local-dir:") else location
     with loading(location, "Check that it can be reached, and holds open_clip_config.json and a file of weights."):
         return _load(name, location, device)
+
+
+def _remedy(name: str, architecture: str, config: dict[str, Any], weights: Path | None) -> str:
+    """Say what to do if the model does not load."""
+    repository = config.get("hf_hub", "").rstrip("/")
+    check = f"Check that {weights} is whole, and holds open_clip weights for {architecture}"
+    if repository and "hf_tokenizer_name" in open_clip.get_model_config(architecture)["text_cfg"]:  # as SigLIP has
+        return (
+            f"{check if weights else 'Check the connection'}. Its tokenizer comes from the hub, through the `hf` "
+            f"extra, so try --model hf-hub:{repository}, or give --model a folder with all of that repository's files."
+        )
+    if weights:
+        return f"{check}."
+    source = f"https://huggingface.co/{repository}" if repository else config.get("url")
+    source = _OPENAI_VIT_B_16 if name == DEFAULT_MODEL else source  # `reproduce` knows no other file for OpenAI's
+    return f"Check the connection, or fetch its weights from {source} and give the file with --weights."
 
 
 def _settle_tag(architecture: str, tag: str, weights: Path | None) -> str:

@@ -37,6 +37,7 @@ class ImageEncoder:
     transform: Callable[[Image], Tensor]  # of an RGB picture. It runs in worker processes, so it must pickle
     encode: Callable[[Tensor], Tensor]  # a batch of transformed images to [images, image width]
     text: TextEncoder | None = None  # a text tower that shares this space
+    load_with_gelu: Callable[[], "ImageEncoder"] | None = None  # set where rapf 0.1 built GELU in place of QuickGELU
 
     @property
     def identity(self) -> tuple[str, str | None, str]:
