@@ -139,6 +139,12 @@ class Classifier:
                 )
             self._revisions[real_path(file)] = write_model(file, model)
 
+    def export(self, path: PathLike) -> None:
+        """Write the encoder and the head as one ONNX file, which needs neither rapf nor torch to run."""
+        from rapf.classifier.export.onnx_file import export_model
+
+        export_model(self._learned(), self._options, user_path(path))
+
     @cached_property
     def _loader(self) -> "EncoderLoader":
         from rapf.classifier.encoders import EncoderLoader

@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from rapf import __version__
-from rapf.cli import caches, classifier, corrections, experiments, report, sweep
+from rapf.cli import caches, classifier, corrections, experiments, export, report, sweep
 from rapf.errors import RapfError, is_methods_fault, reason
 from rapf.terminal import StderrHandler, log
 
@@ -28,6 +28,7 @@ app.command()(report.report)
 app.command()(report.compare)
 app.command()(classifier.learn)
 app.command()(classifier.predict)
+app.command()(export.export)
 app.command()(corrections.evaluate)
 app.command()(corrections.forget)
 app.command()(corrections.rename)

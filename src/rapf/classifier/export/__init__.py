@@ -1,0 +1,1 @@
+"""A model as one ONNX file, as docs/export.md describes it."""
