@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 def read_rgb(file):
     """Turn the image as its EXIF says, and lay it over white if it is transparent."""
     image = ImageOps.exif_transpose(Image.open(file))
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # Pillow would clip it to white
+        raise ValueError(f"{file} is a grey image of more than 8 bits. Save it with 8.")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 

@@ -128,7 +128,9 @@ def test_the_example_serves_the_models_answers_without_torch(cli, photos, tiny_c
     exif = Image.Exif()
     exif[0x0112] = 6
     files = [str(path) for path in sorted(photos.glob("train/*/0.png"))]
-    files += [str(save_image(Path(f"{mode}.tif"), size=(45, 70), mode=mode)) for mode in ("L", "CMYK")]
+    files += [str(save_image(Path(f"{mode}.tif"), size=(45, 70), mode=mode)) for mode in ("L", "P", "CMYK")]
+    Image.merge("RGBA", (*Image.open(files[0]).split(), Image.open("L.tif").resize((40, 36)))).save("clear.png")
+    files.append("clear.png")
     files.append(str(save_image(Path("turned.jpg"), size=(83, 40), exif=exif)))
     expected = Classifier.load("m.h5", precision="float32").predict(files)
     found = runpy.run_path(str(EXAMPLE))["Server"]("served/m.onnx").predict(files)

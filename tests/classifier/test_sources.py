@@ -65,6 +65,21 @@ def test_a_faulty_table_is_refused(table, text, message):
         read_table(table)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "warning"),
+    [
+        ("ant", "Ant.", "'Ant.' on line 3 is much like 'ant'"),
+        ("1", "1.0", "'1.0' on line 3 is much like '1'"),
+        ("ant", "#N/A", "'#N/A' on line 3 may mean that the label is missing"),
+        ("1", "10", None),
+    ],
+)
+def test_a_label_that_looks_like_a_slip_is_kept_and_pointed_out(table, caplog, first, second, warning):
+    table.write_text(f"path,label\na/1.png,{first}\na/2.png,{second}\n")
+    assert set(read_table(table).ids) == {first, second}
+    assert warning in caplog.text if warning else not caplog.text
+
+
 def test_a_table_gives_the_model_that_its_folder_gives(cli, photos, tiny_clip):
     lines = [f"{path.relative_to(photos)},{path.parent.name}" for path in sorted(photos.glob("train/*/*"))]
     (photos / "t.csv").write_text("\n".join(["path,label", *lines, "gone.png,ant"]))

@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from rapf.cache import limits
 from rapf.cache.sources import is_image
 from rapf.errors import RapfError, reason, some
 from rapf.extract.images import ImageSet, labelled_images
-from rapf.files import read_text
+from rapf.files import canonical, read_text
 from rapf.terminal import log
 
 TABLE_ENDINGS = ".csv", ".tsv", ".txt"
@@ -19,6 +20,7 @@ WORKBOOK_ENDINGS = ".xlsx", ".xls", ".ods", ".numbers"
 
 _REMEDY = "Give a line for each image, under the heading `path,label`, with paths relative to the table."
 _LABEL_HEADING = re.compile(r"(label|class|category)([ _]?name)?", re.IGNORECASE)
+_NO_VALUE = re.compile(r"n/?a|nan|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)  # as programs and spreadsheets write it
 
 Rows = dict[int, dict[int, str]]  # the cells that are not empty, by line and by column
 
@@ -49,7 +51,22 @@ def read_table(table: Path) -> ImageSet:
             )
     if unread := [title for column, title in heading.items() if column not in (paths, labels)]:
         log.warning("Every line of %s is used, and these columns are not read: %s.", table, some(unread))
+    _warn_of_slips({line: row[labels] for line, row in body.items()}, table)
     return labelled_images(((_locate(row[paths], table), row[labels]) for row in body.values()), str(table))
+
+
+def _warn_of_slips(labels: dict[int, str], table: Path) -> None:
+    """Labels are taken as they are written, since `A` and `a` may be two classes. More often one is a slip."""
+    spellings: dict[str, str] = {}
+    doubts: dict[str, str] = {}
+    for line, label in labels.items():
+        bare = re.sub(r"[\s\0]|\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
+        if canonical(first := spellings.setdefault(bare, label)) != canonical(label):
+            doubts.setdefault(label, f"{label!r} on line {line} is much like {first!r}")
+        elif _NO_VALUE.fullmatch(label):
+            doubts.setdefault(label, f"{label!r} on line {line} may mean that the label is missing")
+    if doubts:
+        log.warning("In %s, %s. Each counts as a class of its own.", table, some(doubts.values(), 3))
 
 
 def _split(text: str, delimiter: str) -> Rows:
