@@ -77,7 +77,8 @@ def test_greys_that_fill_only_their_low_bits_get_one_warning(cli, photos, tiny_c
     for name in "deep", "deeper":
         Image.fromarray((SHADES * white // 255).astype("<u2")).save(photos / f"train/ant/{name}.png")
     done = cli("extract", "--dataset", photos, "--model", tiny_clip, "--decoders", 0)
-    assert (done.code, done.err.count("16-bit")) == (0, warned)
+    learned = cli("learn", "model.h5", photos, "--model", tiny_clip, "--decoders", 0)
+    assert [(each.code, each.err.count("16-bit")) for each in (done, learned)] == [(0, warned)] * 2
 
 
 def chunk(kind, content):

@@ -16,7 +16,7 @@ from rapf.cache.hdf5 import CacheHeader, Rows, check_replaceable, read_header, r
 from rapf.cluster import Cluster
 from rapf.errors import RapfError, some
 from rapf.extract.encode import Encoders
-from rapf.extract.images import DECODER_VERSION, ImageSet, decodes_as_in_version_1, warn_of_low_bits
+from rapf.extract.images import DECODER_VERSION, ImageSet, decodes_as_in_version_1
 from rapf.extract.options import EncoderOptions
 from rapf.extract.pipeline import encode_to_shards, samples
 from rapf.extract.remote import RemoteEncoders
@@ -94,7 +94,6 @@ def extract(
         write(splits, provenance=_with_unreadable(provenance, read_header(donor).provenance.unreadable))
         return out
 
-    warn_of_low_bits(items)
     with encode_to_shards(items, encoders, out.parent, images.source or images.dataset, may_skip) as shards:
         unreadable = tuple(fault for _, fault in sorted(shards.faults.items()))
         write(_splits(images, shards), provenance=_with_unreadable(provenance, unreadable))

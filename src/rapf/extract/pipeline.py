@@ -9,7 +9,7 @@ import numpy as np
 
 from rapf.errors import RapfError
 from rapf.extract.encode import Encoders
-from rapf.extract.images import Item
+from rapf.extract.images import Item, warn_of_low_bits
 from rapf.extract.read import readable
 from rapf.extract.shards import Shard, Shards, image_states, join, partial_folder
 from rapf.files import fingerprint
@@ -25,6 +25,7 @@ def samples(items: list[Item]) -> list[Item]:
 
 def encode_batches(items: list[Item], encoders: Encoders) -> Iterator[Shard]:
     """Yield the features a batch at a time, and write nothing."""
+    warn_of_low_bits(items)
     encoders.choose_precision(samples(items))
     with progress("Encoding", len(items), "images") as advance:
         for batch in encoders.encode(items):
@@ -34,6 +35,7 @@ def encode_batches(items: list[Item], encoders: Encoders) -> Iterator[Shard]:
 @contextmanager
 def encode_to_shards(items: list[Item], encoders: Encoders, folder: Path, job: str, may_skip: bool) -> Iterator[Shards]:
     """Yield the features on disk, within `folder`. Unless the block succeeds they stay, and the same `job` resumes."""
+    warn_of_low_bits(items)
     image, upright = encoders.image, encoders.upright
     with partial_folder(folder, fingerprint([job, image.weights_sha256])) as place:
         key = fingerprint([(*image.identity, encoders.precision), upright])
