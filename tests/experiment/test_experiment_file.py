@@ -90,7 +90,7 @@ def test_validation_rows_choose_and_the_choice_runs_again_on_all_rows(write, cli
     assert (len(done["rows"]), len(done["failed"]), done["chosen_by"]) == (6, 3, "validation last")
     tex = Path("paper/out/results.tex").read_text()
     assert "by=0 on cars, Uneven" in tex
-    assert "The row Mine is Shifted." in tex
+    assert "Mine is Shifted" in tex
     assert "Mine by=1 &" in tex
     assert not any(local in tex for local in ("own.py", ".h5", "paper/"))
 
@@ -150,12 +150,10 @@ def test_flags_override_the_repeats_and_the_outputs(write, cli):
 
 
 def test_the_example_gives_both_tables(make_cache, cli):
-    make_cache("cars", blobs(classes=196, rows=6, width=8))
-    make_cache("dtd", blobs(classes=47, rows=6, width=8))
+    make_cache("cars-clip-b32", blobs(classes=196, rows=6, width=8))
+    make_cache("dtd-clip-b32", blobs(classes=47, rows=6, width=8))
     shutil.copy(REPOSITORY / "examples/ideas.py", ".")
     text = (REPOSITORY / "examples/paper.yaml").read_text().replace("figures:", "# figures:")
-    for slow in ": rapf\n", ": ideas.py:Averaged\n":
-        text = text.replace(slow, f": {{method{slow[:-1]}, set: {{}}}}\n")
     Path("paper.yaml").write_text(text.replace("set: {", "set: {epochs: 1, replay: 20, batch_size: 600, "))
     done = cli("sweep", "paper.yaml", "--orders=1", "--out=a.tex", "--workers=1")
     assert done.code == 0

@@ -51,13 +51,14 @@ def latex(report: Report) -> str:
     paths, labels = _local_paths(report), Counter[str]()
 
     def labelled(table: TextTable, where: str = "") -> str:
-        title = table.title + where
+        title = _without(paths, table.title + where)
         label = table.label or "tab:" + re.sub(r"[^a-z0-9]+", "-", title.lower())[:80].strip("-")
         labels[label] += 1
         label += f":{labels[label]}" if labels[label] > 1 else ""
         rows = [[replace(cell, text=_without(paths, cell.text)) for cell in row] for row in table.rows]
+        columns = [(_without(paths, over), _without(paths, name)) for over, name in table.columns]
         notes = [_without(paths, note) for note in table.notes]
-        return _table(replace(table, title=title, label=label, rows=rows, notes=notes))
+        return _table(replace(table, title=title, label=label, columns=columns, rows=rows, notes=notes))
 
     blocks = [_PREAMBLE, *map(labelled, report.tables), *[r"\clearpage"] * bool(report.tables)]
     blocks += [rf"\noindent {escape(_without(paths, note))}" for note in report.notes]

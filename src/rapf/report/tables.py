@@ -180,9 +180,9 @@ def _provenance(group: SettingGroup) -> list[str]:
         varied = {name for setting in settings for name in setting.varied}
         if fixed := assignments({name: value for name, value in first.params.items() if name not in varied}):
             notes.append(f"Every row of {method} has {' '.join(fixed)}.")
-    for setting in group.settings:
-        if setting.label == setting.name != setting.method:
-            notes.append(f"The row {setting.name} is {' '.join([setting.method, *setting.own_values])}.")
+    if named := [setting for setting in group.settings if setting.label == setting.name != setting.method]:
+        meanings = [f"{setting.name} is {' '.join([setting.method, *setting.own_values])}" for setting in named]
+        notes.append(f"Of the rows, {'; '.join(meanings)}.")
     if any(setting.method != setting.first.method for setting in group.settings):
         notes.append("Versions of a method are never averaged. The newest code is that of the result saved last.")
     notes += method_notes(results)
