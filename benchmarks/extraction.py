@@ -1,7 +1,8 @@
-"""Time extraction against open_clip's stock loop and the bare encoder, and take its peak memory at two sizes.
+"""Time extraction against open_clip's stock loop, the bare encoder and the release, and take its peak memory.
 
 Speed and cosine use ViT-B/16 with random weights, on JPEG files of ImageNet's usual size. Memory uses a tiny model with
-wide features, which would show if they were held. Fails if an aim that applies to this device is missed.
+wide features, which would show if they were held. Beside the release, the whole command is timed, with ViT-B/16 and
+with a tiny model that leaves only the decoding. Fails if an aim that applies to this device is missed.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import open_clip
 import torch
 from commands import measure
 from PIL import Image
+from release import REPOSITORY, prepare, unpack_release
 from safetensors.torch import save_file
 from sets import positive
 from torch.nn.functional import cosine_similarity
@@ -29,14 +31,18 @@ from rapf.extract.shards import Shards, image_states, join
 
 LEAST_SPEED_UP = 2  # on a CPU with bfloat16 instructions
 LEAST_SHARE = 0.85  # of the bare encoder's rate, on a GPU
+MOST_TIMES = 1.0  # as long as the release takes
 MOST_GROWTH = 0.1  # of memory, as a share of the added features' size
 
+PARTS = "memory", "speed", "release"
+MOST_FILES = 16_384
 WIDE = 8192
 TINY = {
     "embed_dim": WIDE,
     "vision_cfg": {"image_size": 8, "layers": 1, "width": 64, "patch_size": 8},
     "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 64, "heads": 2, "layers": 1},
 }
+DECODING_ONLY = TINY | {"embed_dim": 32, "vision_cfg": {"image_size": 224, "layers": 1, "width": 64, "patch_size": 32}}
 
 
 def save_model(folder: Path, config: dict) -> str:
@@ -144,6 +150,33 @@ def memory(scratch: Path, device: torch.device, sizes: list[int]) -> bool:
     return growth <= MOST_GROWTH
 
 
+def beside_release(scratch: Path, device: torch.device, count: int, rounds: int) -> bool:
+    """Time `rapf extract` from either source. Each round reverses their order, and the median ratio counts."""
+    sources, passed = {"tree": REPOSITORY / "src", "release": unpack_release(scratch)}, True
+    for source in sources.values():
+        prepare(source)
+    cases = ("ViT-B-16", open_clip.get_model_config("ViT-B-16-quickgelu"), 4), ("decoding", DECODING_ONLY, 64)
+    for name, config, times in cases:
+        location, folder = save_model(scratch / name, config), scratch / f"{name} photos"
+        images = min(times * count, MOST_FILES)
+        for n in range(images):
+            save_photo(folder / f"class {n % 2}/{n}.jpg", n, (500, 375))
+        command = "-m", "rapf", "extract", "--dataset", folder, "--model", location, "--device", device
+        seconds = {side: [] for side in sources}
+        for number in range(rounds):
+            for side in reversed(sources) if number % 2 else sources:
+                start = time.perf_counter()
+                measure(*command, "--cache-dir", tempfile.mkdtemp(dir=scratch), source=sources[side])
+                seconds[side].append(time.perf_counter() - start)
+        ratios = np.divide(seconds["tree"], seconds["release"])
+        print(
+            f"{name}, {images:,} images: {np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times the "
+            f"release's time, {np.median(seconds['tree']):.1f} s / {np.median(seconds['release']):.1f} s"
+        )
+        passed &= np.median(ratios) <= MOST_TIMES
+    return passed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
@@ -151,14 +184,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--emulate", type=int, default=2, help="images in bfloat16 where it is not native (slow)")
     parser.add_argument("--sizes", type=int, nargs=2, default=[2000, 20_000], help="images, for memory")
-    parser.add_argument("--only", choices=["speed", "memory"])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
     device, passed = pick_device(args.device), True
+    count = args.images or (32 if device.type == "cpu" else 65_536)
     with tempfile.TemporaryDirectory() as scratch:
-        if args.only != "speed":  # first: a child's peak starts from what its parent holds
+        if "memory" in args.only:  # first: a child's peak starts from what its parent holds
             passed &= memory(Path(scratch), device, args.sizes)
-        if args.only != "memory":
-            count = args.images or (32 if device.type == "cpu" else 65_536)
+        if "release" in args.only:
+            passed &= beside_release(Path(scratch), device, count, args.rounds)
+        if "speed" in args.only:
             passed &= speed(Path(scratch), device, count, args.rounds, min(args.emulate, count))
     sys.exit(not passed)
 

@@ -93,7 +93,7 @@ def main() -> None:
         cache = write_synthetic(Path(scratch, "made-up.h5"), 100, args.rows, width=args.width)
         passed += [meets_aim(name, cache) for name in PARTS]
     if on_gpu:
-        words = HERE / "extraction.py", f"--device={args.device}", "--images=16384"
+        words = HERE / "extraction.py", f"--device={args.device}", "--images=16384", "--only", "memory", "speed"
         passed.append(not python(*words, limit=150).returncode)
     if not on_gpu or any(vars(args)[size] != parser.get_default(size) for size in ("rows", "width", "epochs")):
         print("The aims are for a GPU and the default sizes, so these times say nothing of them.")
