@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import threadpool_limits
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from rapf.errors import RapfError
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
+
+_FACTORISATIONS = {torch.linalg.cholesky, torch.linalg.cholesky_ex, torch.linalg.qr, torch.linalg.eigh}
 
 
 def pick_device(name: str, *, prefer_mps: bool = False) -> torch.device:
@@ -41,6 +45,41 @@ def check_precision(precision: str, device: torch.device) -> torch.dtype:
         raise RapfError(f"The device '{device}' does not compute in '{precision}'. Choose from: auto, {choices}.")
     dtype: torch.dtype = getattr(torch, precision)
     return dtype
+
+
+def cpu_fallback(device: torch.device) -> AbstractContextManager[Any]:
+    """Within this, the CPU does the factorisations for a device such as MPS, and whatever else that lacks."""
+    return nullcontext() if device.type in ("cpu", "cuda") else _CpuFallback(device)
+
+
+class _CpuFallback(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function.__name__.endswith("_") or "out" in kwargs:  # on the CPU it would change only a copy
+            return function(*args, **kwargs)
+        if function not in _FACTORISATIONS:
+            with suppress(NotImplementedError):
+                return function(*args, **kwargs)
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+        return tree_map_only(torch.Tensor, lambda result: result.to(self._device), function(*args, **kwargs))
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Move a tensor to the device, unless it is in float64 and the device, like MPS, has none."""
+    return tensor if tensor.dtype == torch.float64 and device.type != "cuda" else tensor.to(device)
+
+
+def eigh(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a symmetric matrix's eigenvalues and vectors. Given rows of zeros, float32 often fails, or gives NaN."""
+    with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+        values, vectors = torch.linalg.eigh(matrix)
+        if values.isfinite().all() and vectors.isfinite().all():
+            return values, vectors
+    values, vectors = torch.linalg.eigh(matrix.cpu().double())
+    return values.to(matrix.dtype).to(matrix.device), vectors.to(matrix.dtype).to(matrix.device)
 
 
 @contextmanager

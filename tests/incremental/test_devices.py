@@ -12,10 +12,13 @@ from rapf import devices
 from rapf.incremental.methods import METHODS
 from rapf.incremental.trainer import learn_together
 
+STORED = REPOSITORY / "tests/release/stored"
 EXAMPLES = "ideas.py:Distilled", "ideas.py:Averaged", "ideas.py:Prototypes", "mlp_adapter.py:MLP"
 SHORT = {"epochs": 2, "replay": 20, "alpha": 1.1, "lr": 0.02, "precision": "float32"}
 PARAMS = SMALL | dict.fromkeys(["rapf", *EXAMPLES], SHORT) | {"ideas.py:Prototypes": {}}
 PARAMS |= {"proof": {"epochs": 1}, "joint": {"c": 1.0}}
+LIKE_MPS = ["cholesky", "qr", "eigh", "svd", "solve", "inv", "lu"], [torch.float64]
+on_each_kind = pytest.mark.parametrize("lacks", [(), LIKE_MPS], ids=["cuda", "mps"])
 MISTAKES = {
     "a sum": lambda x: x + torch.ones(3),
     "a product": lambda x: torch.eye(3) @ x,
@@ -56,6 +59,17 @@ def test_the_simulation_refuses_chosen_operations_and_dtypes():
                 operation(on_device)
 
 
+def test_the_cpu_stands_in_with_gradients_but_never_for_a_change_in_place():
+    with simulated_device(["cumsum"]) as simulation, devices.cpu_fallback(DEVICE):
+        x = torch.ones(3, device=DEVICE, requires_grad=True)
+        x.cumsum(0).sum().backward()
+        assert x.grad.tolist() == [3, 2, 1]
+        with pytest.raises(NotImplementedError):
+            x.detach().cumsum_(0)
+        assert torch.linalg.cholesky_ex(torch.eye(2, device=DEVICE)).L.device == DEVICE
+    assert not any("cholesky" in name for name in simulation.operations)
+
+
 class Forgetful(rapf.RAPF):
     def fuse(self, old, new):
         return torch.lerp(old, new, torch.full(old.shape, 0.5))
@@ -72,8 +86,9 @@ def named(method):
     return str(REPOSITORY / "examples" / method) if method in EXAMPLES else method
 
 
+@on_each_kind
 @pytest.mark.parametrize("method", [*METHODS, *EXAMPLES])
-def test_an_experiment_gives_the_cpus_accuracies(make_cache, method):
+def test_an_experiment_gives_the_cpus_accuracies(make_cache, method, lacks):
     cache = make_cache(arrays=blobs(noise=1))
 
     def accuracies(device):
@@ -82,14 +97,15 @@ def test_an_experiment_gives_the_cpus_accuracies(make_cache, method):
         assert not results.failed
         return results.to_frame("task")["accuracy"].to_numpy()
 
-    with simulated_device() as simulation:
+    with simulated_device(*lacks) as simulation:
         found = accuracies(str(DEVICE))
     assert simulation.operations["argmax"] >= 16  # four runs of two tasks, on validation and test rows
     assert found == pytest.approx(accuracies("cpu"))
 
 
+@on_each_kind
 @pytest.mark.parametrize("method", [*METHODS, *EXAMPLES])
-def test_a_classifier_learns_saves_loads_and_predicts(method):
+def test_a_classifier_learns_saves_loads_and_predicts(method, lacks):
     arrays = blobs()
 
     def cache(first):
@@ -107,10 +123,21 @@ def test_a_classifier_learns_saves_loads_and_predicts(method):
             classifier = rapf.Classifier.load(f"{device}.h5", **options)
         return [prediction.label for prediction in classifier.predict(arrays["test_x"])]
 
-    with simulated_device() as simulation:
+    with simulated_device(*lacks) as simulation:
         found = predictions(str(DEVICE))
     assert simulation.operations
     assert found == predictions("cpu")
+
+
+@pytest.mark.parametrize("model", sorted(STORED.glob("models/*.h5")), ids=lambda path: path.stem)
+def test_a_model_of_the_release_answers_alike_on_mps(model):
+    def confidences(device):
+        classifier = rapf.Classifier.load(model, device=device)
+        return [prediction.confidence for prediction in classifier.predict(STORED / "first.h5")]
+
+    with simulated_device(*LIKE_MPS):
+        found = confidences(str(DEVICE))
+    assert found == pytest.approx(confidences("cpu"), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +149,7 @@ def test_a_classifier_learns_saves_loads_and_predicts(method):
 )  # fmt: skip
 def test_the_variants_of_rapf_reach_the_cpus_weights(params):
     train = splits(rows=10)[0]
-    with simulated_device():
+    with simulated_device(*LIKE_MPS):
         trainer = trained("rapf", train, device=DEVICE, **SHORT | params)
         weight, diagnosis = trainer.learner.adapter.weight.cpu(), trainer.diagnosis()
     expected = trained("rapf", train, **SHORT | params)

@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from rapf.devices import to_device
 from rapf.errors import RapfError
 from rapf.incremental.rapf.adapter import Linear
 from rapf.incremental.rapf.gaussians import Gaussian
@@ -47,7 +48,7 @@ def flatten(state: Mapping[str, Any], own: Mapping[str, Any]) -> Saved:
 def rebuild(saved: Saved, own: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """Return the state, with its tensors on the device. It shares no memory with `saved`."""
     if saved.layout is None:
-        return {name: torch.tensor(array, device=device) for name, array in saved.arrays.items()}
+        return {name: to_device(torch.tensor(array), device) for name, array in saved.arrays.items()}
     rebuilder = _Rebuilder(saved.arrays, own, device)
     return {name: rebuilder.value(node) for name, node in saved.layout.items()}
 
@@ -145,7 +146,7 @@ class _Rebuilder:
     def _make(self, node: dict[str, Any]) -> Any:
         match node["is"]:
             case "tensor" | "parameter":
-                tensor = torch.tensor(self._arrays[node["place"]], device=self._device).to(_dtype(node))
+                tensor = to_device(torch.tensor(self._arrays[node["place"]]).to(_dtype(node)), self._device)
                 trained = node["trained"]
                 return nn.Parameter(tensor, trained) if node["is"] == "parameter" else tensor.requires_grad_(trained)
             case "array":

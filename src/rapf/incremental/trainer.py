@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Embeddings, Floats, Integers
+from rapf.devices import cpu_fallback
 from rapf.errors import RapfError, faults_of, some
 from rapf.incremental.learner import Diagnosis, Learner
 from rapf.incremental.methods import Method
@@ -155,7 +156,7 @@ class Trainer:
         A user's code may draw from the global generators. They are seeded for the call, so that a run can be repeated,
         and then put back as they were.
         """
-        with faults_of(f"{self.method}.{step}"):
+        with faults_of(f"{self.method}.{step}"), cpu_fallback(self.device):
             if self.method.source is None:
                 yield
                 return
@@ -194,6 +195,8 @@ def learn_together(rows_of: Mapping[Trainer, Embeddings]) -> None:
             with trainer.calling("learn"):
                 trainer.learner.learn(task)
             trainer.record(rows, task)
-    accelerator.learn(list(fast.values()))
+    if fast:
+        with cpu_fallback(next(iter(fast)).device):
+            accelerator.learn(list(fast.values()))
     for trainer, learning in fast.items():
         trainer.record(rows_of[trainer], learning.task)

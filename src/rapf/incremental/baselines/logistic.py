@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import nll_loss, pad
 
-from rapf.devices import map_on_threads, one_thread
+from rapf.devices import eigh, map_on_threads, one_thread
 
 _CURVATURE = 0.1  # a guess at p (1 - p) for a row's own class. It affects only the speed
 _MOST_STEPS = 300
@@ -27,7 +27,7 @@ def _fit(x: Tensor, labels: Tensor, c: float, start: Tensor, threads: int) -> Te
     rows, classes, mean = len(x), start.shape[1], x.mean(dim=0)
     centred, penalty = x - mean, 1 / (c * rows)
     # In these coordinates the loss curves about equally in every direction, so far fewer steps are needed.
-    variances, axes = (part.to(x.device) for part in torch.linalg.eigh((centred.T @ centred / rows).cpu()))
+    variances, axes = (part.to(x.device) for part in eigh((centred.T @ centred / rows).cpu()))
     curvature = _CURVATURE / classes
     stretch = (curvature * variances.clamp(min=0) + penalty).rsqrt()[:, None]
     white = pad(centred @ (axes * stretch.T), (0, 1), value=curvature**-0.5)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rapf.devices import map_on_threads, one_thread
+from rapf.devices import eigh, map_on_threads, one_thread
 
 _bases: dict[bytes, Tensor] = {}  # by the matrix's content, while `known_bases` lasts
 
@@ -43,7 +43,7 @@ def left_singular_vectors(matrix: Tensor) -> Tensor:
     if _bases and (known := _bases.get(content(matrix))) is not None:
         basis = known
     elif matrix.is_cpu and matrix.shape[0] <= matrix.shape[1]:  # rounding would decide a tall one's last columns
-        basis = torch.linalg.eigh(matrix @ matrix.T).eigenvectors.flip(1)  # of W W' = U S^2 U', with no V to find
+        basis = eigh(matrix @ matrix.T)[1].flip(1)  # of W W' = U S^2 U', with no V to find
     else:
         basis = torch.linalg.svd(matrix, full_matrices=True).U
     return basis

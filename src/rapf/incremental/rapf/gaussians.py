@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rapf.devices import map_on_threads, one_thread
+from rapf.devices import cpu_fallback, eigh, map_on_threads, one_thread
 from rapf.incremental.herding import herd
 from rapf.incremental.rows import ranks_in_class
 from rapf.machine import release_memory
@@ -52,7 +52,7 @@ class Gaussian:
 
     @covariance.setter
     def covariance(self, covariance: Tensor) -> None:
-        variances, axes = (part.to(self.mean) for part in torch.linalg.eigh(covariance.cpu()))
+        variances, axes = (part.to(self.mean) for part in eigh(covariance.cpu()))
         self.factor, self.across, self.along = (axes * variances.clamp(min=0).sqrt()).T, 0.0, 0.0
 
     @property
@@ -102,7 +102,7 @@ def fit_gaussian(rows: Tensor, shrink: bool, fallback_variance: float = 0.0) -> 
         lower, failed = torch.linalg.cholesky_ex(covariance)
         if not failed:  # rounding can defeat it where the covariance is singular, and QR below cannot be defeated
             return Gaussian(mean, lower.T.contiguous())
-    factor = torch.linalg.qr(centred.cpu() if rows.is_mps else centred, mode="r").R.to(rows.device)
+    factor = torch.linalg.qr(centred, mode="r").R
     across, along = on_diagonal - off_diagonal, on_diagonal + (width - 1) * off_diagonal
     return Gaussian(mean, factor.contiguous(), max(across, 0.0), max(along, 0.0))
 
@@ -157,7 +157,7 @@ def known_gaussians(
     def fit(number: int) -> dict[Hashable, Gaussian]:
         rows = rows_of(number)
         choices = {_shrinks(rows, shrinkage) for shrinkage in shrinkages if len(rows) > 1}
-        with one_thread():
+        with one_thread(), cpu_fallback(device):
             return {_key(rows, shrink): fit_gaussian(rows, shrink) for shrink in choices}
 
     fitted = {key: each for found in map_on_threads(fit, range(classes), device) for key, each in found.items()}
