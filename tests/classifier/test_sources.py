@@ -69,7 +69,6 @@ def test_a_faulty_table_is_refused(table, text, message):
     ("first", "second", "warning"),
     [
         ("ant", "Ant.", "'Ant.' on line 3 is much like 'ant'"),
-        ("1", "1.0", "'1.0' on line 3 is much like '1'"),
         ("ant", "#N/A", "'#N/A' on line 3 may mean that the label is missing"),
         ("1", "10", None),
     ],
@@ -78,6 +77,11 @@ def test_a_label_that_looks_like_a_slip_is_kept_and_pointed_out(table, caplog, f
     table.write_text(f"path,label\na/1.png,{first}\na/2.png,{second}\n")
     assert set(read_table(table).ids) == {first, second}
     assert warning in caplog.text if warning else not caplog.text
+
+
+def test_a_whole_number_with_a_point_is_that_number(table):
+    table.write_text("path,label\na/1.png,12.0\na/2.png,12\nb 3.png,1.5\n")
+    assert read_table(table).ids == ("1.5", "12")
 
 
 def test_a_table_gives_the_model_that_its_folder_gives(cli, photos, tiny_clip):

@@ -20,6 +20,7 @@ WORKBOOK_ENDINGS = ".xlsx", ".xls", ".ods", ".numbers"
 
 _REMEDY = "Give a line for each image, under the heading `path,label`, with paths relative to the table."
 _LABEL_HEADING = re.compile(r"(label|class|category)([ _]?name)?", re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0$")  # pandas writes 12 as 12.0 once its column has had a gap
 _NO_VALUE = re.compile(r"n/?a|nan|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)  # as programs and spreadsheets write it
 
 Rows = dict[int, dict[int, str]]  # the cells that are not empty, by line and by column
@@ -51,8 +52,9 @@ def read_table(table: Path) -> ImageSet:
             )
     if unread := [title for column, title in heading.items() if column not in (paths, labels)]:
         log.warning("Every line of %s is used, and these columns are not read: %s.", table, some(unread))
-    _warn_of_slips({line: row[labels] for line, row in body.items()}, table)
-    return labelled_images(((_locate(row[paths], table), row[labels]) for row in body.values()), str(table))
+    names = {line: _WHOLE_NUMBER.sub(r"\1", row[labels]) for line, row in body.items()}
+    _warn_of_slips(names, table)
+    return labelled_images(((_locate(row[paths], table), names[line]) for line, row in body.items()), str(table))
 
 
 def _warn_of_slips(labels: dict[int, str], table: Path) -> None:
@@ -60,7 +62,7 @@ def _warn_of_slips(labels: dict[int, str], table: Path) -> None:
     spellings: dict[str, str] = {}
     doubts: dict[str, str] = {}
     for line, label in labels.items():
-        bare = re.sub(r"[\s\0]|\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
+        bare = re.sub(r"[\s\0]|\.$", "", unicodedata.normalize("NFKC", label).casefold())
         if canonical(first := spellings.setdefault(bare, label)) != canonical(label):
             doubts.setdefault(label, f"{label!r} on line {line} is much like {first!r}")
         elif _NO_VALUE.fullmatch(label):
