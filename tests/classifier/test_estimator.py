@@ -41,6 +41,16 @@ def test_a_class_that_is_only_announced_gets_no_probability():
         rapf.Estimator("rapf").fit(TRAIN.features, TRAIN.labels)
 
 
+def test_logarithms_and_decisions_agree_with_the_probabilities():
+    estimator = rapf.Estimator("ncm").fit(TRAIN.features, TRAIN.labels)
+    expected = (50 * trained("ncm", TRAIN).scores(TEST.features)).log_softmax(dim=1).numpy()
+    assert np.allclose(estimator.predict_log_proba(TEST.features), expected, atol=1e-3)
+    assert np.allclose(estimator.decision_function(TEST.features), expected, atol=1e-3)
+    rows = TRAIN.labels < 2
+    odds = estimator.fit(TRAIN.features[rows], TRAIN.labels[rows]).decision_function(TEST.features)
+    assert np.allclose(odds, expected[:, 1] - expected[:, 0], atol=1e-3)
+
+
 def test_tensors_count_as_arrays_and_text_needs_its_labels():
     x, text = (torch.tensor(array).bfloat16().requires_grad_() for array in (TRAIN.features, TRAIN.text))
     found, expected = (

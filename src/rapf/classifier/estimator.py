@@ -66,15 +66,23 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self._numbers, self.classes_ = numbers, every
         return self
 
-    def predict_proba(self, X: ArrayLike) -> Floats:
-        """Return [rows, classes] confidences, in the order of `classes_`. Only `auto` calibrates them."""
+    def predict_log_proba(self, X: ArrayLike) -> Floats:
+        """Return the logarithms of `predict_proba`, which stay finite where a confidence rounds to 0."""
         check_is_fitted(self, "classes_")
         rows = validate_data(self, _plain(X), reset=False, dtype=np.float32)
         columns = {label: column for column, label in enumerate(self.classes_.tolist())}
-        confidences = np.zeros((len(rows), len(columns)))
-        learned = torch.cat(list(log_confidences(self._trainer, rows))).exp().numpy()
-        confidences[:, [columns[label] for label in self._numbers]] = learned
-        return confidences
+        logs = np.full((len(rows), len(columns)), -np.inf)
+        logs[:, [columns[label] for label in self._numbers]] = torch.cat(list(log_confidences(self._trainer, rows)))
+        return logs
+
+    def predict_proba(self, X: ArrayLike) -> Floats:
+        """Return [rows, classes] confidences, in the order of `classes_`. Only `auto` calibrates them."""
+        return np.exp(self.predict_log_proba(X))
+
+    def decision_function(self, X: ArrayLike) -> Floats:
+        """Return `predict_log_proba`, or with two classes the [rows] log-odds of the second."""
+        logs = self.predict_log_proba(X)
+        return logs[:, 1] - logs[:, 0] if len(self.classes_) == 2 else logs
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
         best = self.predict_proba(X).argmax(axis=1)
