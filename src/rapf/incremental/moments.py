@@ -12,13 +12,23 @@ def grown(array: Tensor, *shape: int) -> Tensor:
     return larger
 
 
+def centre_of(counts: Tensor, means: Tensor) -> Tensor:
+    """Return the mean of the means of the classes that have rows."""
+    return means[counts > 0].mean(dim=0) if counts.any() else means[0]
+
+
+def freedom_of(counts: Tensor) -> Tensor:
+    """Return the degrees of freedom of the scatter within classes."""
+    return (counts - 1).clamp(min=0).sum()
+
+
 def add_rows(counts: Tensor, means: Tensor, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Add the rows `x` of new or known classes to [classes] counts and [classes, width] means.
 
     Return the new counts and means, and [rows, width] deviations D. The scatter within the classes grows by D'D, and
     each class's own scatter by the same product of its rows of D.
     """
-    classes = max(len(counts), int(labels.max()) + 1)
+    classes = max(len(counts), len(labels.bincount()))
     counts, means = grown(counts, classes), grown(means, classes, x.shape[1])
     added = labels.bincount(minlength=classes)
     added_means = torch.zeros_like(means).index_add_(0, labels, x) / added.clamp(min=1)[:, None]
@@ -35,7 +45,7 @@ def pooled_covariance(counts: Tensor, scatter: Tensor) -> tuple[Tensor, float]:
     """
     rows, width, trace = int(counts.sum()), len(scatter), float(scatter.trace())
     identity = torch.eye(width, device=scatter.device)
-    if trace < 1e-9 * rows:
+    if trace <= 1e-9 * rows:
         return identity / width, 0.0
-    factor = (rows - 1) / ((rows - 1 + width) * (rows - int(counts.count_nonzero())))
+    factor = (rows - 1) / ((rows - 1 + width) * int(freedom_of(counts)))
     return factor * (scatter + trace / (rows - 1) * identity), factor

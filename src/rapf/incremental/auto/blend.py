@@ -25,6 +25,12 @@ def held_out_folds(labels: Integers, totals: Integers, random: np.random.Generat
     return [chosen[folds == fold] for fold in np.unique(folds)]
 
 
+def fewer_weights(weights: Tensor, precision: Tensor, kept: list[int]) -> Tensor:
+    """Return the weights with which the `kept` terms alone come closest to the whole blend."""
+    best: Tensor = torch.linalg.solve(precision[kept][:, kept], precision[kept] @ weights)
+    return best.clamp(min=0)
+
+
 def update_weights(weights: Tensor, precision: Tensor, terms: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Update a Gaussian belief about [k] weights, none below 0, from held-out [rows, classes, k] terms (eq. 5).
 

@@ -1,5 +1,6 @@
 """This project's own method: a blend of class shapes and text scores that tunes itself. docs/auto.md explains it."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -8,14 +9,16 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.devices import by_blocks, one_thread
-from rapf.incremental.auto.blend import held_out_folds, update_weights
+from rapf.incremental.auto.blend import fewer_weights, held_out_folds, update_weights
 from rapf.incremental.auto.shapes import MOST_DIRECTIONS, Shapes, Whitened, direction_counts
+from rapf.incremental.class_sizes import ClassSizes, are_unequal, fitted_share
 from rapf.incremental.learner import Learner
-from rapf.incremental.moments import add_rows, grown
+from rapf.incremental.moments import add_rows, freedom_of, grown
 from rapf.incremental.task import Task
 
-_FIRST_WEIGHTS = {"angle": 12.0, "distance": 0.0, "spread": 0.0, "text": 75.0}  # until there are rows to hold out
+_FIRST_WEIGHTS = {"angle": 12.0, "distance": 0.0, "spread": 0.0, "text": 75.0}  # where the fit starts
 _FIRST_DOUBT = 30.0  # their standard deviation
+_LEANING_ON_TEXT = [5.0, 0.0, 0.0, 100.0]  # the weights while no row can be held out
 _FEW_ROWS = 0.25  # of the width: a fold of fewer rows is quicker to take out of the whitening than to whiten anew
 
 
@@ -23,6 +26,7 @@ class Auto(Learner):
     """It has no parameters. Its scores are logits."""
 
     merges = True
+    takes_names = True
     uses_text = "aligned"
     version = 2
 
@@ -34,10 +38,11 @@ class Auto(Learner):
         )
         self.weights = torch.tensor([*_FIRST_WEIGHTS.values()], device=self.device)
         self.weight_precision = torch.eye(len(self.weights), device=self.device) / _FIRST_DOUBT**2
+        self.allows_for_size = False  # so an older model answers as it did, until its next task
 
     @one_thread()  # the weights are then the same for any number of workers
     def learn(self, task: Task) -> None:
-        u, places, labels = normalize(task.x), task.y.new_tensor(sorted(task.classes)), task.y
+        u, places, labels = normalize(task.x), task.y.unique(), task.y
         classes, width = task.classes_so_far, u.shape[1]
         text = grown(self.text, classes, width)
         if task.aligned and task.text is not None:
@@ -66,14 +71,15 @@ class Auto(Learner):
                 fold = whitened.without(lost, places, learned, left)
             else:
                 fold = Whitened.of(known.replaced(places, left), self._scatter_with(deviations))
-            terms.append(torch.stack(_terms(fold, text, u[held]), dim=2))
+            terms.append(_terms(fold, text, u[held]))
             truth.append(labels[held])
 
-        figures = self._tune(torch.cat(terms), torch.cat(truth), places) if terms else {"held_out_rows": 0.0}
         self.keep(after, scatter, text)
-        self._whitened = whitened
+        self._whitened, self.allows_for_size = whitened, True
+        figures = self._tune(torch.cat(terms, dim=1), torch.cat(truth), places) if terms else {"held_out_rows": 0.0}
         task.figures |= figures | {
-            f"{name}_weight": weight for name, weight in zip(_FIRST_WEIGHTS, self.weights.tolist(), strict=True)
+            f"{name}_weight": weight
+            for name, weight in zip(_FIRST_WEIGHTS, self._weights_in_use().tolist(), strict=True)
         }
 
     def shapes(self) -> Shapes:
@@ -83,10 +89,11 @@ class Auto(Learner):
         """Make these the classes that it knows."""
         self.counts, self.means, self.directions = shapes.counts, shapes.means, shapes.packed_directions()
         self.scatter, self.text = scatter, text
-        vars(self).pop("_whitened", None)
+        for stale in "_whitened", "_sizes":
+            vars(self).pop(stale, None)
 
     def restore(self, state: dict[str, Any]) -> None:
-        super().restore(state)
+        super().restore({"allows_for_size": False} | state)
         if self.directions.ndim == 3:  # version 1 padded them
             self.directions = Shapes(self.counts, self.means, self.directions).packed_directions()
 
@@ -95,24 +102,48 @@ class Auto(Learner):
         return grown(self.scatter, width, width).addmm_(deviations.T, deviations)
 
     def _tune(self, terms: Tensor, labels: Tensor, places: Tensor) -> dict[str, float]:
-        """Fit the weights to the [rows, classes so far, 4] terms of held-out rows of the classes at `places`."""
+        """Fit the weights to the [4, rows, classes so far] terms of held-out rows of the classes at `places`."""
         # No held-out row belongs to an older class. Against those, the fit would reward whatever favours new ones.
-        rivals = places if len(places) > 1 else torch.arange(terms.shape[1], device=self.device)
+        rivals = places if len(places) > 1 else self.counts.nonzero()[:, 0]
+        contest = _with_angle(terms[:, :, rivals]).permute(1, 2, 0).contiguous()
         self.weights, self.weight_precision = update_weights(
-            self.weights, self.weight_precision, terms[:, rivals], torch.searchsorted(rivals, labels)
+            self.weights, self.weight_precision, contest, torch.searchsorted(rivals, labels)
         )
-        right = (terms @ self.weights).argmax(dim=1) == labels
+        right = self._blend()(terms).argmax(dim=1) == labels
         return {"held_out_rows": len(labels), "held_out_accuracy": 100 * float(right.float().mean())}
 
     def scores(self, x: Tensor) -> Tensor:
-        """Eq. 4."""
-        whitened = self._whitened
+        whitened, blend = self._whitened, self._blend()
+        return by_blocks(lambda rows: blend(_terms(whitened, self.text, normalize(rows))), x)
 
-        def blend(rows: Tensor) -> Tensor:
-            terms = torch.stack(_terms(whitened, self.text, normalize(rows)))
-            return torch.einsum("t,trc->rc", self.weights, terms)
+    def _blend(self) -> Callable[[Tensor], Tensor]:
+        """Return the function from [4, rows, classes] terms to scores (eq. 4 and 10)."""
+        weights, sizes = self._weights_in_use(), self._sizes
+        angle_weight, text_weight = fewer_weights(weights, self.weight_precision, kept=[0, 3])
 
-        return by_blocks(blend, x)
+        def blend(terms: Tensor) -> Tensor:
+            fine = torch.einsum("t,trc->rc", weights, _with_angle(terms))
+            if sizes is None:
+                return fine
+            cosine, text = terms[0], terms[3]
+            return sizes.fair(fine, coarse=angle_weight * _angle(sizes.corrected(cosine, text)) + text_weight * text)
+
+        return blend
+
+    def _weights_in_use(self) -> Tensor:
+        if not (self.allows_for_size and _all_have(self.text)):
+            return self.weights
+        return self.weights.new_tensor(_LEANING_ON_TEXT).lerp(self.weights, fitted_share(self.counts))
+
+    @cached_property
+    @one_thread()
+    def _sizes(self) -> ClassSizes | None:
+        if not (self.allows_for_size and are_unequal(self.counts)):
+            return None
+        precision = torch.cholesky_inverse(self._whitened.whiten.root)
+        factor = 1 / (float(freedom_of(self.counts)) + len(precision))  # of the scatter in eq. 1
+        text = self.text if _all_have(self.text) else None
+        return ClassSizes.of(self.counts, self.means, text, self.scatter, precision, factor)
 
     @cached_property
     def _whitened(self) -> Whitened:
@@ -125,6 +156,21 @@ class Auto(Learner):
         return "auto is this project's own method, not the paper's."
 
 
-def _terms(whitened: Whitened, text: Tensor, u: Tensor) -> list[Tensor]:
-    """Return four [rows, classes] terms. Text counts only if every class has it, or it would favour those that do."""
-    return [*whitened.terms(u), u @ text.T if text.norm(dim=1).all() else u.new_zeros(len(u), len(text))]
+def _all_have(text: Tensor) -> bool:
+    """Text counts only if every class has it, or it would favour those that do."""
+    return bool(text.norm(dim=1).all())
+
+
+def _terms(whitened: Whitened, text: Tensor, u: Tensor) -> Tensor:
+    """Return [4, rows, classes]: the cosine, distance, spread and text terms of unit rows."""
+    return torch.stack([*whitened.terms(u), u @ text.T * text.norm(dim=1).all()])
+
+
+def _angle(cosine: Tensor) -> Tensor:
+    """Eq. 3. A bare cosine is overconfident."""
+    steep = 4 * cosine
+    return (steep + (1 + steep.square()).sqrt()).log() / 4  # asinh, which torch's own takes ten times as long for
+
+
+def _with_angle(terms: Tensor) -> Tensor:
+    return torch.cat([_angle(terms[:1]), terms[1:]])

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rapf.incremental.moments import add_rows, grown
+from rapf.incremental.moments import add_rows, centre_of, freedom_of, grown
 from rapf.incremental.task import split_by_class
 
 MOST_DIRECTIONS = 16
@@ -35,7 +35,7 @@ def main_directions(deviations: Tensor, count: int, start: Tensor) -> Tensor:
 
 def shared_covariance(counts: Tensor, scatter: Tensor) -> Tensor:
     """Return the covariance within classes, shrunk towards its mean variance: the more, the fewer rows (eq. 1)."""
-    width, freedom = len(scatter), (counts - 1).sum()
+    width, freedom = len(scatter), freedom_of(counts)
     variance = (scatter.trace() + 0.01) / (width * (freedom + 1))  # above 0 even if no class has two rows
     covariance = scatter / (freedom + width)
     covariance.diagonal().add_((width + freedom / 10) * variance / (freedom + width))
@@ -125,35 +125,34 @@ class Whitened:
     @staticmethod
     def of(shapes: Shapes, scatter: Tensor) -> "Whitened":
         whiten = Whitening(torch.linalg.cholesky(shared_covariance(shapes.counts, scatter)))
-        centre = shapes.means.mean(dim=0)
+        centre = centre_of(shapes.counts, shapes.means)
         return Whitened(whiten, centre, shapes.counts, whiten(shapes.means - centre), whiten(shapes.directions))
 
     def without(self, lost: Tensor, places: Tensor, before: Shapes, left: Shapes) -> "Whitened":
         """Take rows out of the classes at `places`, which turns `before` into `left` and takes D'D from the scatter."""
-        whiten = self.whiten.without(lost, divisor=float((self.counts - 1).sum()) + lost.shape[1])
-        centre = self.centre + (left.means - before.means).sum(dim=0) / len(self.means)
+        whiten = self.whiten.without(lost, divisor=float(freedom_of(self.counts)) + lost.shape[1])
+        centre = self.centre + (left.means - before.means).sum(dim=0) / self.counts.count_nonzero()
         means, directions = whiten.widen(self.means), whiten.widen(self.directions)
         means[places], directions[places] = whiten(left.means - self.centre), whiten(left.directions)
         counts = self.counts.index_copy(0, places, left.counts)
-        return Whitened(whiten, centre, counts, means - means.mean(dim=0), directions)
+        return Whitened(whiten, centre, counts, means - centre_of(counts, means), directions)
 
     @cached_property
     def _own(self) -> tuple[Tensor, Tensor]:
         """H and H p. A class's covariance here is I + G'G, whose inverse is I - H'H by Woodbury's identity (eq. 2)."""
-        share = (_OWN_SHARE / self.counts)[:, None, None]
+        share = (_OWN_SHARE / self.counts.clamp(min=1))[:, None, None]
         identity = torch.eye(self.directions.shape[1], device=self.directions.device)
         root = torch.linalg.cholesky(identity + share * (self.directions @ self.directions.mT))
         own = torch.linalg.solve_triangular(root, identity * share.sqrt(), upper=False) @ self.directions
         return own, (self.means[:, None] @ own.mT).mT
 
     def terms(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the angle, distance and spread terms of unit rows, each [rows, classes] (eq. 3)."""
+        """Return the cosine, distance and spread terms of unit rows, each [rows, classes] (eq. 3)."""
         z, (own, offsets) = self.whiten(u - self.centre), self._own
         lengths, mean_lengths, products = z.norm(dim=1, keepdim=True), self.means.norm(dim=1), z @ self.means.T
         size = 1 + lengths.square()
-        steep = 4 * products / (lengths * mean_lengths).clamp(min=1e-12)  # a bare cosine is overconfident
-        angle = (steep + (1 + steep.square()).sqrt()).log() / 4  # asinh, which torch's own takes ten times as long for
+        cosine = products / (lengths * mean_lengths).clamp(min=1e-12)
         distance = 2 * products - mean_lengths.square()
         along = (own.flatten(0, 1) @ z.T).view(*own.shape[:2], len(z)).sub_(offsets)
         spread = along.square_().sum(dim=1).T
-        return angle, distance / size, spread / size
+        return cosine, distance / size, spread / size

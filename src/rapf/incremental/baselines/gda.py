@@ -1,21 +1,24 @@
 """Gaussian discriminant analysis joined to CLIP's zero-shot scores (Wang et al., ICLR 2024)."""
 
-from typing import Annotated, Literal
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from rapf.devices import one_thread
+from rapf.devices import by_blocks, one_thread
 from rapf.incremental.baselines.tuning import log_losses, some_rows
+from rapf.incremental.class_sizes import ClassSizes, are_unequal, fitted_share
 from rapf.incremental.learner import CLIP_SCALE, Learner
-from rapf.incremental.moments import add_rows, grown, pooled_covariance
+from rapf.incremental.moments import add_rows, centre_of, grown, pooled_covariance
 from rapf.incremental.task import Task
 
 # The weights that are tried for each term. At 1 a term is a log-likelihood as it stands.
 _TEXT_WEIGHTS = 2 ** torch.arange(-5, 1.5, 0.5)
 _GAUSSIAN_WEIGHTS = 2 ** torch.arange(-7, 1.5, 0.5)
+_LEANING_ON_TEXT = [1.0, 2**-5]  # the two weights while no row can be held out
 
 
 def discriminants(u: Tensor, means: Tensor, precision: Tensor) -> Tensor:
@@ -48,7 +51,9 @@ class Gda(Learner):
     """A Gaussian for each class of unit-length features, all with one covariance. docs/methods.md explains `a`."""
 
     merges = True
+    takes_names = True
     uses_text = "aligned"
+    version = 2
 
     a: Annotated[float, Field(gt=0, allow_inf_nan=False)] | Literal["auto"] = "auto"
 
@@ -61,6 +66,7 @@ class Gda(Learner):
         self.weights = torch.ones(2, device=self.device)  # of the text term and the Gaussian term
         # The held-out loss of each pair of weights over all tasks so far. It starts as a weak preference for (1, 1).
         self.losses = ((_TEXT_WEIGHTS.log()[:, None] ** 2 + _GAUSSIAN_WEIGHTS.log() ** 2) / 2).to(self.device)
+        self.allows_for_size = False  # so an older model answers as it did, until its next task
 
     @one_thread()  # it is quick, and then the same for any number of workers
     def learn(self, task: Task) -> None:
@@ -68,10 +74,12 @@ class Gda(Learner):
         width = u.shape[1]
         if task.aligned:
             self.text = torch.cat([self.text, task.new_text()])
-        self.counts, self.means, deviations = add_rows(self.counts, self.means, u, labels)
+        self.counts, self.means, deviations = add_rows(grown(self.counts, task.classes_so_far), self.means, u, labels)
         self.scatter = grown(self.scatter, width, width).addmm_(deviations.T, deviations)
         covariance, factor = pooled_covariance(self.counts, self.scatter)
         self.precision = torch.linalg.inv(covariance).contiguous()
+        self.allows_for_size = self.a == "auto"  # a fixed `a` gives the published scores
+        vars(self).pop("_sizes", None)
 
         unit = width * factor or 1.0  # the published P, width inv(S + ...), is this many times the precision
         if self.a == "auto":
@@ -91,11 +99,43 @@ class Gda(Learner):
         self.losses = self.losses + losses
         row, column = divmod(int(self.losses.argmin()), len(_GAUSSIAN_WEIGHTS))
         self.weights = torch.stack([_TEXT_WEIGHTS[row], _GAUSSIAN_WEIGHTS[column]]).to(self.device)
+        if len(self.text):
+            self.weights = self.weights.new_tensor(_LEANING_ON_TEXT).lerp(self.weights, fitted_share(self.counts))
 
     def trained_weights(self) -> int:
         return 0
 
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore({"allows_for_size": False} | state)
+
     def scores(self, x: Tensor) -> Tensor:
-        u = normalize(x)
-        scores = self.weights[1] * discriminants(u, self.means, self.precision)
-        return scores + self.weights[0] * CLIP_SCALE * u @ self.text.T if len(self.text) else scores
+        sizes = self._sizes
+        return by_blocks(lambda rows: self._scores(normalize(rows), sizes), x)
+
+    def _scores(self, u: Tensor, sizes: ClassSizes | None) -> Tensor:
+        text_weight, gaussian_weight = self.weights[0], self.weights[1]
+        gaussian = discriminants(u, self.means, self.precision)
+        text_cosines = u @ self.text.T if len(self.text) else torch.zeros_like(gaussian)
+        text = text_weight * CLIP_SCALE * text_cosines
+        fine = gaussian_weight * gaussian + text
+        if sizes is None:
+            return fine
+        return sizes.fair(fine, coarse=gaussian_weight * self._corrected(sizes, u, text_cosines) + text)
+
+    def _corrected(self, sizes: ClassSizes, u: Tensor, text_cosines: Tensor) -> Tensor:
+        """Return the discriminants as if all whitened means were of one length, and of the largest class's noise."""
+        centre = centre_of(self.counts, self.means)
+        rows, means = u - centre, self.means - centre
+        pulled_rows, pulled_means = rows @ self.precision, means @ self.precision
+        lengths = (pulled_rows * rows).sum(dim=1, keepdim=True).sqrt()
+        mean_lengths = (pulled_means * means).sum(dim=1).sqrt()
+        cosines = rows @ pulled_means.T / (lengths * mean_lengths).clamp(min=1e-12)
+        return lengths * sizes.mean_length * sizes.corrected(cosines, text_cosines)
+
+    @cached_property
+    @one_thread()
+    def _sizes(self) -> ClassSizes | None:
+        if not (self.allows_for_size and are_unequal(self.counts)):
+            return None
+        text, (_, factor) = self.text if len(self.text) else None, pooled_covariance(self.counts, self.scatter)
+        return ClassSizes.of(self.counts, self.means, text, self.scatter, self.precision, factor)
