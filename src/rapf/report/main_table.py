@@ -188,7 +188,8 @@ class _TerminalTable:
                 yield self._part(shown)
                 shown = []
             shown += scenario
-        yield from [self._part(shown), *map(plain, table.notes), ""]
+        yield self._part(shown)
+        yield from map(plain, [*table.notes, ""])
 
     def _part(self, shown: list[int]) -> Table:
         table, part = self.table, columns([""], [""] * len(shown), most_unwrapped=len(shown))
