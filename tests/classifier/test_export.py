@@ -191,3 +191,15 @@ def test_timms_preprocessing_is_described(crop_mode):
 def test_hugging_faces_preprocessing_is_described(kind, options):
     processor = getattr(pytest.importorskip("transformers"), f"{kind}ImageProcessor")(**options)
     check_same_pixels(processor.to_json_string(), lambda image: processor(image)["pixel_values"][0], 0.04)
+
+
+def test_a_hugging_face_encoder_is_exported(photos):
+    transformers = pytest.importorskip("transformers")
+    small = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.Dinov2Model(transformers.Dinov2Config(image_size=48, patch_size=8, **small)).save_pretrained("dino")
+    transformers.BitImageProcessor(size={"shortest_edge": 36}, crop_size=32).save_pretrained("dino")
+    classifier, files = Classifier(model="dino", method="ncm", precision="float32"), sorted(photos.glob("test/*/*"))
+    classifier.learn(photos / "train")
+    classifier.export("m.onnx")
+    found = runpy.run_path(str(EXAMPLE))["Server"]("m.onnx").predict(files)
+    assert found == [(p.label, pytest.approx(p.confidence, abs=0.01)) for p in classifier.predict(files)]
