@@ -13,6 +13,7 @@ from rapf.classifier.compatibility import check_features, check_text
 from rapf.classifier.corrections import without
 from rapf.classifier.encoders import EncoderLoader
 from rapf.classifier.evaluation import Evaluation, evaluate, rivals
+from rapf.classifier.harm import stand_ins
 from rapf.classifier.learners import (
     blank_trainer,
     check_mergeable,
@@ -24,7 +25,7 @@ from rapf.classifier.learners import (
 )
 from rapf.classifier.model import KnownClass, Model, ModelHeader, blank_model
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
-from rapf.classifier.outcomes import ClassLesson, Estimate, Lesson
+from rapf.classifier.outcomes import ClassLesson, Estimate, Harm, Lesson
 from rapf.classifier.seen import entries, find
 from rapf.classifier.training_data import HashedRows, TrainingData, find_repeats
 from rapf.classifier.undo import with_undo
@@ -71,6 +72,7 @@ def update(
         model = with_undo(model, before, learned + f", {relabelled:,} of them relabelled" * bool(relabelled))
     if lesson.classes and header.classes and header.encoder is None:
         log.info("Imported features do not say what made them, so only their width could be checked.")
+    _warn_of_harms(lesson.harms or ())
     if lesson.classes and header.keeps_rows:
         log.warning("The method %s keeps features of single images in the model.", header.method)
     return model, lesson
@@ -192,6 +194,7 @@ def _learn_new_rows(
         how = "on a fifth of the new images, held out from a trial copy; the model itself learns them all"
 
     trainer = restored_trainer(model, options)
+    old_rows = stand_ins(trainer, [c.rows for c in header.classes], task)
     trainer.learn(task)
     for warning in trainer.diagnosis().warnings.values():
         log.warning("%s", warning)
@@ -218,8 +221,9 @@ def _learn_new_rows(
     header, state = with_learned(header, trainer)
     counted = tuple(replace(c, rows=c.rows + more.get(c.id, 0)) for c in (*header.classes, *added))
     header = replace(header, classes=counted)
+    harms = old_rows.harms(trainer, [c.label for c in counted]) if old_rows else None if len(model.seen) else ()
     useful = estimate.rows and len(numbers) > 1  # with one class, every answer is right
-    lesson = Lesson(lessons, estimate if useful else None, len(repeats), data.unreadable, conflicts)
+    lesson = Lesson(lessons, estimate if useful else None, len(repeats), data.unreadable, conflicts, harms=harms)
     return Model(header, dict(state), seen), lesson
 
 
@@ -231,6 +235,15 @@ def _evaluate_a_copy(model: Model, task: Embeddings, options: ClassifierOptions)
     copy = restored_trainer(model, options)
     copy.learn(task.select(classes, among=~held))
     return evaluate(copy, task.select(classes, among=held))
+
+
+def _warn_of_harms(harms: Sequence[Harm]) -> None:
+    if falls := [f"{h.label} from {h.before:.0f}% to {h.after:.0f}% (mostly to {h.lost_to})" for h in harms]:
+        log.warning(
+            "This lesson harms old classes. By an estimate on made-up rows, recall falls for %s. Check its labels, "
+            "and measure with `rapf evaluate`. `rapf undo` takes a lesson back; `rapf rename --merge` joins two classes.",
+            some(falls),
+        )
 
 
 def _warn_if_unlearned(scores: Evaluation, method: str) -> None:

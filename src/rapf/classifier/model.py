@@ -127,7 +127,7 @@ def model_of(header: ModelHeader, arrays: dict[str, NDArray[Any]]) -> Model:
 
     stored, rows = arrays["seen"], [c.rows for c in header.classes]
     is_older = stored.dtype == np.int64 and stored.shape[1:] == (2,) and np.isin(stored[:, 1], range(len(rows))).all()
-    seen = from_version_2(stored, rows, len(header.history)) if is_older else from_bytes(stored)
+    seen = from_version_2(stored, rows, header.history) if is_older else from_bytes(stored)
     _check_consistent(model := Model(header, under("state/"), seen, under("undo/")))
     return model
 

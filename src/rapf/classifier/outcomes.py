@@ -39,6 +39,16 @@ class ClassLesson:
 
 
 @dataclass(frozen=True)
+class Harm:
+    """An old class's recall before and after a lesson, in percent, on made-up rows."""
+
+    label: str
+    before: float
+    after: float
+    lost_to: str  # the class that took most of them
+
+
+@dataclass(frozen=True)
 class Lesson:
     """What one call of `learn` did."""
 
@@ -48,6 +58,7 @@ class Lesson:
     unreadable: tuple[str, ...]
     conflicts: int = 0  # repeats that were given under another class than the one that they keep
     relabelled: int = 0  # images or rows that moved to another class
+    harms: tuple[Harm, ...] | None = ()  # None if the method gives no way to tell
     method: str = ""
     labels: tuple[str, ...] = ()  # of all the model's classes, after it
 

@@ -1,5 +1,7 @@
 """A model's record of the images and rows that it has learned."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,7 +14,7 @@ UNKNOWN_LESSON = -1
 Seen = NDArray[np.void]  # [images] of ENTRY, in the order in which they were learned
 
 
-def entries(digests: Integers, classes: Integers, lesson: int) -> Seen:
+def entries(digests: Integers, classes: Integers, lesson: int | Integers) -> Seen:
     seen = np.empty(len(digests), ENTRY)
     seen["digests"], seen["class"], seen["lesson"] = digests, classes, lesson
     return seen
@@ -34,7 +36,7 @@ def from_bytes(stored: NDArray[np.uint8]) -> Seen:
     return stored.view(ENTRY)[:, 0]
 
 
-def from_version_2(stored: Integers, rows: list[int], lessons: int) -> Seen:
+def from_version_2(stored: Integers, rows: list[int], history: Sequence[Mapping[str, float]]) -> Seen:
     """Convert [digests, 2] digests and classes, in which an image has two in a row, and a cache's row has one.
 
     `rows` counts each class's. In a class of both kinds, pairs cannot be told, so each digest gets an entry.
@@ -43,4 +45,13 @@ def from_version_2(stored: Integers, rows: list[int], lessons: int) -> Seen:
     is_paired = (np.bincount(classes, minlength=len(rows)) == 2 * np.array(rows))[classes]
     first = np.flatnonzero(~is_paired | (is_paired.cumsum() % 2 == 1))
     pairs = np.stack([digests[first], digests[first + is_paired[first]]], axis=1)
-    return entries(pairs, classes[first], 0 if lessons == 1 else UNKNOWN_LESSON)
+    return entries(pairs, classes[first], _lessons(len(first), history))
+
+
+def _lessons(images: int, history: Sequence[Mapping[str, float]]) -> Integers:
+    """Tell each image's lesson, as far as the history can: `auto` held out all of a lesson's rows, up to a limit."""
+    held_out = [int(figures.get("held_out_rows", 0)) for figures in history]
+    if sum(held_out) == images:
+        return np.repeat(np.arange(len(history)), held_out)
+    in_last = sum(held_out[-1:]) if len(history) > 1 else images
+    return np.where(np.arange(images) >= images - in_last, len(history) - 1, UNKNOWN_LESSON)

@@ -77,6 +77,10 @@ def lesson_tables(path: Path, lesson: Lesson, dry_run: bool) -> RenderableType:
         cells = [c.label, "added" if c.new else "merged", f"{c.rows:,}", right] + [_confusions(c)] * confusions
         table.add_row(*map(plain, cells))
     facts += _estimate(lesson.estimate, len(lesson.labels))
+    if lesson.harms is None:
+        facts.append(("Old classes", "not checked for harm; use rapf evaluate"))
+    elif lesson.harms:
+        facts.append(("Harmed", some(harm.label for harm in lesson.harms)))
     if confusions:
         kind = "confidence" if lesson.method == CALIBRATED_METHOD else "uncalibrated confidence"
         facts.append(("Confusions", f"the mean {kind} that a class's images give to each older class"))

@@ -12,6 +12,7 @@ from rapf.errors import RapfError
 from rapf.incremental.learner import Learner
 from rapf.incremental.moments import add_rows
 from rapf.incremental.task import Task
+from rapf.incremental.unlearning import factor_less, move_rows, other_classes, remove_rows
 
 _LEAST_VARIANCE = 1e-12  # with no other, as in a class of one row, the distance is the Euclidean one
 
@@ -71,6 +72,28 @@ class Fecam(Learner):
             factors[place] = torch.linalg.qr(stacked.cpu(), mode="r").R.to(self.device)
             self._inverses.pop(place, None)
         self.factors = torch.cat(list(factors.values()))
+
+    def forget_rows(self, x: Tensor, y: Tensor) -> None:
+        factors = list(self._class_factors())
+        counts, means, deviations = remove_rows(self.counts, self.means, normalize(x), y)
+        for c in set(y.tolist()):
+            factors[c] = factor_less(factors[c], deviations[y == c], min(int(counts[c]), x.shape[1]))
+        self._keep(counts, means, factors, without=[])
+
+    def forget_classes(self, classes: list[int]) -> None:
+        self._keep(self.counts, self.means, list(self._class_factors()), without=classes)
+
+    def merge_classes(self, old: int, into: int) -> None:
+        factors = list(self._class_factors())
+        counts, means, gap = move_rows(self.counts, self.means, old, into)
+        both = torch.cat([factors[old], factors[into], gap])
+        factors[into] = factor_less(both, both[:0], min(int(counts[into]), means.shape[1]))
+        self._keep(counts, means, factors, without=[old])
+
+    def _keep(self, counts: Tensor, means: Tensor, factors: list[Tensor], without: list[int]) -> None:
+        kept = other_classes(without, len(counts))
+        self.counts, self.means, self.factors = counts[kept], means[kept], torch.cat([factors[c] for c in kept])
+        self._inverses.clear()
 
     def _class_factors(self) -> tuple[Tensor, ...]:
         return torch.split(self.factors, self.counts.clamp(max=self.means.shape[1]).tolist())

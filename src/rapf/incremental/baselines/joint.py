@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -11,7 +12,8 @@ from rapf.incremental.baselines.logistic import fit_logistic, logits
 from rapf.incremental.baselines.tuning import a_fifth, walk
 from rapf.incremental.learner import Learner
 from rapf.incremental.moments import grown
-from rapf.incremental.task import Task
+from rapf.incremental.task import Task, random_stream
+from rapf.incremental.unlearning import other_classes
 
 _STEPS = range(-4, 11)  # c is 10 ** (step / 2)
 
@@ -41,14 +43,37 @@ class Joint(Learner):
         self.rows = torch.cat([self.rows, normalize(task.x)])
         self.labels = torch.cat([self.labels, task.y])
         start = grown(self.weights, self.rows.shape[1] + 1, task.classes_so_far)
-        c = self._choose_c(task, torch.zeros_like(start)) if self.c == "auto" else self.c
-        self.weights = fit_logistic(self.rows, self.labels, c, start)
-        task.figures["c"] = c
+        task.figures["c"] = self._fit(task.random("held out"), start)
 
-    def _choose_c(self, task: Task, start: Tensor) -> float:
+    def forget_rows(self, x: Tensor, y: Tensor) -> None:
+        kept = torch.ones_like(self.labels, dtype=torch.bool)
+        for row, label in zip(normalize(x), y, strict=True):  # features vary in their last bits
+            own = (kept & (self.labels == label)).nonzero()[:, 0]
+            kept[own[(self.rows[own] - row).norm(dim=1).argmin()]] = False
+        self._fit_anew(self.rows[kept], self.labels[kept], self.weights)
+
+    def forget_classes(self, classes: list[int]) -> None:
+        others = self.labels.new_tensor(other_classes(classes, self.weights.shape[1]))
+        kept = torch.isin(self.labels, others)
+        self._fit_anew(self.rows[kept], torch.searchsorted(others, self.labels[kept]), self.weights[:, others])
+
+    def merge_classes(self, old: int, into: int) -> None:
+        self.labels[self.labels == old] = into
+        self.forget_classes([old])
+
+    def _fit_anew(self, rows: Tensor, labels: Tensor, weights: Tensor) -> None:
+        self.rows, self.labels, self.choice[1] = rows, labels, 0  # so that c is chosen again
+        self._fit(random_stream(self.seed, 0, "held out"), torch.zeros_like(weights))
+
+    def _fit(self, random: np.random.Generator, start: Tensor) -> float:
+        c = self._choose_c(random, torch.zeros_like(start)) if self.c == "auto" else self.c
+        self.weights = fit_logistic(self.rows, self.labels, c, start)
+        return c
+
+    def _choose_c(self, random: np.random.Generator, start: Tensor) -> float:
         """Choose again once the rows have doubled. `start` must not have seen the rows that are held out."""
         step, chosen_on = self.choice.tolist()
-        if len(self.rows) >= 2 * chosen_on and (held := a_fifth(self.labels, task.random("held out"))).any():
+        if len(self.rows) >= 2 * chosen_on and (held := a_fifth(self.labels, random)).any():
             u, labels = self.rows[~held], self.labels[~held]
 
             def losses(tried: int) -> Tensor:

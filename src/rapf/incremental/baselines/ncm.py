@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 from rapf.incremental.learner import Learner
 from rapf.incremental.moments import add_rows
 from rapf.incremental.task import Task
+from rapf.incremental.unlearning import move_rows, other_classes, remove_rows
 
 
 class NearestClassMean(Learner):
@@ -22,6 +23,17 @@ class NearestClassMean(Learner):
 
     def learn(self, task: Task) -> None:
         self.counts, self.means, _ = add_rows(self.counts, self.means, task.x, task.y)
+
+    def forget_rows(self, x: Tensor, y: Tensor) -> None:
+        self.counts, self.means, _ = remove_rows(self.counts, self.means, x, y)
+
+    def forget_classes(self, classes: list[int]) -> None:
+        kept = other_classes(classes, len(self.counts))
+        self.counts, self.means = self.counts[kept], self.means[kept]
+
+    def merge_classes(self, old: int, into: int) -> None:
+        self.counts, self.means, _ = move_rows(self.counts, self.means, old, into)
+        self.forget_classes([old])
 
     def trained_weights(self) -> int:
         return 0

@@ -17,6 +17,7 @@ from rapf.incremental.baselines.tuning import log_losses, some_rows, walk
 from rapf.incremental.learner import Learner
 from rapf.incremental.moments import grown
 from rapf.incremental.task import Task
+from rapf.incremental.unlearning import other_classes
 
 Columns = Annotated[int, Field(gt=0, le=50_000)]
 
@@ -98,6 +99,13 @@ class Ranpac(Learner):
             best = (log_losses(_SCALES, y[held] - fit.errors, labels[held]) + prior).argmin()
             self.scale = _SCALES[int(best)].clone().to(self.device)
         task.figures["ridge"] = ridge
+
+    def merge_classes(self, old: int, into: int) -> None:
+        """The weights are linear in the one-hot labels, so two classes' columns add up."""
+        self.targets[:, into] += self.targets[:, old]
+        self.weights[:, into] += self.weights[:, old]
+        kept = other_classes([old], self.weights.shape[1])
+        self.targets, self.weights = self.targets[:, kept], self.weights[:, kept]
 
     def _add_few(self, x: Tensor, y: Tensor, held: Tensor) -> "_Added":
         h = self._project(x)

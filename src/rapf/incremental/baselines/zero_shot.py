@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 from rapf.errors import RapfError
 from rapf.incremental.learner import CLIP_SCALE, Learner
 from rapf.incremental.task import Task
+from rapf.incremental.unlearning import other_classes
 
 
 class ZeroShot(Learner):
@@ -26,6 +27,15 @@ class ZeroShot(Learner):
                 "Extract with a CLIP model, or use --method rapf or ncm."
             )
         self.text = torch.cat([self.text, task.new_text()])
+
+    def forget_rows(self, x: Tensor, y: Tensor) -> None:
+        """It took nothing from them."""
+
+    def forget_classes(self, classes: list[int]) -> None:
+        self.text = self.text[other_classes(classes, len(self.text))]
+
+    def merge_classes(self, old: int, into: int) -> None:
+        self.forget_classes([old])
 
     def trained_weights(self) -> int:
         return 0
