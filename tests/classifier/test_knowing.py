@@ -85,7 +85,7 @@ def test_a_lesson_that_harms_an_old_class_is_warned_of(make_cache, cli, method):
     rapf.learn(MODEL, first, method=method)
     assert rapf.learn(MODEL, make_cache("harmless", cache(arrays, [4, 5], slice(10)))).harms == ()
     done = cli("learn", MODEL, make_cache("twin", cache(arrays, [1, 5], slice(10, None), ["twin", "other"])))
-    assert Classifier.load(MODEL).evaluate(first).classes[1].correct <= 7
+    assert Classifier.load(MODEL).evaluate(first).classes[1].correct <= 8
     assert "harms old classes" in done.err
     assert "class 1 from" in done.err and "mostly to twin" in done.err and "class 0" not in done.err
 

@@ -3,10 +3,10 @@
 A Gaussian belief about weights w with precision L is held as the [k, k + 1] matrix [L, L w], in which evidence adds up.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
+
+from rapf.incremental.auto.blend import update_weights
 
 _LEAST_SHARE = 0.1  # of a task's rows: fewer cannot have misled it far
 _MISLED = 0.8  # wrong labels shrink the logits, and right ones seldom take them below this share
@@ -25,23 +25,35 @@ def weights_of(belief: Tensor) -> Tensor:
     return belief.new_tensor(nnls(root.T.numpy(), torch.linalg.solve(root, pull).numpy())[0])
 
 
-def discounted(
-    belief: Tensor, evidence: Tensor, task: int, share: float, past_weights: Sequence[Tensor], was_tuned: bool
-) -> tuple[Tensor, Tensor]:
-    """Return the belief and the [tasks, k, k + 1] evidence without a share of one task's.
+def evidence_of(first: Tensor, before: Tensor, after: Tensor, terms: Tensor, labels: Tensor) -> Tensor:
+    """Return what a task's held-out terms tell by themselves. They took the belief from `before` to `after`.
 
-    Later tasks were fitted from where a misleading task left the weights, so they go with it, if an earlier task
-    `was_tuned` on. A model of version 1 has no evidence of its first tasks, only the `past_weights` after each.
+    That difference holds only near the weights that it led to. If earlier tasks kept those far below what this one asks
+    for, as wrong labels do, it is fitted again from the `first` belief.
     """
-    place, precision = task - (len(past_weights) - len(evidence)), belief[:, :-1]
-    earlier, later = belief - evidence[max(place, 0) :].sum(dim=0), belief - evidence[place + 1 :].sum(dim=0)
-    before, after = (weights_of(earlier), weights_of(later)) if place >= 0 else (past_weights[task - 1], past_weights[task])
-    size_before, size_after, size_now = ((w @ precision @ w).sqrt() for w in (before, after, weights_of(belief)))
-    evidence = evidence.clone()
-    if was_tuned and share >= _LEAST_SHARE and size_after < _MISLED * size_before and size_now < size_before:
-        evidence[max(place, 0) :] = 0
-        return belief_of(before, earlier[:, :-1]), evidence
-    if place >= 0:
-        belief = belief - share * evidence[place]
+    alone = first + after - before
+    if not _is_shrunk(weights_of(after), weights_of(alone), alone):
+        return after - before
+    return belief_of(*update_weights(weights_of(first), first[:, :-1], terms, labels)) - first
+
+
+def discounted(evidence: Tensor, task: int, share: float, past: Tensor) -> Tensor:
+    """Return the evidence without a share of one task's. It is a starting belief, and then that of each task since.
+
+    A model of version 1 starts with the belief that its tasks led to, and has only the [tasks, k] `past` weights after
+    each. If one of those tasks shrank the weights, they go back to what they were before it.
+    """
+    place, evidence = task - len(past) + len(evidence), evidence.clone()
+    start = evidence[0]
+    if place > 0:
         evidence[place] *= 1 - share
-    return belief, evidence
+    elif task and share >= _LEAST_SHARE:
+        if all(_is_shrunk(since, past[task - 1], start) for since in (past[task], weights_of(start))):
+            evidence[0] = belief_of(past[task - 1], start[:, :-1])
+    return evidence
+
+
+def _is_shrunk(weights: Tensor, other: Tensor, belief: Tensor) -> bool:
+    """Say whether the weights give much smaller logits than the other weights."""
+    precision = belief[:, :-1]
+    return bool(weights @ precision @ weights < _MISLED**2 * (other @ precision @ other))
