@@ -48,7 +48,7 @@ def extract_features(
     templates: str | Iterable[str] = (),
     out: PathLike | None = None,
     cache_dir: PathLike | None = None,
-    split_file: PathLike | None = None,
+    split_file: PathLike | Iterable[PathLike] | None = None,
     class_file: PathLike | None = None,
     test_fraction: float = 0.2,
     split_seed: int = 0,
@@ -76,9 +76,7 @@ def extract_features(
     name = dataset if isinstance(dataset, str) else str(user_path(dataset).absolute())  # a path is never a name
     folder = cache_folder(cache_dir)
     with open_cluster(workers, scheduler, device) as cluster:
-        images = list_images(
-            name, user_path(root), _optional(split_file), _optional(class_file), test_fraction, split_seed
-        )
+        images = list_images(name, user_path(root), paths(split_file), _optional(class_file), test_fraction, split_seed)
 
         from rapf.extract.extraction import extract
 

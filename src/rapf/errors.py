@@ -1,14 +1,21 @@
 """The one exception that users are meant to see. Any other is a fault in code, and keeps its traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 _FAULT = "The fault arose in "
+_LONGEST_MESSAGE = 700
 
 
 class RapfError(Exception):
     """A fault that the user can put right. Its message gives the cause, then the remedy."""
+
+    def __str__(self) -> str:
+        """A value from a user's file may be of any length, so long quotations and long messages are cut."""
+        message = re.sub(r"(?<= )'[^']+'", lambda quoted: brief(quoted[0], 200), super().__str__())
+        return brief(message, _LONGEST_MESSAGE)
 
 
 @contextmanager
@@ -31,11 +38,20 @@ def missing_extra(feature: str, extra: str) -> RapfError:
     return RapfError(f"{feature} needs the `{extra}` extra. In rapf's source folder, run: pip install '.[{extra}]'")
 
 
+def brief(value: object, most: int = 100) -> str:
+    """Return a value as text for a message, without its middle if it is long."""
+    text = str(value)
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[3 - most // 2 :]}"
+
+
 def some(items: Iterable[object], most: int = 5) -> str:
-    """List the first few items for a message, and count the rest."""
-    shown = [str(item) for item in items]
-    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
-    return ", ".join(shown[:most]) + rest
+    """List the first few items for a message, fewer if they are long, and count the rest."""
+    listed = list(items)
+    shown = [brief(item, 200) for item in listed[:most]]
+    while len(", ".join(shown)) > max(300, 25 * most):
+        shown.pop()
+    rest = f" and {len(listed) - len(shown):,} more" if len(listed) > len(shown) else ""
+    return ", ".join(shown) + rest
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -10,11 +10,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ftfy import guess_bytes
+import chardet
 
-from rapf.errors import RapfError, reason
+from rapf.errors import RapfError, brief, reason
+from rapf.terminal import log
 
 PathLike = str | os.PathLike[str]
+
+# Short Western files would often be taken for the encodings that are left out, such as Windows-1250 and Big5.
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "gb18030", "cp932", "cp949"
 
 
 def user_path(path: PathLike) -> Path:
@@ -28,13 +32,19 @@ def canonical(name: str) -> str:
 
 
 def read_text(path: Path, what: str) -> str:
-    """Return the text of a file saved as UTF-8, UTF-16 or Windows-1252. `what` names it in errors."""
+    """Return the text of a file in any of the usual encodings. `what` names it in errors."""
     if not path.is_file():
         raise RapfError(f"There is no {what} at {path}. Check the path.")
+    content = path.read_bytes()
+    encoding = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=len(content) + 1)["encoding"] or "utf-8"
     try:
-        return guess_bytes(path.read_bytes())[0].removeprefix("\N{BYTE ORDER MARK}")
+        text = content.decode(encoding)
     except UnicodeDecodeError as error:
-        raise RapfError(f"The {what} {path} is cut short, or mixes encodings. Save it again as UTF-8.") from error
+        raise RapfError(f"The {what} {path} is cut short, or is not text. Save it again as UTF-8 text.") from error
+    if not encoding.lower().startswith("utf") and not text.isascii():
+        example = brief(next(line.strip() for line in text.split("\n") if not line.isascii()))
+        log.warning("%s is read as %s, as in '%s'. If that is garbled, save it as UTF-8.", path, encoding, example)
+    return text
 
 
 def fingerprint(value: object) -> str:

@@ -272,6 +272,26 @@ def test_names_in_a_folder_are_read_as_a_class_file(file, lines, caplog):
     assert "passed over: notes.xlsx" in caplog.text
 
 
+def test_clip_retrievals_parts_are_joined_in_numeric_order():
+    for folder in "img_emb", "text_emb":  # the second has a caption for each image, and is of no use
+        Path("emb", folder).mkdir(parents=True)
+        for number, part in enumerate(np.split(A["train_x"], 12)):
+            np.save(f"emb/{folder}/{folder}_{number}.npy", part)
+    np.save("emb/labels.npy", A["train_y"])
+    np.savez("whole.npz", x=A["train_x"], y=A["train_y"])
+    first = imported("emb", test_fraction=0.2)
+    assert first.sha256 == imported("whole.npz", test_fraction=0.2).sha256
+    np.save("emb/img_emb/img_emb_11.npy", A["train_x"][:10])
+    assert imported("emb", test_fraction=0.2).path != first.path
+
+
+def test_a_class_file_may_name_labels_with_gaps():
+    Path("set").mkdir()
+    np.savez("set/a.npz", **{name: A[name] for name in ORDER[:4]} | each("y", lambda y: 7 * y + 3))
+    Path("set/names.txt").write_text("\n".join(f"{7 * label + 3} {name}" for label, name in enumerate(NAMES)))
+    assert_plain(imported("set"), text=False)
+
+
 class Payload:
     def __reduce__(self):
         return os.mkdir, ("ran",)

@@ -118,7 +118,6 @@ def test_class_files_as_people_save_them(tmp_path, text, encoding):
     ("text", "message"),
     [
         ("n1\ta\nn1\tb", "repeats class n1 and lacks class n2"),
-        ("n1\ta\nn2\tb\nn9\tc", "unknown class n9"),
         ("0\tn2\ta\n1\tn1\tb", "gives n1 the number 1"),
         ("a\nb\nc", "names 3 classes, but the dataset has 2"),
         ("n2\nn1", "in another order"),
@@ -250,12 +249,12 @@ def test_a_column_of_numbers_is_not_the_names(tmp_path):
 
 
 @pytest.mark.parametrize("line", ["n{0},{1}", "n{0} {1}", "{1},n{0}", "{0}\tn{0}\t{1}", "{0},{1}"])
-def test_a_lessons_class_file_may_name_other_folders(tmp_path, line):
+def test_a_class_file_may_name_other_folders(tmp_path, line):
     names, path = ["ant", "bee", "cat", "dog", "elk", "fox", "gnu"], tmp_path / "classes"
     path.write_text("\n".join(line.format(number, name) for number, name in enumerate(names)))
     ids = ("n2", "n4") if "n" in line else ("2", "4")
-    assert read_class_names(path, ids, spare=True) == ("cat", "elk")
-    for others, spare in (ids, False), (("x", "y"), True), ((ids[0], "9"), True):
+    assert read_class_names(path, ids, spare=True) == read_class_names(path, ids) == ("cat", "elk")
+    for others, spare in (("x", "y"), True), ((ids[0], "9"), True):
         with pytest.raises(RapfError):
             read_class_names(path, others, spare=spare)
 

@@ -1,6 +1,5 @@
-"""Files that give each class the name to put in its prompt."""
+"""Files that give each class the name to put in its prompt, in the forms that docs/class-files.md states."""
 
-import csv
 import json
 import re
 from collections import Counter
@@ -9,185 +8,199 @@ from pathlib import Path
 import yaml
 
 from rapf.cache import limits
-from rapf.errors import RapfError, reason, some
+from rapf.errors import RapfError, brief, reason, some
 from rapf.files import canonical, read_text
 from rapf.terminal import log
 
-_REMEDY = "Give one line a class: `number<tab>name`, `number<tab>folder<tab>name`, `folder<tab>name`, or just the name."
-_BY_FOLDER = "Write each line as `folder<tab>name`."
+Rows = list[list[str]]
+
 _CODE = re.compile(r"n?\d+")  # a number, or a WordNet id
-_HEADING = re.compile(r"((class|label|category)[ _]?)?names?|class(es)?|labels?|categor(y|ies)", re.IGNORECASE)
+_HEADING = re.compile(r"(((class|label|category)[ _]?)?names?|class(es)?|labels?|categor(y|ies)):?", re.IGNORECASE)
+_LIKE_HEADING = re.compile(rf"(.*[\W_])?({_HEADING.pattern}|species|id|type|title|folder)|.*:", re.IGNORECASE)
 
 
 def read_class_names(path: Path, ids: tuple[str, ...], *, spare: bool = False) -> tuple[str, ...]:
     """Return a name for each id. Lines are matched by folder name, else by number (from 0 or 1), else by position.
 
-    With `spare`, a file that names the folders may name others too.
+    With `spare`, the ids are only some of the user's classes, so a number that is a folder's name is never a position.
     """
     rows = read_rows(path, ids)
-    if all(re.fullmatch(r"-?\d[\d.,]*%?", row[-1]) for row in rows) and not set(ids) <= {row[-1] for row in rows}:
-        raise RapfError(
-            f"The class file {path} has numbers where the names belong: {some(row[-1] for row in rows)}. "
-            f"If the folders' names are the classes', leave out --class-file. {_BY_FOLDER}"
-        )
-    names = _by_position([row[0] for row in rows], ids, path) if len(rows[0]) == 1 else _by_key(rows, ids, path, spare)
+    given = [row[-1] for row in rows]
+    if all(re.fullmatch(r"-?\d[\d.,]*%?", name) for name in given) and not set(ids) <= set(given):
+        raise _refusal(path, f"has numbers where the names belong: {some(given)}. Folders with names need no file")
+    names = _by_position(given, ids, path) if len(rows[0]) == 1 else _by_key(rows, ids, path, spare)
     log.info("Names from %s: %s.", path, some((f"{key} is '{name}'" for key, name in zip(ids, names, strict=True)), 3))
     return names
 
 
-def read_rows(path: Path, ids: tuple[str, ...] = ()) -> list[list[str]]:
+def read_rows(path: Path, ids: tuple[str, ...] = ()) -> Rows:
     """Return a row for each class, with no heading: any number, then any of the folders `ids`, then the name."""
     limits.TEXT_FILE.check_file(path)
-    text, known = read_text(path, "class file"), set(ids)
-    try:
-        structured = path.suffix.lower() in (".json", ".yaml", ".yml")
-        rows = _key_first(_entries(text, path), known) if structured else _columns(_lines(text), known, path)
-    except (ValueError, RecursionError, csv.Error, yaml.YAMLError) as error:
-        raise RapfError(f"Could not read the class file {path}: {reason(error)}. {_REMEDY}") from error
-    if not rows:
-        raise RapfError(f"The class file {path} is empty. {_REMEDY}")
+    parse = _entries if path.suffix.lower() in (".json", ".yaml", ".yml") else _columns
+    if not (rows := parse(canonical(read_text(path, "class file")), set(ids), path)):
+        raise _refusal(path, "is empty")
     if uneven := [" ".join(row) for row in rows if len(row) != len(rows[0]) or len(row) > 3 or not all(row)]:
-        raise RapfError(f"The class file {path} has lines that do not fit its columns: {some(uneven)}. {_REMEDY}")
-    headed = len(rows) > 1 == len(rows[0]) and _HEADING.fullmatch(rows[0][0]) and rows[0][0] not in ids[:1]
-    return [[*row[:-1], " ".join(row[-1].split())] for row in rows[bool(headed) :]]
+        raise _refusal(path, f"has lines that lack a name, or do not fit its columns: {some(uneven)}")
+    first = rows[0][0] if len(rows[0]) == 1 and rows[0][0] not in ids[:1] else ""
+    if _HEADING.fullmatch(first) and len(rows) > 1:
+        log.info("The first line of %s, '%s', is taken for a heading.", path, rows.pop(0)[0])
+    elif _LIKE_HEADING.fullmatch(first):
+        log.warning("The first line of %s, '%s', is taken for a name and not for a heading.", path, brief(first))
+    if tuple(row[-1] for row in rows) == ids:
+        if all(re.fullmatch(r"n\d+", key) for key in ids):
+            raise _refusal(path, "has the folders' codes, and no names beside them")
+        log.warning("%s only repeats the folders' names or the labels. Any column of other names is empty.", path)
+    return [[*row[:-1], " ".join(row[-1].split())] for row in rows]
 
 
-def _entries(text: str, path: Path) -> list[list[str]]:
+def _refusal(path: Path, fault: str) -> RapfError:
+    return RapfError(f"The class file {path} {fault}. Write each line as `folder<tab>name` or `number<tab>name`.")
+
+
+def _entries(text: str, known: set[str], path: Path) -> Rows:
     """Return the rows of a list of names, or of a mapping from a folder or a number to a name."""
-    content = json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text.expandtabs(), yaml.BaseLoader)
+    try:
+        content = json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text.expandtabs(), yaml.BaseLoader)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise _refusal(path, f"is not {path.suffix[1:].upper()}: {reason(error)}") from error
     if isinstance(content, dict):
-        content = next((inner for key, inner in content.items() if _is_listing(key, inner)), content)
+        lists = [key for key in content if isinstance(content[key], list | dict) and not _is_key(key, known)]
+        if len(chosen := [key for key in lists if _HEADING.fullmatch(key)][:1] or lists) > 1:
+            raise RapfError(f"The class file {path} holds several lists: {some(lists)}. Save one in a file of its own.")
+        content = content[chosen[0]] if chosen else content
     if isinstance(content, dict):
         rows = [[key, *value] if isinstance(value, list) else [key, value] for key, value in content.items()]
     else:
         rows = [[entry] for entry in content] if isinstance(content, list) else []
-    if not all(isinstance(cell, str | int) and str(cell).strip() for row in rows for cell in row):
-        raise ValueError("it is neither a list of names nor a mapping to names, or a name is missing")
-    return [[canonical(str(cell).strip()) for cell in row] for row in rows]
+    if not all(isinstance(cell, str | int) for row in rows for cell in row):
+        raise _refusal(path, "is neither a list of names nor a mapping to names, or a name is missing")
+    return _key_first([[canonical(str(cell).strip()) for cell in row] for row in rows], known)
 
 
-def _is_listing(key: str, value: object) -> bool:
-    return isinstance(value, list | dict) and _HEADING.fullmatch(key) is not None
-
-
-def _lines(text: str) -> list[str]:
+def _columns(text: str, known: set[str], path: Path) -> Rows:
+    """Split lines into columns. A comma or a space may be part of a name, so they divide only beside a key."""
     text = re.sub(r"^(\d+)[.,]0+(?=[\t;])|^(\d+)\.0+(?=,)", r"\1\2", text, flags=re.MULTILINE)  # 7.0 is 7
-    lines = (canonical(line.strip()) for line in text.splitlines())
-    return [line for line in lines if line.strip(',;"\t ') and not re.match("#|sep=.$", line)]
+    # A line break within a quoted cell becomes a space.
+    text = re.sub(r'(?<![^\t,;\n])"[^"\t]*"(?![^\t,;\r\n])', lambda cell: " ".join(cell[0].splitlines()), text)
+    lines = [line for line in text.splitlines() if line.strip().strip(',;"\t ') and not re.match(r"\s*#|sep=.$", line)]
+    if {line.strip() for line in lines} <= known:
+        return [[line.strip()] for line in lines]
+    marks = "\t" if any("\t" in line.strip() for line in lines) else ",;|: "
+    tables = {mark: _split(lines, mark, known) for mark in marks}
+    mark, rows = max(tables.items(), key=lambda table: sum(_keyed(table[1], known)))
+    keyed = _keyed(rows, known)
+    folders = {key for key in known if mark != " " or _CODE.fullmatch(key)}  # that no name would begin with
+    if 2 * sum(keyed) >= len(rows) or any(len(row) > 1 and _plain(row[0]) in folders for row in rows):
+        first = keyed.index(True)  # below any title or heading
+        if mark != " " or not rows[first][0].isdecimal() or _are_numbered(rows[first:], known, path):
+            return _keys_and_names(rows[:first], rows[first:], mark, known, folders, path)
+    elif mark == "\t" or any(all(len(row) > 1 for row in tables[each]) for each in ",;|:"):
+        fault = "but the first holds neither numbers nor the folders' exact names. If a line is one name, quote it"
+        raise _refusal(path, f"has columns, as in '{brief(lines[-1])}', {fault}")
+    return [[_plain(re.sub(r'(?<![,;])([,;]("")?)+$', "", line.strip()))] for line in lines]
 
 
-def _keyed(rows: list[list[str]], known: set[str], column: int = 0) -> list[bool]:
+def _split(lines: list[str], mark: str, known: set[str]) -> Rows:
+    """Return the cells as typed, so that the parts of a name can be joined again. Empty columns are left out."""
+    cells = re.compile(rf'[{mark}]( *"(?:[^"]|"")*" *(?![^{mark}])|[^{mark}]*)')
+    if mark == " ":
+        return [[cell for cell in cells.findall(" " + " ".join(line.split())) if _plain(cell)] for line in lines]
+    rows = [cells.findall(mark + line.rstrip(f"{mark}\t ")) for line in lines]
+    filled = [[column for column, cell in enumerate(row) if _plain(cell)] for row in rows]
+    used = {column for columns in filled if len(columns) > 1 for column in columns}
+    return _key_first([[cell for column, cell in enumerate(row) if column in used] for row in rows], known)
+
+
+def _plain(cell: str) -> str:
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell.strip())
+    return (quoted[1].replace('""', '"') if quoted else cell).strip()
+
+
+def _is_key(cell: str, known: set[str]) -> bool:
+    return cell.isdecimal() or cell in known
+
+
+def _keyed(rows: Rows, known: set[str], column: int = 0) -> list[bool]:
     """Mark the rows that have a folder or a number in this column, and something beside it."""
-    return [len(row) > 1 and (row[column].isdecimal() or row[column] in known) for row in rows]
+    return [len(row) > 1 and _is_key(_plain(row[column]), known) for row in rows]
 
 
-def _key_first(rows: list[list[str]], known: set[str]) -> list[list[str]]:
+def _key_first(rows: Rows, known: set[str]) -> Rows:
     """Turn a table of `name, key` round."""
     turn = all(len(row) <= 2 for row in rows) and sum(_keyed(rows, known, -1)) > sum(_keyed(rows, known))
     return [row[::-1] for row in rows] if turn else rows
 
 
-def _split(lines: list[str], delimiter: str, known: set[str]) -> list[list[str]]:
-    # A quoted line break becomes a space.
-    table = csv.reader((f"{line} " for line in lines), delimiter=delimiter, skipinitialspace=True)
-    rows = [[cell.strip() for cell in row if cell.strip()] for row in table]
-    return rows if delimiter == " " else _key_first(rows, known)
+def _are_numbered(rows: Rows, known: set[str], path: Path) -> bool:
+    """Say whether the numbers before these names number the classes, or belong to the names, as in `1 euro coin`."""
+    numbers, names = {_plain(row[0]) for row in rows}, {tuple(row[1:]) for row in rows}
+    values, from_one = {number.lstrip("0") for number in numbers}, range(1, max(len(rows), len(known), 2) + 1)
+    count = "" in values or values == set(map(str, from_one)) or (bool(known) and known <= numbers)
+    numbered = count and len(names) > 0.9 * len(rows)  # ImageNet repeats a few names
+    taken = "the class's number, and is left out of the name" if numbered else "a part of the name"
+    log.warning("In %s, the number in lines such as '%s' is taken for %s.", path, brief(" ".join(rows[0])), taken)
+    return numbered
 
 
-def _columns(lines: list[str], known: set[str], path: Path) -> list[list[str]]:
-    """Split lines into columns. A comma or a space may be part of a name, so they divide only beside a key."""
-    if set(lines) <= known:
-        return [[line] for line in lines]
-    delimiters = "\t" if any("\t" in line for line in lines) else ",;|: "
-    tables = {delimiter: _split(lines, delimiter, known) for delimiter in delimiters}
-    delimiter, rows = max(tables.items(), key=lambda table: sum(_keyed(table[1], known)))
-    keyed = _keyed(rows, known)
-    folders = {key for key in known if delimiter != " " or _CODE.fullmatch(key)}  # that no name would begin with
-    if 2 * sum(keyed) >= len(rows) or any(len(row) > 1 and row[0] in folders for row in rows):
-        first = keyed.index(True)  # below any title or heading
-        return _keys_and_names(rows[:first], rows[first:], delimiter, known, folders, path)
-    if delimiter == "\t" or any(all(len(row) > 1 for row in tables[mark]) for mark in ",;|:"):
-        example = next((line for line in lines if "\t" in line), lines[-1])
-        raise RapfError(
-            f"The class file {path} has columns, as in '{example}', but the first holds neither numbers nor the "
-            f"folders' exact names. If a line is one name, put it in quotes. {_BY_FOLDER}"
-        )
-    return [[re.sub(r'^"(.*)"$', r"\1", line.rstrip(",;")).strip()] for line in lines]
-
-
-def _keys_and_names(
-    above: list[list[str]], rows: list[list[str]], delimiter: str, known: set[str], folders: set[str], path: Path
-) -> list[list[str]]:
+def _keys_and_names(above: Rows, typed: Rows, mark: str, known: set[str], folders: set[str], path: Path) -> Rows:
     """Keep a table's keys, which are one column or `number, folder`, and its names."""
-    seconds = {row[1] if len(row) > 2 and row[0].isdecimal() else "" for row in rows}
-    start = 2 if "" not in seconds and (seconds <= known or seconds & folders) else 1
-    if delimiter == " ":
-        if words := [row for row in rows if row[start - 1] in known - folders]:
-            raise RapfError(
-                f"The class file {path} is ambiguous: in '{' '.join(words[0])}', the word '{words[0][start - 1]}' may "
-                f"be the class's folder or a part of its name. {_BY_FOLDER}"
-            )
-        return [[*row[:start], " ".join(row[start:])] for row in rows]
-    for heading in above if len({len(row) for row in rows}) == 1 else ():
-        titled = [n for n, title in enumerate(heading) if n and _HEADING.fullmatch(title)]
-        columns = [n for n in titled if "name" in heading[n].lower()] or [n for n in titled if n >= start]
-        if len(columns) == 1 and len(heading) == len(rows[0]):
-            return [[*row[: min(start, columns[0])], row[columns[0]]] for row in rows]
-    wide = [row for row in rows if len(row) > start + 1]
-    if len(wide) == len(rows) or (wide and delimiter == "\t"):
-        raise RapfError(
-            f"The class file {path} is ambiguous: any of {some(wide[0][start:])} may be the name. "
-            f"Head its column `name`, or put the whole name in quotes. {_BY_FOLDER}"
-        )
-    return [[*row[:start], f"{delimiter} ".join(row[start:])] for row in rows]
+    rows, width = [list(map(_plain, row)) for row in typed], max(map(len, typed))
+    seconds = {row[1] if len(row) > 1 and row[0].isdecimal() else "" for row in rows}
+    keys = 2 if width > 2 and (seconds <= known or (seconds & folders and min(map(len, rows)) > 2)) else 1
+    if mark == " " and (words := [row for row in rows if row[keys - 1] in known - folders]):
+        raise _refusal(path, f"is ambiguous: '{words[0][keys - 1]}' may be the class's folder or a part of its name")
+    for heading in above if mark != " " else ():
+        titled = [n for n, title in enumerate(heading) if n and _HEADING.fullmatch(_plain(title))]
+        columns = [n for n in titled if "name" in heading[n].lower()] or [n for n in titled if n >= keys]
+        if len(columns) == 1 and len(heading) >= width:
+            return [[*row[: min(keys, columns[0])], "".join(row[columns[0] :][:1])] for row in rows]
+    has_numbers = all(len(row) > 2 and row[1].isdecimal() and not row[0].isdecimal() for row in rows)
+    start = 2 if has_numbers and _are_numbered([row[1:] for row in rows], known, path) else keys
+    wide = [row[start:] for row in rows if len(row) > start + 1 and (mark != "\t" or all(row[start : start + 2]))]
+    if mark != " " and wide and (len(wide) == len(rows) or mark == "\t"):
+        fault = "Head its column `name`, or quote the whole name"
+        raise _refusal(path, f"is ambiguous: any of {some(wide[0])} may be the name. {fault}")
+    return [[*map(_plain, row[:keys]), _plain(mark.join(row[start:]).strip(mark))] for row in typed]
 
 
-def _by_key(rows: list[list[str]], ids: tuple[str, ...], path: Path, spare: bool) -> tuple[str, ...]:
-    known, keys = set(ids), [row[-2] for row in rows]
-    spare = spare and not known.isdisjoint(keys)  # the keys are folders, even if they are numbers
-    if not spare and set(keys) != known and all(key.isdecimal() and len(key) < 10 for key in keys):
-        first = min(1, *map(int, keys))
-        if len(keys) == len(set(keys)) == len(ids):
-            _check_order([row[-1] for row in sorted(rows, key=lambda row: int(row[-2]))], ids, path)
-        if len(keys) == len(ids) or not set(keys) <= known:
-            labelled = dict(enumerate(ids, start=first))
-            keys = [labelled.get(int(key), f"number {key}") for key in keys]
-    times = Counter(keys)
-    faults = {
-        "repeats": [key for key, count in times.items() if count > 1],
-        "lacks": [class_id for class_id in ids if class_id not in times],
-        "has the unknown": [] if spare else sorted(times.keys() - known),
-    }
+def _by_key(rows: Rows, ids: tuple[str, ...], path: Path, spare: bool) -> tuple[str, ...]:
+    times = Counter(row[-2] for row in rows)
+    lacking = [class_id for class_id in ids if class_id not in times]
+    are_folders = not lacking or (len(lacking) < len(ids) and (spare or len(rows) != len(ids)))
+    if not are_folders and all(key.isdecimal() and len(key) < 10 for key in times):
+        rows = sorted(rows, key=lambda row: int(row[-2]))
+        if not _count_up([row[-2] for row in rows]):
+            raise _refusal(path, f"has the numbers {some(row[-2] for row in rows)}, which do not count from 0 or 1")
+        return _by_position([row[-1] for row in rows], ids, path)
+    faults = {"repeats": [class_id for class_id in ids if times[class_id] > 1], "lacks": lacking}
     if found := [f"{fault} class {some(which)}" for fault, which in faults.items() if which]:
-        raise RapfError(f"The class file {path} {' and '.join(found)}. {_REMEDY}")
-    by_id = dict(zip(keys, rows, strict=True))
-    if len(rows[0]) == 3 and not spare:
-        _check_numbers([by_id[class_id] for class_id in ids], path)
+        raise _refusal(path, " and ".join(found))
+    by_id = {row[-2]: row for row in rows}
+    if len(rows[0]) == 3 and len(rows) == len(ids) and not spare and not _count_up([by_id[key][0] for key in ids]):
+        given = some((f"{key} the number {by_id[key][0]}" for key in ids), 3)  # order files count on the numbering
+        raise _refusal(path, f"gives {given}, but classes are numbered in the sorted order of their folders")
     return tuple(by_id[class_id][-1] for class_id in ids)
 
 
+def _count_up(numbers: list[str]) -> bool:
+    first = 1 if numbers[0].strip("0") else 0
+    return all(given.lstrip("0") == str(number).lstrip("0") for number, given in enumerate(numbers, first))
+
+
 def _by_position(names: list[str], ids: tuple[str, ...], path: Path) -> tuple[str, ...]:
-    if len(names) != len(ids):
-        raise RapfError(f"The class file {path} names {len(names)} classes, but the dataset has {len(ids)}. {_REMEDY}")
-    _check_order(names, ids, path)
-    return tuple(names)
-
-
-def _check_order(names: list[str], ids: tuple[str, ...], path: Path) -> None:
     """Names without their folders are paired by order, so refuse wherever the writer may have meant another."""
+    if len(names) != len(ids):
+        raise _refusal(path, f"names {len(names)} classes, but the dataset has {len(ids)}")
     folders = {_letters(class_id) for class_id in ids} - {""}
     strays = [(name, key) for name, key in zip(names, ids, strict=True) if _letters(name) != _letters(key)]
     if swapped := [f"{key} would be '{name}'" for name, key in strays if _names_another(name, key, folders)]:
-        raise RapfError(
-            f"The class file {path} lists the dataset's own classes in another order, which would give classes "
-            f"each other's names: {some(swapped, 3)}. {_BY_FOLDER} `rapf run --order-file` sets the order of learning."
-        )
-    as_shown = sorted(ids, key=_file_managers_order)
+        fault = f"{some(swapped, 3)}. Only `rapf run --order-file` sets the order of learning"
+        raise _refusal(path, f"lists the dataset's own classes in another order: {fault}")
+    as_shown = sorted(ids, key=lambda key: re.sub(r"\d+", lambda digits: digits[0].zfill(20), key.casefold()))
     if strays and (disputed := [(ours, shown) for ours, shown in zip(ids, as_shown, strict=True) if ours != shown]):
-        raise RapfError(
-            f"The class file {path} is ambiguous: it does not name the folders, and they sort in two ways "
-            f"({disputed[0][0]} comes before {disputed[0][1]} as text, but after it in a file manager). {_BY_FOLDER}"
-        )
+        fault = f"{disputed[0][0]} comes before {disputed[0][1]} as text, but after it in a file manager"
+        raise _refusal(path, f"is ambiguous: it does not name the folders, and they sort in two ways ({fault})")
+    return tuple(names)
 
 
 def _names_another(name: str, own: str, folders: set[str]) -> bool:
@@ -199,18 +212,3 @@ def _names_another(name: str, own: str, folders: set[str]) -> bool:
 
 def _letters(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))
-
-
-def _file_managers_order(name: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold())
-
-
-def _check_numbers(rows: list[list[str]], path: Path) -> None:
-    """Order files count on the numbering, so a file that numbers the classes another way is refused."""
-    first = 0 if any(not row[0].strip("0") for row in rows) else 1
-    for number, (given, class_id, _) in enumerate(rows, start=first):
-        if given.lstrip("0") != str(number).lstrip("0"):
-            raise RapfError(
-                f"The class file {path} gives {class_id} the number {given}, but in sorted order it is {number}. "
-                "Number the classes in the sorted order of their folders, or leave the numbers out."
-            )

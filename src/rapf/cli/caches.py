@@ -56,7 +56,10 @@ def extract(
     ] = None,
     out: Out = None,
     cache_dir: CacheDir = None,
-    split_file: Annotated[Path | None, Option(metavar="FILE", help="Lists the training and the test images.")] = None,
+    split_file: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Lists the training and the test images; repeat for a list each."),
+    ] = None,
     class_file: ClassFile = None,
     test_fraction: Annotated[
         float, Option(metavar="F", help="The share of each class to test on, if there is no split.")
@@ -94,7 +97,11 @@ def import_(
     ] = None,
 ) -> None:
     """Make a cache from embeddings computed elsewhere."""
-    keys = dict(pair.partition("=")[::2] for pair in key or [])
+    pairs = [pair.partition("=")[::2] for pair in key or []]
+    keys = dict(pairs)
+    for role, name in pairs:
+        if name != keys[role]:
+            log.warning("--key %s is given more than once, so only the last is used: %s.", role, keys[role])
     _announce(
         api.import_features(file, out=out, cache_dir=cache_dir, aligned=aligned, keys=keys, test_fraction=test_fraction)
     )

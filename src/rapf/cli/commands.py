@@ -11,10 +11,13 @@ from typer import Option
 
 from rapf import __version__
 from rapf.cli import caches, classifier, corrections, experiments, export, report, sweep
+from rapf.cli.common import Commands
 from rapf.errors import RapfError, is_methods_fault, reason
 from rapf.terminal import StderrHandler, log
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 app.command()(caches.extract)
 app.command("import")(caches.import_)

@@ -2,15 +2,18 @@
 
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from rich.console import Console
-from typer import Option
+from typer import Context, Option
+from typer.core import TyperGroup, TyperOption
 
 from rapf.errors import RapfError
 from rapf.incremental.protocols import protocol_options
+from rapf.terminal import log
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -36,6 +39,21 @@ Precision = Annotated[str, Option(metavar="P", help="auto, float32, bfloat16 or 
 BatchSize = Annotated[int | None, Option(metavar="N", help="Images encoded at once.  [default: 16 on a CPU, else 128]")]
 Decoders = Annotated[int | None, Option(metavar="N", help="Processes that decode images.  [default: by the cores]")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
+
+
+class Commands(TyperGroup):
+    """Warns of an option that takes one value and is given several. Scripts rely on the last one winning."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, words = super().resolve_command(ctx, args)
+        if command is not None:
+            _, _, given = command.make_parser(Context(command, resilient_parsing=True)).parse_args(list(words))
+            for option, times in Counter(given).items():
+                has_value = isinstance(option, TyperOption) and (option.secondary_opts or not option.is_flag)
+                if times > 1 and has_value and not option.multiple:
+                    flag = " or ".join([*option.opts, *option.secondary_opts])
+                    log.warning("%s takes one value and is given %d times, so only the last is used.", flag, times)
+        return name, command, words
 
 
 def show(content: object) -> None:

@@ -92,6 +92,10 @@ class Planner:
         orders = orders or [seeded_order(len(train.ids), number) for number in range(count or 1)]
         if shape.datasets:
             orders = [grouped_by_dataset(order, shape.datasets) for order in orders]
+        if files and len(set(orders)) < len(orders):
+            repeats = [path for number, path in enumerate(files) if orders[number] in orders[:number]]
+            log.warning("These order files repeat an earlier one's order, which is run once: %s.", some(repeats))
+            orders = list(dict.fromkeys(orders))
         scenarios = [Scenario(shape.base, shape.increment, order, shape.sizes) for order in orders]
         self._check_rows(scenarios, test.counts(), "no test rows, so it cannot be scored. Add test images")
         if validated:

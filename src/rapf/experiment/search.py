@@ -93,7 +93,7 @@ def _search(
         proposals = [study.ask(distributions) for _ in range(min(max(_LEAST_BATCH, done // 4), trials - done))]
         batch = [_planned(runner, cache, request, proposal.params) for proposal in proposals]
         runner.settings.save()
-        for number in range(request.runs):
+        for number in range(max(len(trial.jobs) for trial in batch)):
             floors = median_floors([_curve(trial.runs[number]) for trial in finished] if prune else [])
             _run_next(runner, cache, [trial for trial in batch if not trial.stop], floors)
         for proposal, trial in zip(proposals, batch, strict=True):

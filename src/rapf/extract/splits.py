@@ -1,21 +1,22 @@
-"""Dividing images into training and test: by a seed, or by the authors' kind of split file."""
+"""Dividing images into training and test: by a seed, or by split files."""
 
 import hashlib
+import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
 from rapf.cache import limits
 from rapf.cache.sources import is_image
-from rapf.errors import RapfError, some
+from rapf.errors import RapfError, brief, reason, some
 from rapf.extract.folders import TEST_WORDS, TRAIN_WORDS
 from rapf.extract.images import ImageSet, Item
 from rapf.files import canonical, read_text
 from rapf.terminal import log
 
 _SIDES = dict.fromkeys(TRAIN_WORDS, "train") | {word: "test" if "test" in word else "val" for word in TEST_WORDS}
+_REMEDY = "List image paths under the lines `train` and `test`, as `path,split`, or in a train.txt and a test.txt."
 
 
 def seeded_split(images: ImageSet, test_fraction: float, seed: int) -> ImageSet:
@@ -40,43 +41,50 @@ def seeded_split(images: ImageSet, test_fraction: float, seed: int) -> ImageSet:
     )
 
 
-def file_split(images: ImageSet, path: Path) -> ImageSet:
-    """Divide the images as a file says: a line `train`, a path a line, a line `test`, a path a line."""
-    listed = _read_split_file(path)
-    everything = [*images.train, *images.test]
-    by_key: dict[str, Item] = {item.key: item for item in everything}
-    if len(by_key) < len(everything):
+def file_split(images: ImageSet, *paths: Path) -> ImageSet:
+    """Divide the images as the files say, in the forms that docs/class-files.md states."""
+    lists = {path: _read_split_file(path) for path in paths}
+    if len(lists) > 1 and {"train"} < {side for side, _ in lists[paths[-1]]}:
+        log.warning("%s lists both parts, so the split files before it are not used.", paths[-1])
+        lists = {paths[-1]: lists[paths[-1]]}
+    by_key: dict[str, Item] = {item.key: item for item in [*images.train, *images.test]}
+    if len(by_key) < len(images.train) + len(images.test):
         raise RapfError(
-            f"The training and test folders share file names, so the paths in {path} are ambiguous. "
+            "The training and test folders share file names, so a split file's paths are ambiguous. "
             "Leave out --split-file, or use it on the unsplit dataset."
         )
-    listed = {side: [_key(line, by_key) for line in lines] for side, lines in listed.items()}
-    wanted = [*listed["train"], *listed["test"]]
-    if repeated := [key for key, times in Counter(wanted).items() if times > 1]:
-        raise RapfError(f"The split file {path} lists {some(repeated)} more than once. List each image once.")
-    if absent := [key for key in wanted if key not in by_key]:
+    listed = defaultdict(list)
+    for side, line in (entry for entries in lists.values() for entry in entries):
+        parts = line.replace("\\", "/").split("/")  # those above the class's depend on where the writer kept the images
+        listed[side].append(next((key for n in range(len(parts)) if (key := "/".join(parts[n:])) in by_key), line))
+    train, test, split = listed["train"], listed["test"] or listed["val"], f"The split in {some(lists)}"
+    if not (train and test):
+        raise RapfError(f"{split} does not list both training and test images. {_REMEDY}")
+    if repeated := [key for key, times in Counter(train + test).items() if times > 1]:
+        raise RapfError(f"{split} lists {some(repeated)} more than once. List each image once.")
+    if absent := [key for key in train + test if key not in by_key]:
         raise RapfError(
-            f"The split file {path} lists images that the dataset lacks: {some(absent)}. "
+            f"{split} lists images that the dataset lacks: {some(absent)}. "
             "Its paths must read <class folder>/<file>. Check that the dataset is complete."
         )
-    if unlisted := sorted(by_key.keys() - set(wanted)):
-        log.warning("These images are not in the split file and are left out: %s.", some(unlisted))
-    train, test = ([by_key[key] for key in sorted(listed[side])] for side in ("train", "test"))
-    return replace(images, train=train, test=test, split=f"the file {canonical(path.name)}")
+    if unlisted := sorted(by_key.keys() - {*train, *test}):
+        log.warning(
+            "These images are listed neither for training nor for testing, and are left out: %s.", some(unlisted)
+        )
+    train_items, test_items = ([by_key[key] for key in sorted(keys)] for keys in (train, test))
+    names = " and ".join(sorted(canonical(path.name) for path in lists))
+    return replace(images, train=train_items, test=test_items, split=f"the file{'s' * (len(lists) > 1)} {names}")
 
 
-def _key(line: str, keys: Container[str]) -> str:
-    """Drop the folders above the class's, which depend on where the file's writer kept the dataset."""
-    parts = line.split("/")
-    return next((key for start in range(len(parts)) if (key := "/".join(parts[start:])) in keys), line)
-
-
-def _read_split_file(path: Path) -> dict[str, list[str]]:
-    remedy = "It should have a line `train`, image paths, a line `test`, and image paths; or `path,split` on each line."
+def _read_split_file(path: Path) -> list[tuple[str, str]]:
+    """Return (side, image) pairs. Until a heading comes, the file's name gives the side, as train_list.txt does."""
     limits.TEXT_FILE.check_file(path)
-    listed: dict[str, list[str]] = {"train": [], "test": [], "val": []}
-    heading, stray = None, []
-    for line in filter(None, (canonical(raw).strip() for raw in read_text(path, "split file").splitlines())):
+    text = canonical(read_text(path, "split file"))
+    if re.match(r'\s*\{\s*"', text):
+        return _from_json(text, path)
+    named = {_SIDES[word] for word in re.findall("|".join(_SIDES), path.stem.lower().replace("trainval", "train"))}
+    heading, listed, stray = None, [], []
+    for line in filter(None, map(str.strip, text.splitlines())):
         cells = _cells(line)
         sides = [_SIDES[word] for cell in cells if (word := cell.lower().strip("[]#: ")) in _SIDES]
         images = [cell for cell in cells if is_image(cell)]
@@ -85,18 +93,29 @@ def _read_split_file(path: Path) -> dict[str, list[str]]:
         elif not cells or (line.startswith("#") and "/" not in line.partition(" ")[0]):
             continue
         elif len(images) == 1 and len(sides) <= 1:
-            if (side := sides[0] if sides else heading) is None:
-                raise RapfError(f"The split file {path} has '{line}' under no heading and with no split. {remedy}")
-            listed[side].append(images[0].replace("\\", "/"))
+            if len(sides := sides or ([heading] if heading else list(named))) != 1:
+                raise RapfError(f"{path} has '{brief(line)}' under no heading and with no split. {_REMEDY}")
+            listed.append((sides[0], images[0]))
         elif images or (heading and not re.search(r"[/\\]", line)):  # it may be a heading, of a part that is neither
-            raise RapfError(f"The line '{line}' of the split file {path} is neither a heading nor one image. {remedy}")
+            raise RapfError(f"The line '{brief(line)}' of {path} is neither a heading nor one image. {_REMEDY}")
         else:
             stray.append(line)
-    if not (listed["train"] and (listed["test"] or listed["val"])):
-        raise RapfError(f"The split file {path} does not list both training and test images. {remedy}")
     if stray:
-        log.info("These lines of the split file name no image and are passed over: %s.", some(stray))
-    return {"train": listed["train"], "test": listed["test"] or listed["val"]}
+        log.info("These lines of %s name no image and are passed over: %s.", path, some(stray))
+    return listed
+
+
+def _from_json(text: str, path: Path) -> list[tuple[str, str]]:
+    """Read a list for each side, of paths or of CoOp's [path, label, name]."""
+    try:
+        lists = {key: entries for key, entries in json.loads(text).items() if key.lower() in _SIDES}
+    except (ValueError, RecursionError) as error:
+        raise RapfError(f"The split file {path} is not JSON: {reason(error)}. {_REMEDY}") from error
+    if not all(isinstance(entries, list) for entries in lists.values()):
+        raise RapfError(f"The split file {path} does not hold a list for each of {some(lists)}. {_REMEDY}")
+    log.info("Only the paths in %s are read. The folders give the classes, and --class-file their names.", path)
+    pairs = [(_SIDES[key.lower()], entry) for key, entries in lists.items() for entry in entries]
+    return [(side, canonical(str(entry[0] if entry and isinstance(entry, list) else entry))) for side, entry in pairs]
 
 
 def _cells(line: str) -> list[str]:

@@ -1,19 +1,31 @@
 """From class names to text features, through prompts."""
 
+import re
+
 import torch
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Floats
-from rapf.errors import RapfError, some
+from rapf.errors import RapfError, brief, some
 from rapf.extract.encoders.encoder import TextEncoder
 from rapf.terminal import log
 
 _PROMPTS_AT_ONCE = 256
+# Such as 7, c0, class_3, n01440764, a hash, and 001.Albatross or n02085620-Chihuahua.
+_CODE = re.compile(
+    r"(class|label|category|[a-z]{0,3})[_-]?\d[\d_.-]*[a-z]?|(?=.*\d)[\da-f-]{8,}|(n\d{8}|0\d+)[._ -].*", re.IGNORECASE
+)
 
 
 @torch.inference_mode()
 def encode_names(names: tuple[str, ...], templates: tuple[str, ...], encoder: TextEncoder) -> Floats:
     """Return [classes, text width] unit features: the mean over templates of each prompt's unit feature."""
+    if codes := [name for name in names if _CODE.fullmatch(name)]:
+        log.warning(
+            "These class names are codes or begin with one, and go into the prompts as they are: %s. "
+            "Give real names with --class-file.",
+            some(codes, 3),
+        )
     _check_prompts(names, templates, encoder)
     prompts = [template.replace("{}", name) for name in names for template in templates]
     parts = [
@@ -40,14 +52,10 @@ def _check_prompts(names: tuple[str, ...], templates: tuple[str, ...], encoder: 
     for template in templates:
         if not (cut := too_long(template, list(names))):
             continue
-        cause = f"{encoder.name} reads {most} tokens of a prompt, so with the template '{_brief(template)}'"
+        cause = f"{encoder.name} reads {most} tokens of a prompt, so with the template '{brief(template)}'"
         if nameless := too_long(template.partition("{}")[0] + "{}", cut):
             raise RapfError(
-                f"{cause} these class names would be cut off: {some(map(_brief, nameless))}. "
+                f"{cause} these class names would be cut off: {some(nameless)}. "
                 "Shorten the names, or move {} nearer to the start of the template."
             )
-        log.warning("%s the prompts of these classes are cut after the name: %s.", cause, some(map(_brief, cut)))
-
-
-def _brief(text: str) -> str:
-    return text if len(text) <= 50 else f"{text[:47]}..."
+        log.warning("%s the prompts of these classes are cut after the name: %s.", cause, some(cut))

@@ -41,7 +41,8 @@ def import_arrays(
     is_one_of_several = any(entry.file != source for entry in arrays.values())  # Tip-Adapter's keys stand for a folder
     dataset = path.name if source.is_dir() else path.parent.name if is_one_of_several else path.stem
     if out is None:
-        hashes = [file_hash(file) for file in sorted({entry.file for entry in arrays.values() if entry.file})]
+        places = sorted({entry.file for entry in arrays.values() if entry.file})
+        hashes = [file_hash(file) for place in places for file in sorted(place.glob("*.npy")) or [place]]
         out = folder / cache_name(dataset, fingerprint([hashes, aligned, dict(keys), test_fraction])[:8])
         check_replaceable(out)
     split = "as imported" if test_fraction is None else f"{test_fraction:.0%} of each class held out"
@@ -94,8 +95,9 @@ def _check_fraction(source: Path, unsplit: bool, test_fraction: float | None) ->
 def _read_splits(arrays: dict[str, StoredArray], test_fraction: float | None) -> tuple[Embeddings, Embeddings]:
     """Labels come first, so that every limit is checked before the features are read."""
     prefixes = {"train": ""} if "x" in arrays else {"train": "train_", "test": "test_"}
-    names, numbers = read_names(arrays["names"]) if "names" in arrays else (None, None)
-    labels = same_kind({split: read_labels(arrays[f"{prefix}y"]) for split, prefix in prefixes.items()}, names)
+    labels = {split: read_labels(arrays[f"{prefix}y"]) for split, prefix in prefixes.items()}
+    names, numbers = read_names(arrays["names"], labels["train"]) if "names" in arrays else (None, None)
+    labels = same_kind(labels, names)
     stored = {split: arrays[f"{prefix}x"] for split, prefix in prefixes.items()}
     turned = {split: is_transposed(entry, len(labels[split])) for split, entry in stored.items()}
     for split, entry in stored.items():

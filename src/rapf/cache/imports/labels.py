@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapf.cache import limits
+from rapf.cache.class_file import read_rows
 from rapf.cache.embeddings import Integers
 from rapf.cache.imports.pickles import as_text
-from rapf.cache.imports.stored import StoredArray
+from rapf.cache.imports.stored import CLASS_FILE_ENDINGS, StoredArray
 from rapf.errors import RapfError, some
 from rapf.terminal import log
 
@@ -53,16 +54,26 @@ def read_labels(entry: StoredArray) -> Labels:
     return array.astype(np.int64)
 
 
-def read_names(entry: StoredArray) -> tuple[list[str], list[int] | None]:
+def read_names(entry: StoredArray, labels: Labels) -> tuple[list[str], list[int] | None]:
     """Return the class names, and the label of each if they came as a mapping."""
+    if entry.file and entry.file.suffix.lower() in CLASS_FILE_ENDINGS:
+        rows = read_rows(entry.file, tuple(label for label in map(str, np.unique(labels)) if label.isdecimal()))
+        if not all(len(row) == 1 or (len(row) == 2 and row[0].isdecimal()) for row in rows):
+            raise RapfError(f"Not every line of {entry.file} is `number<tab>name`, or a name alone. Write them so.")
+        log.info("Names from %s: %s.", entry.file, some((f"'{row[-1]}'" for row in rows), 3))
+        return _in_order(rows) if len(rows[0]) == 2 else ([name for (name,) in rows], None)
     limits.CLASSES.check(max(entry.shape, default=0), entry.name)
     array = entry.array
     if array.shape[1:] == (2,) and all(str(label).isdecimal() for label in array[:, 0]):
-        table = sorted((int(label), as_text(name)) for label, name in array)
-        return [name for _, name in table], [label for label, _ in table]
+        return _in_order(array.tolist())
     if array.size != max(array.shape, default=1) or array.dtype.kind not in "SUiu":
         raise RapfError(f"{entry.name} holds {array.dtype} in the shape {array.shape}. Give one name a class.")
     return [as_text(name) for name in array.flat], None
+
+
+def _in_order(rows: list[list[Any]]) -> tuple[list[str], list[int]]:
+    table = sorted((int(label), as_text(name)) for label, name in rows)
+    return [name for _, name in table], [label for label, _ in table]
 
 
 def same_kind(labels: dict[str, Labels], names: list[str] | None) -> dict[str, Labels]:
@@ -100,6 +111,10 @@ def find_classes(
             f"These classes have no training rows: {some(untrained)}. "
             "Check that both splits are labelled in one way; then add rows, or remove the classes."
         )
+    if spoilt := [
+        label for label, name in zip(ids, classes.names, strict=True) if not name.strip() or "\ufffd" in name
+    ]:
+        log.warning("These classes' names are empty, or are bytes that are not UTF-8: %s.", some(spoilt))
     if count is not None and (absent := np.setdiff1d(np.arange(count), rows).tolist()):
         log.warning("These classes have no rows and are left out: %s.", some(names[c] if names else c for c in absent))
     if values.dtype.kind != "U" and not np.array_equal(values, np.arange(len(values))):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rapf.cache.imports.stored import CLASS_FILE_ENDINGS, ENDINGS, StoredArray, class_file_entry, entries
+from rapf.cache.imports.stored import CLASS_FILE_ENDINGS, ENDINGS, StoredArray, class_file_entry, entries, parts_entry
 from rapf.errors import RapfError, some
 from rapf.terminal import log
 
@@ -60,7 +60,8 @@ def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, StoredArray]
         )
     wanted |= {role: role for role in ("text", "names") if role in claims}
     # People save `classes` beside `class_to_idx`, and the mapping says more.
-    claims["names"] = [entry for entry in claims["names"] if entry.declared[1:] == (2,)] or claims["names"]
+    if len(claims["names"]) > 1:
+        claims["names"] = [entry for entry in claims["names"] if entry.shape[1:] == (2,)] or claims["names"]
     for role, claim in wanted.items():
         if len(claims[claim]) > 1 and not (role in ("text", "names") and _are_copies(claims[claim])):
             rivals = [entry.name for entry in claims[claim]]
@@ -93,7 +94,10 @@ def _list(source: Path, keys: Mapping[str, str]) -> list[StoredArray]:
             continue
         if shots and (its := _TIP_ADAPTER.fullmatch(name)) and its[2] != shots[2]:
             continue
-        if not file.is_file():
+        if not file.is_file():  # text_emb/ is no array of ours: clip-retrieval has a caption there for each image
+            found += (
+                parts_entry(file, name) if (_role(name) or "").endswith(("x", "y")) or name in keys.values() else []
+            )
             continue
         if file.suffix.lower() in CLASS_FILE_ENDINGS and _is_names(name, keys):
             found.append(class_file_entry(file, name))

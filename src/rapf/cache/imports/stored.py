@@ -75,11 +75,15 @@ def memory_entry(name: str, value: Any) -> StoredArray:
 
 def class_file_entry(file: Path, name: str) -> StoredArray:
     """Return a class file as a list of names, or as (label, name) rows."""
-    rows = read_rows(file)
-    if not all(len(row) == 1 or (len(row) == 2 and row[0].isdecimal()) for row in rows):
-        raise RapfError(f"Not every line of {file} begins with a label. Write each as `number<tab>name`, or the name.")
-    shape = (len(rows), 2) if len(rows[0]) == 2 else (len(rows),)
-    return StoredArray(name, file, shape, 0, partial(_stack, [cell for row in rows for cell in row], file, shape))
+    return StoredArray(name, file, (), 0, lambda: np.array(read_rows(file), object).squeeze())
+
+
+def parts_entry(folder: Path, name: str) -> list[StoredArray]:
+    """List the array, if there is one, that is saved as NAME/NAME_0.npy, NAME_1.npy and so on."""
+    numbered = [file for file in folder.glob("*.npy") if re.fullmatch(rf"{re.escape(folder.name)}_\d+", file.stem)]
+    parts = sorted(numbered, key=lambda file: int(file.stem.rpartition("_")[2]))
+    joined = StoredArray(name, folder, (), 0, lambda: np.concatenate([entries(file)[0].array for file in parts]))
+    return [joined] if parts else []
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The table of datasets, and the steps from a dataset's name to its split, named images."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,15 +40,21 @@ BENCHMARKS = {
 
 
 def list_images(
-    dataset: str, root: Path, split_file: Path | None, class_file: Path | None, test_fraction: float, split_seed: int
+    dataset: str,
+    root: Path,
+    split_file: Path | Sequence[Path] | None,
+    class_file: Path | None,
+    test_fraction: float,
+    split_seed: int,
 ) -> ImageSet:
     """Find the dataset, downloading it if need be, and choose its split and class names."""
-    for path in split_file, class_file:
+    split_files = [split_file] if isinstance(split_file, Path) else split_file or []
+    for path in *split_files, class_file:
         if path is not None and not path.is_file():  # before a long download, not after it
             raise RapfError(f"There is no file at {path}. Check the path.")
     images = _read(dataset, root)
-    if split_file is not None:
-        images = file_split(images, split_file)
+    if split_files:
+        images = file_split(images, *split_files)
     if not images.test:
         images = seeded_split(images, test_fraction, split_seed)
     elif (test_fraction, split_seed) != _USUAL_SPLIT:
@@ -115,11 +120,5 @@ def _check_classes(images: ImageSet) -> None:
         raise RapfError(f"These classes have no training images: {some(untrained)}. Add some, or remove the classes.")
     if not images.test:
         raise RapfError("No image is left to test on. Give some class two images or more, or add a test folder.")
-    if all(re.fullmatch(r"n?\d+", name) for name in images.names):
-        log.warning(
-            "The class names are codes (%s), so their prompts say nothing about the classes. "
-            "Give real names with --class-file.",
-            some(images.names, 3),
-        )
     if untested := without({item.label for item in images.test}):
         log.warning("These classes have no test images, so no accuracy will count them: %s.", some(untested))

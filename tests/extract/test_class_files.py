@@ -1,0 +1,178 @@
+"""Class names reach the prompts as the user wrote them, and split files are read in each of their forms."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import blobs, image_tree
+
+import rapf
+from rapf import RapfError
+
+CODES = "n00000011", "n00000022", "n00000033"
+
+
+@pytest.fixture(params=["extract", "learn", "import"])
+def names_from(request, tiny_clip):
+    """Return the names that each command finds in a file, for classes that are numbered 0, 1 and 2."""
+
+    def read(text, encoding="utf-8"):
+        Path("set").mkdir(exist_ok=True)
+        Path("set/names.txt").write_bytes(text.encode(encoding))
+        if request.param == "import":
+            np.savez("set/arrays.npz", **{key: array for key, array in blobs(3).items() if "_" in key})
+            return rapf.load_cache(rapf.import_features("set")).train.names
+        folder = image_tree(Path("images"), dict.fromkeys("012", 2))
+        if request.param == "extract":
+            return rapf.load_cache(
+                rapf.extract_features(folder, model=tiny_clip, class_file="set/names.txt")
+            ).train.names
+        rapf.learn("model.h5", folder, model=tiny_clip, method="ncm", class_file="set/names.txt")
+        return rapf.Classifier.load("model.h5").labels
+
+    return read
+
+
+@pytest.fixture
+def extract(tiny_clip):
+    def call(folders, text=None, file="names.txt"):
+        folder = image_tree(Path("images"), dict.fromkeys(folders, 2))
+        Path(file).write_text(text or "")
+        return rapf.load_cache(rapf.extract_features(folder, model=tiny_clip, class_file=text and file)).train.names
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("2012 Alpha Coupe", "2007 Beta Van", "2012 Gamma Sedan"),
+        ("1 euro coin", "2 euro coin", "3 euro coin"),
+        ("1 euro coin", "2 euro coin", "banknote"),
+        ("banknote", "1 euro coin", "2 pound coin"),
+        ("0 fingers", "1 finger", "2 fingers"),
+    ],
+)
+def test_a_number_that_belongs_to_a_name_stays(names_from, names):
+    assert names_from("\n".join(names)) == names
+
+
+def test_a_number_that_is_left_out_is_announced(names_from, caplog):
+    assert names_from("0 star\n1 moon\n2 sun") == ("star", "moon", "sun")
+    assert "'0 star' is taken for the class's number" in caplog.text
+
+
+def test_marks_within_a_name_stay_as_typed(names_from):
+    assert names_from('0,1,000 yen\n1,"big" cat\n2,"12"" record"') == ("1,000 yen", '"big" cat', '12" record')
+
+
+def test_a_note_is_no_part_of_a_name(names_from):
+    assert names_from("id,name,note\n0,cat,new\n1,dog,\n2,fox,") == ("cat", "dog", "fox")
+
+
+@pytest.mark.parametrize("heading", ["Species", "Common name", "My birds:"])
+def test_a_heading_that_is_taken_for_a_name_is_announced(names_from, heading, caplog):
+    names_from(f"{heading}\nheron\negret")
+    assert f"'{heading}', is taken for a name" in caplog.text
+
+
+def test_an_empty_name_under_a_heading_is_refused(names_from):
+    with pytest.raises(RapfError, match="lack a name"):
+        names_from("id,name,note\n0,,new\n1,,old\n2,,rare")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{0}\t\n{1}\t\n{2}\t", '"{0}",""\n"{1}",""\n"{2}",""', "0,{0},\n1,{1},\n2,{2},", "0,{0},cat\n1,{1},\n2,{2},"],
+)
+def test_an_empty_column_beside_codes_is_refused(extract, text):
+    with pytest.raises(RapfError, match=r"no names beside them|lack a name"):
+        extract(CODES, text.format(*CODES))
+
+
+def test_an_empty_column_beside_words_is_announced(extract, caplog):
+    assert extract(["cat", "dog"], "cat,\ndog,") == ("cat", "dog")
+    assert "only repeats the folders' names" in caplog.text
+
+
+def test_empty_and_undecodable_names_in_an_array_are_announced(make_cache, caplog):
+    make_cache(names=np.array([b"cat", b"", "кот".encode("cp1251"), b"dog", b"elk", b"fox"]))
+    assert "not UTF-8: 1, 2." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        (("кошка", "собака", "лошадь"), "cp1251"),
+        (("飞机", "汽车", "青蛙"), "gbk"),
+        (("飛行機", "自動車", "カエル"), "shift_jis"),
+    ],
+)
+def test_names_in_a_national_encoding(names_from, names, encoding, caplog):
+    assert names_from("\r\n".join(names), encoding) == names
+    assert f"as in '{names[0]}'" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+@pytest.mark.parametrize("text", ["café\ntea", "Käse\nMöwe", "jalapeño\npea", "Brewer\u2019s blackbird\nowl"])
+def test_short_western_files(tiny_clip, text, encoding):
+    Path("names.txt").write_bytes(text.encode(encoding))
+    folder = image_tree(Path("images"), {"x": 2, "y": 2})
+    path = rapf.extract_features(folder, model=tiny_clip, class_file="names.txt")
+    assert rapf.load_cache(path).train.names == tuple(text.split("\n"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{2} 1 otter\n{0} 2 heron\n{1} 3 newt",
+        "{2},1,otter\n{0},2,heron\n{1},3,newt",
+        "{0}\theron\nn00000015\tegret\n{1}\tnewt\n{2}\totter\nn00000044\tvole",
+    ],
+)
+def test_imagenets_own_lists(extract, text):
+    assert extract(CODES, text.format(*CODES)) == ("heron", "newt", "otter")
+
+
+def test_a_file_of_several_lists_is_refused_by_their_keys(extract):
+    lists = {"pond": ["heron", "newt"], "many": [f"thing {number}" for number in range(500)]}
+    with pytest.raises(RapfError, match=r"holds several lists: pond, many\. "):
+        extract(["x", "y"], json.dumps(lists), "labels.json")
+
+
+@pytest.mark.parametrize("code", ["n01440764", "c0", "class_3", "001.Albatross"])
+def test_a_code_in_a_prompt_is_announced(tiny_clip, code, caplog):
+    folder = image_tree(Path("images"), {code: 2, "7 up": 2, "heron": 2})
+    rapf.extract_features(folder, model=tiny_clip)
+    rapf.learn("model.h5", folder, model=tiny_clip, method="zero-shot")
+    assert caplog.text.count(f"go into the prompts as they are: {code}.") == 2
+
+
+def paths(number):
+    return [f"{folder}/{number}.png" for folder in ("heron", "newt")]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"split.json": {side: [[p, 0, "x"] for p in paths(n)] for n, side in enumerate(["train", "val", "test"])}},
+        {"split.json": {"train": paths(0), "test": paths(2)}},
+        {"train.txt": paths(0), "test.txt": paths(2)},
+        {"TestImages.txt": paths(2), "val1.txt": paths(1), "TrainImages.txt": paths(0)},
+        {"trainval.txt": [f"{path} 1" for path in paths(0)], "val_list.txt": paths(2)},
+        {"old.txt": ["train", *paths(1), "test", *paths(0)], "new.txt": ["train", *paths(0), "test", *paths(2)]},
+    ],
+)
+def test_split_files_by_side(cli, tiny_clip, files):
+    image_tree(Path("images"), {"heron": 3, "newt": 3})
+    Path("plain.txt").write_text("\n".join(["train", *paths(0), "test", *paths(2)]))
+    for name, content in files.items():
+        Path(name).write_text(json.dumps(content, indent=4) if name.endswith("json") else "\n".join(content))
+    command = "extract", "--dataset=images", f"--model={tiny_clip}"
+    done = cli(*command, *(f"--split-file={name}" for name in files), "--out=a.h5")
+    assert done.code == 0, done.err
+    assert "left out: heron/1.png, newt/1.png" in done.err
+    assert ("are not used" in done.err) == ("old.txt" in files)
+    cli(*command, "--split-file=plain.txt", "--out=b.h5")
+    assert rapf.load_cache("a.h5").sha256 == rapf.load_cache("b.h5").sha256
