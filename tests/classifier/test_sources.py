@@ -1,6 +1,9 @@
 """Learning from tables and from lists of images."""
 
 import io
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +80,13 @@ def test_a_label_that_looks_like_a_slip_is_kept_and_pointed_out(table, caplog, f
     table.write_text(f"path,label\na/1.png,{first}\na/2.png,{second}\n")
     assert set(read_table(table).ids) == {first, second}
     assert warning in caplog.text if warning else not caplog.text
+
+
+def test_a_label_may_lie_outside_the_locale(table):
+    table.write_text("path,label\na/1.png,café\n", encoding="utf-8")
+    code = f"import pathlib, rapf.extract.tables as t; print(ascii(t.read_table(pathlib.Path({str(table)!r})).ids))"
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=ascii_locale, text=True).strip() == ascii(("café",))
 
 
 def test_a_whole_number_with_a_point_is_that_number(table):

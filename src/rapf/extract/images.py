@@ -144,7 +144,8 @@ def _class_id(label: Any, position: int) -> str:
         label = int(label)
     if not isinstance(label, str | int) or not str(label).strip():
         raise RapfError(f"Image {position} has the label {label!r:.60}. Give each image a name or a whole number.")
-    return canonical(" ".join(str(label).splitlines()).strip())
+    name = " ".join(str(label).splitlines()).strip()
+    return canonical(os.fsdecode(name.encode(errors="surrogateescape")))  # as a folder's name, in any locale
 
 
 def decode(item: Item, upright: bool) -> Image.Image:

@@ -4,15 +4,15 @@ import csv
 import io
 import os
 import re
-import unicodedata
 from collections import Counter
 from pathlib import Path
+from unicodedata import normalize
 
 from rapf.cache import limits
 from rapf.cache.sources import is_image
 from rapf.errors import RapfError, reason, some
 from rapf.extract.images import ImageSet, labelled_images
-from rapf.files import canonical, read_text
+from rapf.files import read_text
 from rapf.terminal import log
 
 TABLE_ENDINGS = ".csv", ".tsv", ".txt"
@@ -62,8 +62,9 @@ def _warn_of_slips(labels: dict[int, str], table: Path) -> None:
     spellings: dict[str, str] = {}
     doubts: dict[str, str] = {}
     for line, label in labels.items():
-        bare = re.sub(r"[\s\0]|\.$", "", unicodedata.normalize("NFKC", label).casefold())
-        if canonical(first := spellings.setdefault(bare, label)) != canonical(label):
+        bare = re.sub(r"[\s\0]|\.$", "", normalize("NFKC", label).casefold())
+        first = spellings.setdefault(bare, label)
+        if normalize("NFC", first) != normalize("NFC", label):
             doubts.setdefault(label, f"{label!r} on line {line} is much like {first!r}")
         elif _NO_VALUE.fullmatch(label):
             doubts.setdefault(label, f"{label!r} on line {line} may mean that the label is missing")
