@@ -1,4 +1,6 @@
+import errno
 import logging
+import os
 import sys
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -34,6 +36,17 @@ def no_dataset_from_outside(monkeypatch):
         return real(request, **options)
 
     monkeypatch.setattr(download, "urlopen", local)
+
+
+@pytest.fixture(params=["ENOLCK", "ENOSYS", "EOPNOTSUPP"])
+def no_flock(request, monkeypatch):
+    """As on a cluster's file system that has no locks."""
+
+    def refuse(*_):
+        number = getattr(errno, request.param)
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
 
 
 @pytest.fixture

@@ -167,6 +167,11 @@ def test_each_dataset_extracts_and_runs_and_says_that_its_counts_differ(cli, tin
     assert counts in done.err
 
 
+def test_a_download_needs_no_flock(server, no_flock):
+    server("cub200")
+    assert len(listed("cub200", "data").train) == 4
+
+
 @pytest.mark.parametrize("root", ["data", "data/cifar-100-python"])
 def test_cifar_pixels_are_in_planes(root):
     make_cifar(Path("data"))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import h5py
 
+from rapf.cache.container import reading
 from rapf.cache.hdf5 import CacheHeader, read_header
 from rapf.cache.sources import has_changed
 from rapf.errors import RapfError, some
@@ -87,7 +88,7 @@ def is_foreign(path: Path) -> bool:
     if not h5py.is_hdf5(path):
         return True
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with reading(path) as file:
             return "header_sha256" not in file.attrs and "format_version" not in file.attrs
     except (OSError, KeyError, RuntimeError):
         return False

@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from rapf import locks
 from rapf.errors import RapfError, reason
 from rapf.files import publish, remove_leftovers
 
@@ -22,6 +23,10 @@ _FAULTS = OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError 
 
 class DamagedFileError(RapfError):
     """The file says that it is of a known format and version, but its contents are not whole."""
+
+
+class OpenFileError(RapfError):
+    """The file cannot be read as it is now, and a program is writing to it."""
 
 
 @dataclass(frozen=True)
@@ -89,11 +94,18 @@ def write_blocks(file: h5py.File, name: str, rows: int, blocks: Iterable[NDArray
     return ArrayRecord(array.shape, array.dtype.name, digest.hexdigest())
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[h5py.File]:
+    """Open any HDF5 file through a Python file. HDF5 then takes no lock, and ignores who else has it open, and how."""
+    with path.open("rb") as stream, h5py.File(stream, "r") as file:
+        yield file
+
+
 def has_format(path: Path, kind: Format) -> bool:
     """Say whether the file calls itself one of this kind. Nothing is verified."""
     with suppress(*_FAULTS):
         if path.is_file():
-            with h5py.File(path, "r", locking=False) as file:
+            with reading(path) as file:
                 return bool(_attribute(file, "format") == kind.tag)
     return False
 
@@ -112,7 +124,7 @@ def opened(path: Path, kind: Format) -> Iterator[h5py.File]:
     try:
         if not h5py.is_hdf5(path):
             raise RapfError(foreign)
-        with h5py.File(path, "r", locking=False) as file:  # a published file never changes
+        with reading(path) as file:
             if _attribute(file, "format") != kind.tag:
                 raise RapfError(foreign)
             if (version := int(_attribute(file, "format_version"))) > kind.version:
@@ -123,6 +135,10 @@ def opened(path: Path, kind: Format) -> Iterator[h5py.File]:
             recognised = True
             yield file
     except _FAULTS as error:
+        if locks.is_held(path):  # as HDF5 does for a writer
+            raise OpenFileError(
+                f"{path} is open for writing in a program that has changed it. Close it there, and try again."
+            ) from error
         fault = DamagedFileError if recognised else RapfError
         raise fault(f"{path} is damaged ({reason(error)}). Copy it again, or delete it and make it anew.") from error
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from rapf.cache import container, limits
-from rapf.cache.container import ArrayRecord, DamagedFileError, Format
+from rapf.cache.container import ArrayRecord, DamagedFileError, Format, OpenFileError
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers, Provenance, check_splits, content_hash
 from rapf.errors import RapfError
 
@@ -122,6 +122,8 @@ def check_replaceable(path: Path) -> None:
         read_header(path)
     except DamagedFileError:
         return
+    except OpenFileError:
+        raise
     except RapfError as error:
         raise RapfError(
             f"{path} exists and is not a cache that this rapf can read, so it was left as it is. "

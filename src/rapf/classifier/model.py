@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt, TypeAdapter, with_config
 
+from rapf import locks
 from rapf.cache import container, limits
 from rapf.cache.container import ArrayRecord, Format
 from rapf.cache.embeddings import Backbone
 from rapf.classifier.seen import ENTRY, Seen, as_bytes, from_bytes, from_version_2
 from rapf.errors import RapfError
 from rapf.extract.options import EncoderOptions
-from rapf.terminal import log
 
 MODEL = Format(
     "model",
@@ -179,11 +178,5 @@ def locked(path: Path) -> Iterator[None]:
     """Keep other writers of this model waiting, by whichever link they name it. Readers need no lock."""
     target = real_path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(target.with_name(f".{target.name[:60]}.lock"))
-    try:
-        held = lock.acquire(timeout=1)
-    except Timeout:
-        log.info("Waiting for another command that is updating %s.", path)
-        held = lock.acquire()
-    with held:
+    with locks.acquire(target.with_name(f".{target.name[:60]}.lock"), f"updating {path}"):
         yield

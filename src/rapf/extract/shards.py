@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from numpy.typing import NDArray
 
+from rapf import locks
 from rapf.cache.embeddings import Floats
 from rapf.errors import RapfError
 from rapf.extract.images import DECODER_VERSION, Item
@@ -22,6 +23,7 @@ from rapf.terminal import log
 
 _SECONDS_A_SHARD = 5  # the most work that a crash loses
 _BYTES_A_SHARD = 2**23
+_SECONDS_TO_WAIT = 10  # for a run that is ending
 
 States = NDArray[np.bytes_]  # [images]
 
@@ -139,21 +141,20 @@ def partial_folder(parent: Path, key: str) -> Iterator[Path]:
     """Yield the folder of shards for this key, to this process alone. It stays only if it holds unfinished work."""
     folder = parent / f".partial-{key[:32]}"
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / "lock", timeout=10)  # a killed run's decoders hold it for a few seconds
     try:
-        lock.acquire()
+        lock = locks.acquire(folder / "lock", "encoding these images", _SECONDS_TO_WAIT)
     except Timeout as error:
         raise RapfError(
             "Another command is encoding these images with this model now. Wait for it to finish, or stop it."
         ) from error
     finished = False
     try:
-        yield folder
+        with lock:
+            yield folder
         finished = True
     except KeyboardInterrupt:
         log.info("Interrupted. The finished work is kept, and the same command resumes from it.")
         raise
     finally:
-        lock.release()
         if finished or not any(folder.glob("*.npz")):
             shutil.rmtree(folder, ignore_errors=True)
