@@ -27,8 +27,13 @@ def user_path(path: PathLike) -> Path:
 
 
 def canonical(name: str) -> str:
-    """Return a file name as the same text on every system. macOS stores accents as separate characters."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+    """Return a file name as the same text on every system."""
+    return composed(os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def composed(text: str) -> str:
+    """Return valid Unicode with each accent on its letter. macOS stores accents as separate characters."""
+    return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
 
 
 def read_text(path: Path, what: str) -> str:

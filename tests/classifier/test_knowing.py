@@ -97,7 +97,10 @@ def test_rapf_without_replay_is_warned_of_what_it_forgets(make_cache):
     classifier.learn(first)
     before = classifier.evaluate(first).classes
     harmed = {harm.label for harm in classifier.learn(later).harms}
-    lost = {old.label: old.correct - new.correct for old, new in zip(before, classifier.evaluate(first).classes, strict=True)}
+    lost = {
+        old.label: old.correct - new.correct
+        for old, new in zip(before, classifier.evaluate(first).classes, strict=True)
+    }
     assert set() < {label for label in lost if lost[label] >= 5} <= harmed <= {label for label in lost if lost[label]}
 
 

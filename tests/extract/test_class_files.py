@@ -1,6 +1,9 @@
 """Class names reach the prompts as the user wrote them, and split files are read in each of their forms."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -176,3 +179,11 @@ def test_split_files_by_side(cli, tiny_clip, files):
     assert ("are not used" in done.err) == ("old.txt" in files)
     cli(*command, "--split-file=plain.txt", "--out=b.h5")
     assert rapf.load_cache("a.h5").sha256 == rapf.load_cache("b.h5").sha256
+
+
+def test_accents_are_read_in_an_ascii_locale():
+    Path("names.txt").write_text("café\nthé", "utf-8")
+    code = "from rapf.cache import class_file as c; print(ascii(c.read_rows(c.Path('names.txt'))))"
+    locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | locale, text=True)
+    assert printed.strip() == ascii([["café"], ["thé"]])

@@ -62,6 +62,7 @@ def test_the_authors_imagenet100_order_is_order_zero():
         "[2, 0, 1]",
         "2\r\n0\r\n01\r\n\r\n",
         "2;0;1",
+        "2E+00\n0E+00\n1E+00",
         "2,0,1\n",
         'My order;\r\n;\r\nclass;\r\n"2";\r\n"0";\r\n"1";',
         "2.000000000000000000e+00\n0.000000000000000000e+00\n1.0",

@@ -9,7 +9,7 @@ import yaml
 
 from rapf.cache import limits
 from rapf.errors import RapfError, brief, reason, some
-from rapf.files import canonical, read_text
+from rapf.files import composed, read_text
 from rapf.terminal import log
 
 Rows = list[list[str]]
@@ -37,7 +37,7 @@ def read_rows(path: Path, ids: tuple[str, ...] = ()) -> Rows:
     """Return a row for each class, with no heading: any number, then any of the folders `ids`, then the name."""
     limits.TEXT_FILE.check_file(path)
     parse = _entries if path.suffix.lower() in (".json", ".yaml", ".yml") else _columns
-    if not (rows := parse(canonical(read_text(path, "class file")), set(ids), path)):
+    if not (rows := parse(composed(read_text(path, "class file")), set(ids), path)):
         raise _refusal(path, "is empty")
     if uneven := [" ".join(row) for row in rows if len(row) != len(rows[0]) or len(row) > 3 or not all(row)]:
         raise _refusal(path, f"has lines that lack a name, or do not fit its columns: {some(uneven)}")
@@ -74,7 +74,7 @@ def _entries(text: str, known: set[str], path: Path) -> Rows:
         rows = [[entry] for entry in content] if isinstance(content, list) else []
     if not all(isinstance(cell, str | int) for row in rows for cell in row):
         raise _refusal(path, "is neither a list of names nor a mapping to names, or a name is missing")
-    return _key_first([[canonical(str(cell).strip()) for cell in row] for row in rows], known)
+    return _key_first([[composed(str(cell).strip()) for cell in row] for row in rows], known)
 
 
 def _columns(text: str, known: set[str], path: Path) -> Rows:

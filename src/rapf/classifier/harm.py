@@ -37,7 +37,9 @@ class StandIns:
     def harms(self, trainer: Trainer, labels: list[str]) -> tuple[Harm, ...]:
         """Return the classes whose recall has fallen far, now that the trainer has had the lesson; the worst first."""
         harms, answers = [], trainer.predict(self.rows).cpu()
-        for c, old, new in zip(self.classes, self.answers.split(_ROWS_A_CLASS), answers.split(_ROWS_A_CLASS), strict=True):
+        for c, old, new in zip(
+            self.classes, self.answers.split(_ROWS_A_CLASS), answers.split(_ROWS_A_CLASS), strict=True
+        ):
             before, after = (100 * int((each == c).sum()) / _ROWS_A_CLASS for each in (old, new))
             if before - after >= _LEAST_FALL:
                 harms.append(Harm(labels[c], before, after, labels[int(new[(old == c) & (new != c)].mode().values)]))

@@ -12,7 +12,7 @@ from rapf.cache.sources import is_image
 from rapf.errors import RapfError, brief, reason, some
 from rapf.extract.folders import TEST_WORDS, TRAIN_WORDS
 from rapf.extract.images import ImageSet, Item
-from rapf.files import canonical, read_text
+from rapf.files import canonical, composed, read_text
 from rapf.terminal import log
 
 _SIDES = dict.fromkeys(TRAIN_WORDS, "train") | {word: "test" if "test" in word else "val" for word in TEST_WORDS}
@@ -79,7 +79,7 @@ def file_split(images: ImageSet, *paths: Path) -> ImageSet:
 def _read_split_file(path: Path) -> list[tuple[str, str]]:
     """Return (side, image) pairs. Until a heading comes, the file's name gives the side, as train_list.txt does."""
     limits.TEXT_FILE.check_file(path)
-    text = canonical(read_text(path, "split file"))
+    text = composed(read_text(path, "split file"))
     if re.match(r'\s*\{\s*"', text):
         return _from_json(text, path)
     named = {_SIDES[word] for word in re.findall("|".join(_SIDES), path.stem.lower().replace("trainval", "train"))}
@@ -115,7 +115,7 @@ def _from_json(text: str, path: Path) -> list[tuple[str, str]]:
         raise RapfError(f"The split file {path} does not hold a list for each of {some(lists)}. {_REMEDY}")
     log.info("Only the paths in %s are read. The folders give the classes, and --class-file their names.", path)
     pairs = [(_SIDES[key.lower()], entry) for key, entries in lists.items() for entry in entries]
-    return [(side, canonical(str(entry[0] if entry and isinstance(entry, list) else entry))) for side, entry in pairs]
+    return [(side, composed(str(entry[0] if entry and isinstance(entry, list) else entry))) for side, entry in pairs]
 
 
 def _cells(line: str) -> list[str]:

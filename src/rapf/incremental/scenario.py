@@ -16,7 +16,7 @@ from rapf.files import read_text
 
 BY_DATASET = "by-dataset"
 
-_WHOLE_NUMBER = re.compile(r"\d{1,9}(\.\d+(e\+0\d)?)?")  # as typed, or as a spreadsheet or numpy.savetxt writes it
+_WHOLE_NUMBER = re.compile(r"\d{1,9}(\.\d+)?([eE]\+0\d)?")  # as typed, or as a spreadsheet or numpy.savetxt writes it
 
 
 @dataclass(frozen=True)
