@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -76,20 +75,14 @@ def without(
     needs_rows = not np.isin(labels, removed).all()
     _check_able(header, options, ["forget_rows"] * needs_rows + ["forget_classes"] * bool(removed))
     trainer = restored_trainer(model, options)
-    learner: Any = trainer.learner
+    learner = trainer.learner
     with trainer.calling("forget"):
         if len(places) and has_step(type(learner), "forget_rows"):
             x = torch.tensor(features, dtype=torch.float32, device=trainer.device)
             learner.forget_rows(x, torch.tensor(labels, device=trainer.device))
         if removed:
             learner.forget_classes(removed)
-        if has_step(type(learner), "discount_tasks"):
-            learner.discount_tasks(_lesson_shares(seen, gone))
-    if (seen["lesson"][gone] == UNKNOWN_LESSON).any() and has_step(type(learner), "discount_tasks"):
-        log.warning(
-            "An older rapf taught these images, and did not record what each lesson did to the method's weights. "
-            "They may still bear the mistake: check with `rapf evaluate`."
-        )
+    _discount_lessons(trainer, seen, gone)
     return _corrected(model, trainer, kept, left)
 
 
@@ -108,17 +101,16 @@ def rename(model: Model, old: str, new: str, merge: bool, options: ClassifierOpt
             "Choose another name, or make the two one class with --merge."
         )
     classes[number] = replace(own, id=new if own.id == own.name else own.id, name=new, label=new, renamed=True)
-    return with_undo(
-        replace(model, header=replace(header.now(), classes=tuple(classes))), model, f"renaming {old} to {new}"
-    )
+    renamed = replace(model, header=replace(header.now(), classes=tuple(classes)))
+    return with_undo(renamed, model, f"renaming {old} to {new}")
 
 
 def _merged(model: Model, old: int, into: int, options: ClassifierOptions) -> Model:
     _check_able(model.header, options, ["merge_classes"])
     trainer = restored_trainer(model, options)
-    learner: Any = trainer.learner
     with trainer.calling("merge_classes"):
-        learner.merge_classes(old, into)
+        trainer.learner.merge_classes(old, into)
+    _discount_lessons(trainer, model.seen, model.seen["class"] == old)
     classes, seen = list(model.header.classes), model.seen.copy()
     classes[into] = replace(classes[into], rows=classes[into].rows + classes[old].rows)
     del classes[old]
@@ -136,7 +128,7 @@ def class_number(header: ModelHeader, label: str) -> int:
 def has_step(kind: type[Learner], step: str) -> bool:
     """Say whether a method has this optional step. A parent's does not count if the method learns in its own way."""
     first = next(vars(each) for each in kind.__mro__ if vars(each).keys() & {step, "learn"})
-    return step in first and getattr(kind, step) is not getattr(Learner, step, None)
+    return step in first and getattr(kind, step) is not getattr(Learner, step)
 
 
 def _check_able(header: ModelHeader, options: ClassifierOptions, steps: list[str]) -> None:
@@ -151,10 +143,19 @@ def _check_able(header: ModelHeader, options: ClassifierOptions, steps: list[str
             )
 
 
-def _lesson_shares(seen: Seen, gone: NDArray[np.bool_]) -> dict[int, float]:
-    """Return the share of its rows that each lesson loses."""
-    lessons, counts = np.unique(seen["lesson"][gone], return_counts=True)
-    return {int(n): float(count / (seen["lesson"] == n).sum()) for n, count in zip(lessons, counts, strict=True)}
+def _discount_lessons(trainer: Trainer, seen: Seen, mistaken: NDArray[np.bool_]) -> None:
+    """Tell a method that tunes itself on its lessons what share of each one's rows no longer stands."""
+    if not has_step(type(trainer.learner), "discount_task"):
+        return
+    for lesson in np.unique(seen["lesson"][mistaken]).tolist():
+        if lesson == UNKNOWN_LESSON:
+            log.warning(
+                "An older rapf taught some of these images, and did not record in which lesson. What the method "
+                "tuned on them stays, and may cost accuracy: check with `rapf evaluate`."
+            )
+        else:
+            with trainer.calling("discount_task"):
+                trainer.learner.discount_task(lesson, float(mistaken[seen["lesson"] == lesson].mean()), trainer.history)
 
 
 def _renumbered(seen: Seen, removed: list[int]) -> Seen:

@@ -241,7 +241,7 @@ def _warn_of_harms(harms: Sequence[Harm]) -> None:
     if falls := [f"{h.label} from {h.before:.0f}% to {h.after:.0f}% (mostly to {h.lost_to})" for h in harms]:
         log.warning(
             "This lesson harms old classes. By an estimate on made-up rows, recall falls for %s. Check its labels, "
-            "and measure with `rapf evaluate`. `rapf undo` takes a lesson back; `rapf rename --merge` joins two classes.",
+            "and measure with `rapf evaluate`. `rapf undo` takes a lesson back, and `rapf rename` merges classes.",
             some(falls),
         )
 

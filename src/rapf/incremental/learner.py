@@ -92,6 +92,24 @@ class Learner(metaclass=LearnerType):
         """
         return None
 
+    # A method that defines these can be corrected in a classifier. Without them, rapf says that it cannot.
+
+    def forget_rows(self, x: Tensor, y: Tensor) -> None:
+        """Take out rows that it has learned. A class that is left with none goes to `forget_classes` next."""
+        raise NotImplementedError
+
+    def forget_classes(self, classes: list[int]) -> None:
+        """Remove these classes. The others keep their order, and are numbered anew."""
+        raise NotImplementedError
+
+    def merge_classes(self, old: int, into: int) -> None:
+        """Make the class `old` part of `into`, and remove it as `forget_classes` would."""
+        raise NotImplementedError
+
+    def discount_task(self, number: int, share: float, history: History) -> None:
+        """Allow, in what it has tuned, for this share of a task's rows having been a mistake."""
+        raise NotImplementedError
+
     def state(self) -> dict[str, Any]:
         """Return what a model saves: every attribute but the cached properties, which can be worked out again."""
         return {

@@ -48,8 +48,9 @@ def discounted(evidence: Tensor, task: int, share: float, past: Tensor) -> Tenso
     if place > 0:
         evidence[place] *= 1 - share
     elif task and share >= _LEAST_SHARE:
-        if all(_is_shrunk(since, past[task - 1], start) for since in (past[task], weights_of(start))):
-            evidence[0] = belief_of(past[task - 1], start[:, :-1])
+        before = past[task - 1]
+        if _is_shrunk(past[task], before, start) and _is_shrunk(weights_of(start), before, start):
+            evidence[0] = belief_of(before, start[:, :-1])
     return evidence
 
 

@@ -10,11 +10,14 @@ from torch.nn.functional import normalize
 
 from rapf.devices import by_blocks, one_thread
 from rapf.incremental.auto.blend import fewer_weights, held_out_folds, update_weights
+from rapf.incremental.auto.evidence import belief_of, discounted, evidence_of, weights_of
+from rapf.incremental.auto.forgetting import with_rows_moved, without_classes, without_rows
 from rapf.incremental.auto.shapes import MOST_DIRECTIONS, Shapes, Whitened, direction_counts
 from rapf.incremental.class_sizes import ClassSizes, are_unequal, fitted_share
-from rapf.incremental.learner import Learner
+from rapf.incremental.learner import History, Learner
 from rapf.incremental.moments import add_rows, freedom_of, grown
 from rapf.incremental.task import Task
+from rapf.incremental.unlearning import other_classes
 
 _FIRST_WEIGHTS = {"angle": 12.0, "distance": 0.0, "spread": 0.0, "text": 75.0}  # where the fit starts
 _FIRST_DOUBT = 30.0  # their standard deviation
@@ -38,6 +41,8 @@ class Auto(Learner):
         )
         self.weights = torch.tensor([*_FIRST_WEIGHTS.values()], device=self.device)
         self.weight_precision = torch.eye(len(self.weights), device=self.device) / _FIRST_DOUBT**2
+        self._first_belief = belief_of(self.weights, self.weight_precision)
+        self.evidence = self._first_belief[None]  # where the weights start, and then what each task tells of them
         self.allows_for_size = False  # so an older model answers as it did, until its next task
 
     @one_thread()  # the weights are then the same for any number of workers
@@ -76,11 +81,29 @@ class Auto(Learner):
 
         self.keep(after, scatter, text)
         self._whitened, self.allows_for_size = whitened, True
+        self.evidence = grown(self.evidence, len(self.evidence) + 1, 4, 5)
         figures = self._tune(torch.cat(terms, dim=1), torch.cat(truth), places) if terms else {"held_out_rows": 0.0}
         task.figures |= figures | {
             f"{name}_weight": weight
             for name, weight in zip(_FIRST_WEIGHTS, self._weights_in_use().tolist(), strict=True)
         }
+
+    def forget_rows(self, x: Tensor, y: Tensor) -> None:
+        self.keep(*without_rows(self.shapes(), self.scatter, normalize(x), y), self.text)
+
+    def forget_classes(self, classes: list[int]) -> None:
+        text = self.text[other_classes(classes, len(self.text))]
+        self.keep(*without_classes(self.shapes(), self.scatter, classes), text)
+
+    def merge_classes(self, old: int, into: int) -> None:
+        self.keep(*with_rows_moved(self.shapes(), self.scatter, old, into), self.text)
+        self.forget_classes([old])
+
+    def discount_task(self, number: int, share: float, history: History) -> None:
+        past = self.weights.new_tensor([[figures[f"{name}_weight"] for name in _FIRST_WEIGHTS] for figures in history])
+        self.evidence = discounted(self.evidence, number, share, past)
+        belief = self.evidence.sum(dim=0)
+        self.weights, self.weight_precision = weights_of(belief), belief[:, :-1].contiguous()
 
     def shapes(self) -> Shapes:
         return Shapes.unpacked(self.counts, self.means, self.directions)
@@ -94,6 +117,8 @@ class Auto(Learner):
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore({"allows_for_size": False} | state)
+        if "evidence" not in state:
+            self.evidence = belief_of(self.weights, self.weight_precision)[None]
         if self.directions.ndim == 3:  # version 1 padded them
             self.directions = Shapes(self.counts, self.means, self.directions).packed_directions()
 
@@ -106,9 +131,10 @@ class Auto(Learner):
         # No held-out row belongs to an older class. Against those, the fit would reward whatever favours new ones.
         rivals = places if len(places) > 1 else self.counts.nonzero()[:, 0]
         contest = _with_angle(terms[:, :, rivals]).permute(1, 2, 0).contiguous()
-        self.weights, self.weight_precision = update_weights(
-            self.weights, self.weight_precision, contest, torch.searchsorted(rivals, labels)
-        )
+        truth, before = torch.searchsorted(rivals, labels), belief_of(self.weights, self.weight_precision)
+        self.weights, self.weight_precision = update_weights(self.weights, self.weight_precision, contest, truth)
+        after = belief_of(self.weights, self.weight_precision)
+        self.evidence[-1] = evidence_of(self._first_belief, before, after, contest, truth)
         right = self._blend()(terms).argmax(dim=1) == labels
         return {"held_out_rows": len(labels), "held_out_accuracy": 100 * float(right.float().mean())}
 

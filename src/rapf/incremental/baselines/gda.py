@@ -11,9 +11,10 @@ from torch.nn.functional import normalize
 from rapf.devices import by_blocks, one_thread
 from rapf.incremental.baselines.tuning import log_losses, some_rows
 from rapf.incremental.class_sizes import ClassSizes, are_unequal, fitted_share
-from rapf.incremental.learner import CLIP_SCALE, Learner
+from rapf.incremental.learner import CLIP_SCALE, History, Learner
 from rapf.incremental.moments import add_rows, centre_of, grown, pooled_covariance
 from rapf.incremental.task import Task
+from rapf.incremental.unlearning import move_rows, other_classes, remove_rows, scatter_less
 
 # The weights that are tried for each term. At 1 a term is a log-likelihood as it stands.
 _TEXT_WEIGHTS = 2 ** torch.arange(-5, 1.5, 0.5)
@@ -66,6 +67,7 @@ class Gda(Learner):
         self.weights = torch.ones(2, device=self.device)  # of the text term and the Gaussian term
         # The held-out loss of each pair of weights over all tasks so far. It starts as a weak preference for (1, 1).
         self.losses = ((_TEXT_WEIGHTS.log()[:, None] ** 2 + _GAUSSIAN_WEIGHTS.log() ** 2) / 2).to(self.device)
+        self.task_losses = self.losses[None][:0]  # each task's part of them. Version 1 has none for its tasks
         self.allows_for_size = False  # so an older model answers as it did, until its next task
 
     @one_thread()  # it is quick, and then the same for any number of workers
@@ -76,31 +78,58 @@ class Gda(Learner):
             self.text = torch.cat([self.text, task.new_text()])
         self.counts, self.means, deviations = add_rows(grown(self.counts, task.classes_so_far), self.means, u, labels)
         self.scatter = grown(self.scatter, width, width).addmm_(deviations.T, deviations)
-        covariance, factor = pooled_covariance(self.counts, self.scatter)
-        self.precision = torch.linalg.inv(covariance).contiguous()
         self.allows_for_size = self.a == "auto"  # a fixed `a` gives the published scores
-        vars(self).pop("_sizes", None)
-
-        unit = width * factor or 1.0  # the published P, width inv(S + ...), is this many times the precision
+        losses = torch.zeros_like(self.losses)
         if self.a == "auto":
             held = some_rows(self.counts[labels] > 1, task.random("held out"))
-            self._choose_weights(u[held], labels[held])
-        else:
-            self.weights = self.weights.new_tensor([1.0, self.a * unit])
-        task.figures["a"] = float(self.weights[1] / self.weights[0]) / unit
+            losses += self._held_out_losses(u[held], labels[held])
+        self.losses, self.task_losses = self.losses + losses, torch.cat([self.task_losses, losses[None]])
+        task.figures["a"] = self._solve()
 
-    def _choose_weights(self, u: Tensor, labels: Tensor) -> None:
+    def forget_rows(self, x: Tensor, y: Tensor) -> None:
+        self.counts, self.means, deviations = remove_rows(self.counts, self.means, normalize(x), y)
+        self.scatter = scatter_less(self.scatter, deviations.T @ deviations, self.counts)
+        self._solve()
+
+    def forget_classes(self, classes: list[int]) -> None:
+        """A class's own scatter is not kept, so the pooled one loses the class's share."""
+        kept, freedom = other_classes(classes, len(self.counts)), (self.counts - 1).clamp(min=0)
+        self.scatter = self.scatter * (freedom[kept].sum() / freedom.sum().clamp(min=1))
+        self.counts, self.means = self.counts[kept], self.means[kept]
+        self.text = self.text[kept] if len(self.text) else self.text
+        self._solve()
+
+    def merge_classes(self, old: int, into: int) -> None:
+        self.counts, self.means, gap = move_rows(self.counts, self.means, old, into)
+        self.scatter = self.scatter + gap.T @ gap
+        self.forget_classes([old])
+
+    def discount_task(self, number: int, share: float, history: History) -> None:
+        if (place := number - (len(history) - len(self.task_losses))) >= 0:
+            self.losses = self.losses - share * self.task_losses[place]
+            self.task_losses[place] *= 1 - share
+            self._solve()
+
+    def _solve(self) -> float:
+        """Bring the precision and the weights up to date, and return the published `a` that they amount to."""
+        covariance, factor = pooled_covariance(self.counts, self.scatter)
+        self.precision = torch.linalg.inv(covariance).contiguous()
+        vars(self).pop("_sizes", None)
+        unit = len(covariance) * factor or 1.0  # the published P, width inv(S + ...), is this many times the precision
+        self.weights = self._best_weights() if self.a == "auto" else self.weights.new_tensor([1.0, self.a * unit])
+        return float(self.weights[1] / self.weights[0]) / unit
+
+    def _held_out_losses(self, u: Tensor, labels: Tensor) -> Tensor:
         gaussian = left_out_discriminants(u, labels, self.counts, self.means, self.scatter)
-        if len(self.text):
-            text = CLIP_SCALE * u @ self.text.T
-            losses = torch.stack([log_losses(_GAUSSIAN_WEIGHTS, gaussian, labels, w * text) for w in _TEXT_WEIGHTS])
-        else:
-            losses = log_losses(_GAUSSIAN_WEIGHTS, gaussian, labels)
-        self.losses = self.losses + losses
+        if not len(self.text):
+            return log_losses(_GAUSSIAN_WEIGHTS, gaussian, labels)
+        text = CLIP_SCALE * u @ self.text.T
+        return torch.stack([log_losses(_GAUSSIAN_WEIGHTS, gaussian, labels, w * text) for w in _TEXT_WEIGHTS])
+
+    def _best_weights(self) -> Tensor:
         row, column = divmod(int(self.losses.argmin()), len(_GAUSSIAN_WEIGHTS))
-        self.weights = torch.stack([_TEXT_WEIGHTS[row], _GAUSSIAN_WEIGHTS[column]]).to(self.device)
-        if len(self.text):
-            self.weights = self.weights.new_tensor(_LEANING_ON_TEXT).lerp(self.weights, fitted_share(self.counts))
+        best = torch.stack([_TEXT_WEIGHTS[row], _GAUSSIAN_WEIGHTS[column]]).to(self.device)
+        return best.new_tensor(_LEANING_ON_TEXT).lerp(best, fitted_share(self.counts)) if len(self.text) else best
 
     def trained_weights(self) -> int:
         return 0
