@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from threadpoolctl import threadpool_limits
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_all_only, tree_map_only
 
 from rapf.errors import RapfError
 
@@ -63,6 +63,8 @@ class _CpuFallback(TorchFunctionMode):
         if function not in _FACTORISATIONS:
             with suppress(NotImplementedError):
                 return function(*args, **kwargs)
+        if tree_all_only(torch.Tensor, lambda tensor: tensor.is_cpu, (args, kwargs)):  # so the result stays there too
+            return function(*args, **kwargs)
         args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
         return tree_map_only(torch.Tensor, lambda result: result.to(self._device), function(*args, **kwargs))
 

@@ -67,6 +67,7 @@ def test_the_cpu_stands_in_with_gradients_but_never_for_a_change_in_place():
         with pytest.raises(NotImplementedError):
             x.detach().cumsum_(0)
         assert torch.linalg.cholesky_ex(torch.eye(2, device=DEVICE)).L.device == DEVICE
+        assert torch.linalg.qr(torch.eye(2)).Q.is_cpu
     assert not any("cholesky" in name for name in simulation.operations)
 
 
@@ -127,6 +128,28 @@ def test_a_classifier_learns_saves_loads_and_predicts(method, lacks):
         found = predictions(str(DEVICE))
     assert simulation.operations
     assert found == predictions("cpu")
+
+
+@pytest.mark.parametrize("method", ["auto", "fecam", "gda", "joint", "ncm"])
+def test_a_classifier_is_corrected_and_scored_alike_on_mps(method):
+    arrays = blobs()
+
+    def cache(rows):
+        parts = arrays["train_x"][rows], arrays["train_y"][rows], arrays["test_x"], arrays["test_y"]
+        return rapf.cache_from_arrays(*parts, text=arrays["text"], names=arrays["names"], aligned=True)
+
+    def outcome(device):
+        classifier = rapf.Classifier(method=method, device=device, params=PARAMS.get(method, {}))
+        for rows in slice(0, 40), slice(40, 80), slice(80, 120):
+            classifier.learn(cache(rows))
+        classifier.forget(cache(slice(40, 80)), classes="class 0")
+        classifier.rename("class 1", "class 2", merge=True)
+        confidences = [prediction.confidence for prediction in classifier.predict(arrays["test_x"])]
+        return [classifier.evaluate(cache(slice(None))).accuracy, *confidences]
+
+    with simulated_device(*LIKE_MPS):
+        found = outcome(str(DEVICE))
+    assert found == pytest.approx(outcome("cpu"), abs=1e-3)
 
 
 @pytest.mark.parametrize("model", sorted(STORED.glob("models/*.h5")), ids=lambda path: path.stem)
