@@ -9,7 +9,7 @@ from simulated_device import DEVICE, WrongDevice, simulated_device
 
 import rapf
 from rapf import devices
-from rapf.incremental.methods import METHODS
+from rapf.incremental.methods import METHODS, find_method
 from rapf.incremental.trainer import learn_together
 
 STORED = REPOSITORY / "tests/release/stored"
@@ -130,7 +130,7 @@ def test_a_classifier_learns_saves_loads_and_predicts(method, lacks):
     assert found == predictions("cpu")
 
 
-@pytest.mark.parametrize("method", ["auto", "fecam", "gda", "joint", "ncm"])
+@pytest.mark.parametrize("method", [name for name in METHODS if hasattr(find_method(name).load(), "forget_rows")])
 def test_a_classifier_is_corrected_and_scored_alike_on_mps(method):
     arrays = blobs()
 

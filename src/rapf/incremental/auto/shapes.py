@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from rapf.devices import eigh
 from rapf.incremental.moments import add_rows, centre_of, freedom_of, grown
 from rapf.incremental.task import split_by_class
 
@@ -29,7 +30,7 @@ def main_directions(deviations: Tensor, count: int, start: Tensor) -> Tensor:
         for _ in range(_PASSES):
             start = deviations.T @ torch.linalg.qr(deviations @ start).Q
         deviations = start.T
-    vectors: Tensor = torch.linalg.eigh(deviations @ deviations.T).eigenvectors
+    _, vectors = eigh(deviations @ deviations.T)
     return vectors.flip(1)[:, :count].T @ deviations
 
 
