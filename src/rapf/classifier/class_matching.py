@@ -5,9 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rapf.cache import limits
 from rapf.classifier.model import KnownClass
 from rapf.errors import RapfError, some
 from rapf.files import fingerprint
+from rapf.terminal import log
+
+_HOW_MATCHED = "To be one class, they need the same folder name or, if imported, the same entry in `names`."
 
 
 def identify(
@@ -76,7 +80,10 @@ def _key(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def look_alikes(known: Sequence[KnownClass], added: Sequence[KnownClass]) -> list[tuple[str, str]]:
-    """Return the (added, known) labels of separate classes whose names differ at most in case and punctuation."""
+def warn_of_additions(known: Sequence[KnownClass], added: Sequence[KnownClass]) -> None:
+    """Refuse too many classes, and warn of separate ones whose names differ at most in case and punctuation."""
+    limits.CLASSES.check(len(known) + len(added), "With these, the model")
     first = {_key(c.name): c.label for c in reversed(known)}
-    return [(c.label, first[_key(c.name)]) for c in added if _key(c.name) in first]
+    for c in added:
+        if other := first.get(_key(c.name)):
+            log.warning("%s is added as a class of its own, beside %s. %s", c.label, other, _HOW_MATCHED)

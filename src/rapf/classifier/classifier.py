@@ -26,6 +26,7 @@ from rapf.files import PathLike, user_path
 
 if TYPE_CHECKING:
     from rapf.classifier.encoders import EncoderLoader
+    from rapf.classifier.naming import Names
     from rapf.classifier.prediction import Predictor
     from rapf.classifier.training_data import Source, TrainingData
     from rapf.extract.images import GivenImage, ImageSet
@@ -54,14 +55,15 @@ class Classifier:
 
     @property
     def calibrated(self) -> bool:
-        """Whether the method fits its confidences to be probabilities."""
+        """Whether held-out images back the confidences as probabilities."""
         return self._learned().header.calibrated
 
     def learn(
         self,
-        source: "Source",
+        source: "Source | None" = None,
         labels: Iterable[Any] | None = None,
         *,
+        classes: "Names | None" = None,
         class_file: PathLike | None = None,
         relabel: bool = False,
         dry_run: bool = False,
@@ -69,18 +71,22 @@ class Classifier:
         """Learn a folder, a table, a cache, or images with their `labels`. After an error, nothing has changed.
 
         `relabel` moves images that are known under another class. `dry_run` only says what would happen.
+        `classes`, in place of a source, adds classes by their names alone.
         """
-        return self._update(self._training_data(source, labels, class_file, None, relabel), relabel, dry_run)
+        return self._update(self._training_data(source, labels, classes, class_file, None, relabel), relabel, dry_run)
 
     def predict(
-        self, inputs: "GivenImage | Iterable[GivenImage] | Cache | Floats", *, top: int = 1
+        self, inputs: "GivenImage | Iterable[GivenImage] | Cache | Floats", *, top: int = 1, reject: float | None = None
     ) -> list[Prediction]:
-        """Label images, as paths, bytes or PIL's, and folders of them; rows of features; or a cache's test rows."""
+        """Label images, as paths, bytes or PIL's, and folders of them; rows of features; or a cache's test rows.
+
+        With `reject`, about that share of the known classes' images get no `label`, and so do any as unfamiliar.
+        """
         from rapf.classifier.prediction import Predictor
 
         if self._predictor is None or self._predictor.model is not self._model:
             self._predictor = Predictor(self._learned(), self._options, self._loader)
-        return list(self._predictor.predict(inputs, top))
+        return self._predictor.predict(inputs, top, reject or 0)
 
     def evaluate(
         self, source: "Source", labels: Iterable[Any] | None = None, *, class_file: PathLike | None = None
@@ -153,17 +159,24 @@ class Classifier:
 
     def _training_data(
         self,
-        source: "Source",
+        source: "Source | None",
         labels: Iterable[Any] | None,
+        names: "Names | None",
         class_file: PathLike | None,
         scratch: Path | None,
         relabel: bool,
-    ) -> "TrainingData":
+    ) -> "TrainingData | Names":
         """Do the slow part of learning, which needs no lock: read a cache, or encode the images."""
         from rapf.classifier.learning import check_options
         from rapf.classifier.training_data import read_source
 
         check_options(self._model, self._options)
+        if names is not None:
+            if source is not None or labels is not None or class_file or relabel:
+                raise RapfError("--class adds a class by its name alone. Give the images in a lesson of their own.")
+            return names
+        if source is None:
+            raise RapfError("There is nothing to learn. Give a folder, a table or a cache, or a name with --class.")
         return self._encoded(read_source(source, labels), class_file, scratch, only_new=not relabel)
 
     def _encoded(
@@ -181,13 +194,19 @@ class Classifier:
             return from_cache(read, class_file)
         return from_images(read, class_file, self._model, self._options, self._loader, scratch, only_new)
 
-    def _update(self, data: "TrainingData", relabel: bool, dry_run: bool) -> Lesson:
+    def _update(self, data: "TrainingData | Names", relabel: bool, dry_run: bool) -> Lesson:
         from rapf.classifier.learning import update
+        from rapf.classifier.naming import add_names
+        from rapf.classifier.training_data import TrainingData
 
-        model, lesson = update(self._model, data, self._options, self._loader, relabel)
+        if isinstance(data, TrainingData):
+            model, lesson = update(self._model, data, self._options, self._loader, relabel)
+        else:
+            model, lesson = add_names(self._model, data, self._options, self._loader)
         if not dry_run:
             self._model = model
-        return replace(lesson, method=model.header.method, labels=tuple(c.label for c in model.header.classes))
+        labels = tuple(c.label for c in model.header.classes)
+        return replace(lesson, method=model.header.method, labels=labels, calibrated=model.header.calibrated)
 
     def _learned(self) -> Model:
         if self._model is None:
@@ -203,9 +222,10 @@ class Classifier:
 
 def learn(
     path: PathLike,
-    source: "Source",
+    source: "Source | None" = None,
     labels: Iterable[Any] | None = None,
     *,
+    classes: "Names | None" = None,
     class_file: PathLike | None = None,
     relabel: bool = False,
     dry_run: bool = False,
@@ -223,9 +243,9 @@ def learn(
 
     current()
     if dry_run:
-        return classifier.learn(source, labels, class_file=class_file, relabel=relabel, dry_run=True)
+        return classifier.learn(source, labels, classes=classes, class_file=class_file, relabel=relabel, dry_run=True)
     check_writable(file)
-    data = classifier._training_data(source, labels, class_file, real_path(file).parent, relabel)
+    data = classifier._training_data(source, labels, classes, class_file, real_path(file).parent, relabel)
     with locked(file):
         before = current()
         lesson = classifier._update(data, relabel, dry_run=False)

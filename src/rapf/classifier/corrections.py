@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rapf.cache.embeddings import Floats, Integers
 from rapf.classifier.compatibility import check_features
+from rapf.classifier.familiarity import sums_merged, sums_without
 from rapf.classifier.learners import method_of, restored_trainer, with_learned
 from rapf.classifier.model import KnownClass, Model, ModelHeader, blank_model
 from rapf.classifier.options import ClassifierOptions
@@ -83,7 +84,7 @@ def without(
         if removed:
             learner.forget_classes(removed)
     _discount_lessons(trainer, seen, gone)
-    return _corrected(model, trainer, kept, left)
+    return replace(_corrected(model, trainer, kept, left), sums=sums_without(model.sums, features, labels, removed))
 
 
 def rename(model: Model, old: str, new: str, merge: bool, options: ClassifierOptions) -> Model:
@@ -115,7 +116,8 @@ def _merged(model: Model, old: int, into: int, options: ClassifierOptions) -> Mo
     classes[into] = replace(classes[into], rows=classes[into].rows + classes[old].rows)
     del classes[old]
     seen["class"][seen["class"] == old] = into
-    return _corrected(model, trainer, tuple(classes), _renumbered(seen, [old]))
+    merged = _corrected(model, trainer, tuple(classes), _renumbered(seen, [old]))
+    return replace(merged, sums=sums_merged(model.sums, old, into))
 
 
 def class_number(header: ModelHeader, label: str) -> int:

@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rapf.cache.embeddings import Floats
+from rapf.cache.embeddings import Backbone, Floats
 from rapf.classifier.model import KnownClass, Model, ModelHeader
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.devices import pick_device
 from rapf.errors import RapfError, reason, some
+from rapf.extract.options import EncoderOptions
 from rapf.incremental.methods import METHODS, Method, find_method
 from rapf.incremental.state import Saved
 from rapf.incremental.trainer import Trainer
@@ -57,6 +58,24 @@ def check_mergeable(method: Method, classes: Iterable[KnownClass]) -> None:
 def saved_parameters(trainer: Trainer) -> dict[str, Any]:
     """RAPF's precision is chosen anew wherever the model is opened."""
     return {name: value for name, value in trainer.params.items() if name != "precision" or not trainer.method.is_rapf}
+
+
+def first_header(
+    options: ClassifierOptions, backbone: Backbone, encoder: EncoderOptions | None, width: int, text_width: int | None
+) -> ModelHeader:
+    trainer = blank_trainer(None, options)
+    return ModelHeader(
+        method=trainer.method.name,
+        method_version=trainer.learner.version,
+        method_source=trainer.method.source,
+        params=saved_parameters(trainer),
+        seed=trainer.seed,
+        keeps_rows=trainer.learner.keeps_rows,
+        backbone=backbone,
+        width=width,
+        text_width=text_width,
+        encoder=encoder,
+    )
 
 
 def blank_trainer(header: ModelHeader | None, options: ClassifierOptions) -> Trainer:

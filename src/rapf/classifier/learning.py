@@ -6,20 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from rapf.cache import limits
 from rapf.cache.embeddings import Embeddings, Floats
-from rapf.classifier.class_matching import look_alikes, match
+from rapf.classifier.class_matching import match, warn_of_additions
 from rapf.classifier.compatibility import check_features, check_text
 from rapf.classifier.corrections import without
 from rapf.classifier.encoders import EncoderLoader
 from rapf.classifier.evaluation import Evaluation, evaluate, rivals
+from rapf.classifier.familiarity import with_familiarity
 from rapf.classifier.harm import stand_ins
 from rapf.classifier.learners import (
     blank_trainer,
     check_mergeable,
+    first_header,
     method_of,
     restored_trainer,
-    saved_parameters,
     uses_text,
     with_learned,
 )
@@ -34,7 +34,6 @@ from rapf.incremental.rows import held_out_rows
 from rapf.terminal import log
 
 _HELD_OUT = 0.2
-_HOW_MATCHED = "To be one class, they need the same folder name or, if imported, the same entry in `names`."
 
 
 def check_options(model: Model | None, options: ClassifierOptions) -> None:
@@ -108,25 +107,13 @@ def _as_relabelling(lesson: Lesson, relabelled: int, before: ModelHeader, after:
 def _first_header(data: TrainingData, options: ClassifierOptions, loader: EncoderLoader) -> ModelHeader:
     if data.backbone is None or not len(data.train.labels):
         raise RapfError("The model was deleted while the images were read. Run the command again.")
-    trainer = blank_trainer(None, options)
-    method = trainer.method.name
-    text = None
+    method, text = method_of(None, options).name, None
     if uses_text(options, data.backbone.aligned, bool(data.cache) or "text_model" in options.encoder):
         text = data.cache.train.text if data.cache else loader.get(None).encode_names(("thing",))
     elif "text_model" in options.encoder:
         log.warning("The method %s makes no use of a separate text model, so --text-model has no effect.", method)
-    return ModelHeader(
-        method=method,
-        method_version=trainer.learner.version,
-        method_source=trainer.method.source,
-        params=saved_parameters(trainer),
-        seed=trainer.seed,
-        keeps_rows=trainer.learner.keeps_rows,
-        backbone=data.backbone,
-        width=data.train.features.shape[1],
-        text_width=None if text is None else text.shape[1],
-        encoder=data.encoder,
-    )
+    text_width = None if text is None else text.shape[1]
+    return first_header(options, data.backbone, data.encoder, data.train.features.shape[1], text_width)
 
 
 def _text_features(
@@ -165,14 +152,13 @@ def _learn_new_rows(
 
     present: list[int] = np.unique(train.labels).tolist()
     check_mergeable(method_of(header, options), (classes[c] for c in present))
-    added = [classes[c] for c in present if not classes[c].rows]
-    limits.CLASSES.check(len(header.classes) + len(added), "With these, the model")
-    for label, other in look_alikes(header.classes, added):
-        log.warning("%s is added as a class of its own, beside %s. %s", label, other, _HOW_MATCHED)
+    old_ids = {c.id for c in header.classes}
+    added = [classes[c] for c in present if classes[c].id not in old_ids]
+    warn_of_additions(header.classes, added)
     for own, given in ((classes[c], data.classes[c]) for c in present):
         if given.name not in (own.name, given.id):
             log.warning("%s is known as %s, and does not become '%s'.", given.id, own.label, given.name)
-    absent = sorted({c for c, its in enumerate(classes) if not its.rows} - set(present))
+    absent = sorted({c for c, its in enumerate(classes) if its.id not in old_ids} - set(present))
     if absent:
         log.warning("These classes have no new image and are not added: %s.", some(classes[c].label for c in absent))
 
@@ -207,7 +193,7 @@ def _learn_new_rows(
     lessons = tuple(
         ClassLesson(
             c.label,
-            not c.rows,
+            c.id not in old_ids,
             counts[i],
             int(scores.rows[i]),
             int(scores.correct[i]),
@@ -224,7 +210,8 @@ def _learn_new_rows(
     harms = old_rows.harms(trainer, [c.label for c in counted]) if old_rows else None if len(model.seen) else ()
     useful = estimate.rows and len(numbers) > 1  # with one class, every answer is right
     lesson = Lesson(lessons, estimate if useful else None, len(repeats), data.unreadable, conflicts, harms=harms)
-    return Model(header, dict(state), seen), lesson
+    after = Model(header, dict(state), seen)
+    return with_familiarity(after, model, trainer.learner, train.features, given_numbers[train.labels]), lesson
 
 
 def _evaluate_a_copy(model: Model, task: Embeddings, options: ClassifierOptions) -> Evaluation | None:

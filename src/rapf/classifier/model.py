@@ -16,7 +16,7 @@ from pydantic import ConfigDict, NonNegativeInt, PositiveInt, TypeAdapter, with_
 from rapf import locks
 from rapf.cache import container, limits
 from rapf.cache.container import ArrayRecord, Format
-from rapf.cache.embeddings import Backbone
+from rapf.cache.embeddings import Backbone, Floats
 from rapf.classifier.seen import ENTRY, Seen, as_bytes, from_bytes, from_version_2
 from rapf.errors import RapfError
 from rapf.extract.options import EncoderOptions
@@ -28,6 +28,7 @@ MODEL = Format(
     if_foreign="It was left as it is. Name a file that `rapf learn` made, or a new one for it to make.",
 )
 CALIBRATED_METHOD = "auto"  # the others' scores are not fitted to be probabilities
+_LEAST_HELD_OUT = 20
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,13 @@ class ModelHeader:
 
     @property
     def calibrated(self) -> bool:
-        return self.method == CALIBRATED_METHOD
+        """Whether the confidences were fitted on enough held-out rows, to which every class could lend."""
+        rows = [c.rows for c in self.classes]
+        if self.method != CALIBRATED_METHOD or min(rows, default=0) < 2:
+            return False
+        held_out = sum(figures.get("held_out_rows", 0) for figures in self.history)
+        opposed = min(sum(rows), 2 * (sum(rows) - max(rows)))  # a class's rows count only against as many of others
+        return min(held_out, opposed) >= _LEAST_HELD_OUT
 
 
 _HEADER = TypeAdapter(ModelHeader)
@@ -91,11 +98,15 @@ class Model:
     header: ModelHeader
     state: dict[str, NDArray[Any]]  # the learner's
     seen: Seen
+    sums: Floats | None = None  # [classes, width]: of the unit rows, for familiarity, unless the learner has its own
     undo: dict[str, NDArray[Any]] = field(default_factory=dict)  # what it takes to go back over the last change
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         """Return all but those of `undo`, by their names in the file."""
-        return {"seen": as_bytes(self.seen)} | {f"state/{name}": array for name, array in self.state.items()}
+        own: dict[str, NDArray[Any]] = {"seen": as_bytes(self.seen)} | (
+            {} if self.sums is None else {"sums": self.sums}
+        )
+        return own | {f"state/{name}": array for name, array in self.state.items()}
 
 
 def blank_model(header: ModelHeader) -> Model:
@@ -127,17 +138,19 @@ def model_of(header: ModelHeader, arrays: dict[str, NDArray[Any]]) -> Model:
     stored, rows = arrays["seen"], [c.rows for c in header.classes]
     is_older = stored.dtype == np.int64 and stored.shape[1:] == (2,) and np.isin(stored[:, 1], range(len(rows))).all()
     seen = from_version_2(stored, rows, header.history) if is_older else from_bytes(stored)
-    _check_consistent(model := Model(header, under("state/"), seen, under("undo/")))
+    _check_consistent(model := Model(header, under("state/"), seen, arrays.get("sums"), under("undo/")))
     return model
 
 
 def _check_consistent(model: Model) -> None:
     """Checksums show that a file is as it was written, not that rapf wrote it."""
-    classes, seen = model.header.classes, model.seen
+    classes, seen, sums = model.header.classes, model.seen, model.sums
     if not classes or not len(classes) == len({c.id for c in classes}) == len({c.label for c in classes}):
         raise ValueError("its classes are missing or repeated")
     if not np.isin(seen["class"], range(len(classes))).all():
         raise ValueError("its record of learned images does not fit its classes")
+    if sums is not None and (sums.dtype.name, *sums.shape) != ("float32", len(classes), model.header.width):
+        raise ValueError("its sums of rows do not fit its classes")
     if any(np.isnan(array).any() for array in model.state.values()):
         raise ValueError("it holds NaN")
 

@@ -61,6 +61,7 @@ class Lesson:
     harms: tuple[Harm, ...] | None = ()  # None if the method gives no way to tell
     method: str = ""
     labels: tuple[str, ...] = ()  # of all the model's classes, after it
+    calibrated: bool = False  # the model, after it
 
 
 @dataclass(frozen=True)
@@ -111,10 +112,12 @@ class Prediction:
     labels: tuple[str, ...] = ()
     confidences: tuple[float, ...] = ()
     error: str | None = None
+    familiarity: float | None = None  # from 0 to 1: the share of the known classes' images that are less like them
+    rejected: bool = False  # it is too unfamiliar to get a `label`
 
     @property
     def label(self) -> str | None:
-        return self.labels[0] if self.labels else None
+        return self.labels[0] if self.labels and not self.rejected else None
 
     @property
     def confidence(self) -> float | None:

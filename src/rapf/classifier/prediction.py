@@ -1,7 +1,9 @@
 """Labelling images and rows of features with a model."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -15,11 +17,12 @@ from rapf.cache.hdf5 import CACHE, read_cache
 from rapf.cache.imports.stored import as_array
 from rapf.classifier.compatibility import check_images, check_width
 from rapf.classifier.encoders import EncoderLoader
+from rapf.classifier.familiarity import Familiarity, Statistics
 from rapf.classifier.learners import log_confidences, restored_trainer
 from rapf.classifier.model import Model
 from rapf.classifier.options import ClassifierOptions
 from rapf.classifier.outcomes import Prediction
-from rapf.errors import RapfError, reason
+from rapf.errors import RapfError, reason, some
 from rapf.extract.folders import folder_items
 from rapf.extract.images import IMAGE_TYPES, GivenImage, Item, as_item
 from rapf.extract.pipeline import encode_batches
@@ -36,9 +39,40 @@ class Predictor:
     def _trainer(self) -> Trainer:
         return restored_trainer(self.model, self._options)
 
-    def predict(self, inputs: Any, top: int) -> Iterator[Prediction]:
+    @cached_property
+    def _familiarity(self) -> Familiarity | None:
+        statistics = Statistics.of(self.model, self._trainer.learner)
+        return Familiarity(self.model, statistics) if statistics and statistics.counts.any() else None
+
+    def predict(self, inputs: Any, top: int, reject: float) -> list[Prediction]:
         if top < 1:
             raise RapfError(f"Cannot give the best {top} classes. Give --top 1 or more.")
+        self._check_rejection(reject)
+        return [
+            replace(p, rejected=True) if p.familiarity is not None and p.familiarity < reject else p
+            for p in self._predict_any(inputs, top)
+        ]
+
+    def _check_rejection(self, share: float) -> None:
+        if not 0 <= share < 1:
+            raise RapfError(f"--reject cannot be {share:g}. Give a share from 0 to below 1, such as 0.05 for 5%.")
+        if not share:
+            return
+        if self._familiarity is None:
+            remedy = "Make it anew" if len(self.model.seen) else "Teach it some"
+            raise RapfError(
+                f"The model has no record of what its classes' images are like. {remedy}, or drop --reject."
+            )
+        if (held_out := self._familiarity.held_out_rows) < (needed := math.ceil(1 / share) - 1):
+            log.warning(
+                "The model has scores of %s held-out images, and --reject %g needs %s, so the share that is turned "
+                "away may be far off. Teach it more images.",
+                *(held_out, share, needed),
+            )
+        if named := [c.label for c in self.model.header.classes if not c.rows]:
+            log.warning("These classes have no images, so what is taken for them is seldom rejected: %s.", some(named))
+
+    def _predict_any(self, inputs: Any, top: int) -> Iterator[Prediction]:
         if isinstance(inputs, Cache):
             return self._predict_rows(inputs, top)
         if hasattr(inputs, "__array__") and (rows := as_array(inputs)).dtype.kind not in "OUS":
@@ -64,7 +98,7 @@ class Predictor:
                 for batch in encode_batches(items, self._loader.checked(self.model.header)):
                     answers = self._answers(batch.features, top)
                     for fault, key in zip(batch.faults, keys, strict=False):
-                        yield Prediction(key, error=fault) if fault else Prediction(key, *next(answers))
+                        yield Prediction(key, error=fault) if fault else replace(next(answers), source=key)
 
     def _predict_rows(self, rows: Cache | Floats, top: int, prefix: str = "") -> Iterator[Prediction]:
         if isinstance(rows, Cache):
@@ -76,17 +110,25 @@ class Predictor:
             features = np.atleast_2d(rows).astype(np.float32, copy=False)
         check_finite(features, "features")
         for row, answer in enumerate(self._answers(features, top)):
-            yield Prediction(f"{prefix}{row}", *answer)
+            yield replace(answer, source=f"{prefix}{row}")
 
-    def _answers(self, rows: Floats, top: int) -> Iterator[tuple[tuple[str, ...], tuple[float, ...]]]:
+    def _answers(self, rows: Floats, top: int) -> Iterator[Prediction]:
+        """Yield a prediction, with no source, for each row."""
         if not len(rows):
             return
         check_width(self.model.header, rows)
-        classes = self.model.header.classes
+        classes, start = self.model.header.classes, 0
         for block in log_confidences(self._trainer, rows):
             best = block.topk(min(top, len(classes)))
-            for numbers, confidences in zip(best.indices.tolist(), best.values.exp().tolist(), strict=True):
-                yield tuple(classes[number].label for number in numbers), tuple(confidences)
+            shares = self._familiarity(rows[start : start + len(block)]).tolist() if self._familiarity else None
+            start += len(block)
+            for row, (numbers, confidences) in enumerate(
+                zip(best.indices.tolist(), best.values.exp().tolist(), strict=True)
+            ):
+                # With no images of the likeliest class to compare the row with, the confidence stands in.
+                familiarity = shares[row] if shares and classes[numbers[0]].rows else confidences[0]
+                labels = tuple(classes[number].label for number in numbers)
+                yield Prediction("", labels, tuple(confidences), familiarity=familiarity)
 
 
 def _list_images(source: GivenImage, position: int) -> list[Item]:

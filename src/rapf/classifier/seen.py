@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from rapf.cache.embeddings import Integers
 
 # The digests of an image's file and of its row, its class's position, and its lesson's place in the history.
-ENTRY = np.dtype([("digests", "<i8", 2), ("class", "<i4"), ("lesson", "<i4")])
+# The margin is how much more than usual it resembled the classes while it was held out, or infinite if it never was.
+ENTRY = np.dtype([("digests", "<i8", 2), ("class", "<i4"), ("lesson", "<i4"), ("margin", "<f4")])
 UNKNOWN_LESSON = -1
 
 Seen = NDArray[np.void]  # [images] of ENTRY, in the order in which they were learned
@@ -16,7 +17,7 @@ Seen = NDArray[np.void]  # [images] of ENTRY, in the order in which they were le
 
 def entries(digests: Integers, classes: Integers, lesson: int | Integers) -> Seen:
     seen = np.empty(len(digests), ENTRY)
-    seen["digests"], seen["class"], seen["lesson"] = digests, classes, lesson
+    seen["digests"], seen["class"], seen["lesson"], seen["margin"] = digests, classes, lesson, np.inf
     return seen
 
 

@@ -30,8 +30,11 @@ OwnMethod = Annotated[str | None, Option(metavar="M", help="Your own class, if i
 def learn(
     file: Annotated[Path, Argument(metavar="MODEL", help="The model file to create, or to add to.")],
     source: Annotated[
-        Path, Argument(metavar="SOURCE", help="A folder of class folders, a table of path,label, or a cache.")
-    ],
+        Path | None, Argument(metavar="[SOURCE]", help="A folder of class folders, a table of path,label, or a cache.")
+    ] = None,
+    classes: Annotated[
+        list[str] | None, Option("--class", metavar="NAME", help="Add a class by its name alone; repeat for several.")
+    ] = None,
     method: Annotated[
         str | None, Option(metavar="M", help=f"{METHOD_NAMES}.  [default: remembered, or {DEFAULT_METHOD}]")
     ] = None,
@@ -56,6 +59,7 @@ def learn(
     lesson = rapf.learn(
         file,
         source,
+        classes=classes or None,
         class_file=class_file,
         relabel=relabel,
         dry_run=dry_run,
@@ -80,6 +84,9 @@ def predict(
         list[Path], Argument(metavar="IMAGE|FOLDER...", help="Images and folders, .npy files of features, or caches.")
     ],
     top: Annotated[int, Option(metavar="K", help="How many classes to give for each image.")] = 1,
+    reject: Annotated[
+        float | None, Option(metavar="SHARE", help="Give no label to images as unfamiliar as this share of known ones.")
+    ] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write a .csv or .jsonl file, and print nothing.")] = None,
     method: OwnMethod = None,
     model: Encoder = None,
@@ -102,7 +109,7 @@ def predict(
         batch_size=batch_size,
         decoders=decoders,
     )
-    predictions = classifier.predict(inputs, top=top)
+    predictions = classifier.predict(inputs, top=top, reject=reject)
     if not (labelled := sum(p.error is None for p in predictions)):
         raise RapfError("There is no image here that can be read, so nothing was labelled. Check the paths.")
     if out is None:
@@ -111,5 +118,7 @@ def predict(
     else:
         write_predictions(predictions, classifier.calibrated, out)
         log.info("Labelled %s of %s, in %s.", f"{labelled:,}", f"{len(predictions):,}", out)
+    if reject:
+        log.info("Rejected %s as unfamiliar.", f"{sum(p.rejected for p in predictions):,}")
     if not classifier.calibrated:
-        log.info("This method's confidences are %s.", UNCALIBRATED)
+        log.info("This model's confidences are %s.", UNCALIBRATED)

@@ -16,6 +16,18 @@ def fitted_share(counts: Tensor) -> float:
     return min(1.0, float(freedom_of(counts)) / _ENOUGH_SPARE_ROWS)
 
 
+def row_noise(counts: Tensor, squares: Tensor, total: float, factor: float) -> float:
+    """Return the whitened squared distance of a new row from its class's true mean (eq. 7).
+
+    `squares` are the centred means' squared lengths, and `total` is the scatter's trace, both after whitening by a
+    covariance that holds `factor` times the scatter.
+    """
+    if not (freedom := float(freedom_of(counts))):
+        return float(squares[counts > 0].mean()) / 2  # single rows cannot tell noise from signal
+    learned = total / freedom
+    return learned / max(1 - factor * learned, 0.1)  # the whitening was fitted to the learned rows
+
+
 def are_unequal(counts: Tensor) -> bool:
     return bool(counts.min() < counts.max())
 
@@ -77,14 +89,10 @@ def _signal_and_noise(
     counts: Tensor, means: Tensor, scatter: Tensor, precision: Tensor, factor: float
 ) -> tuple[float, float]:
     """Return whitened squared distances: of a true mean from the centre, and of a new row from its mean (eq. 7)."""
-    centred = (means - centre_of(counts, means))[counts > 0]
+    centred = means - centre_of(counts, means)
     squares = (centred @ precision * centred).sum(dim=1)
-    if freedom := float(freedom_of(counts)):
-        learned = float((precision * scatter).sum()) / freedom
-        noise = learned / max(1 - factor * learned, 0.1)  # the whitening was fitted to the learned rows
-    else:
-        noise = float(squares.mean()) / 2  # single rows cannot tell the two apart
-    signal = float((squares - noise / counts[counts > 0]).mean())
+    noise = row_noise(counts, squares, float((precision * scatter).sum()), factor)
+    signal = float((squares - noise / counts)[counts > 0].mean())
     return max(signal, 0.05 * noise, 1e-6), noise
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rich.console import Group, RenderableType
 
-from rapf.classifier.model import CALIBRATED_METHOD, ModelHeader
+from rapf.classifier.model import ModelHeader
 from rapf.classifier.outcomes import ClassLesson, Estimate, Forgotten, Lesson, Score
 from rapf.errors import some
 from rapf.report.layout import columns, facts_table
@@ -82,7 +82,7 @@ def lesson_tables(path: Path, lesson: Lesson, dry_run: bool) -> RenderableType:
     elif lesson.harms:
         facts.append(("Harmed", some(harm.label for harm in lesson.harms)))
     if confusions:
-        kind = "confidence" if lesson.method == CALIBRATED_METHOD else "uncalibrated confidence"
+        kind = "confidence" if lesson.calibrated else "uncalibrated confidence"
         facts.append(("Confusions", f"the mean {kind} that a class's images give to each older class"))
     return Group(table, facts_table(facts))
 

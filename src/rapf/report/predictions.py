@@ -19,21 +19,25 @@ def prediction_lines(predictions: Sequence[Prediction]) -> Iterator[str]:
     width = min(max(map(len, sources), default=0), _WIDEST)
     for source, p in zip(sources, predictions, strict=True):
         answers = ", ".join(f"{label} {share:.1%}" for label, share in zip(p.labels, p.confidences, strict=True))
-        yield f"{source:{width}}  {plain(answers).plain or '(unreadable)'}"
+        answers = f"(rejected) nearest: {answers}" if p.rejected else answers
+        said = "(unreadable)" if p.familiarity is None else f"{plain(answers).plain}  (familiarity {p.familiarity:.2f})"
+        yield f"{source:{width}}  {said}"
 
 
 def _csv(predictions: Sequence[Prediction], calibrated: bool) -> str:
-    rows: list[Sequence[object]] = [("source", "rank", "label", "confidence", "calibrated", "error")]
+    rows: list[Sequence[object]] = [("source", "rank", "label", "confidence", "calibrated", "error", "familiarity")]
     for p in predictions:
-        answers = enumerate(zip(p.labels, p.confidences, strict=True), start=1)
-        rows += [(p.source, rank, label, round(share, 6), calibrated, None) for rank, (label, share) in answers]
-        if p.error:
-            rows.append((p.source, None, None, None, None, p.error))
+        familiarity = None if p.familiarity is None else round(p.familiarity, 6)
+        if p.label is None:
+            rows.append((p.source, None, None, None, None, p.error, familiarity))
+            continue
+        for rank, (label, share) in enumerate(zip(p.labels, p.confidences, strict=True), start=1):
+            rows.append((p.source, rank, label, round(share, 6), calibrated, None, familiarity))
     return csv_text(rows)
 
 
 def _json_lines(predictions: Sequence[Prediction], calibrated: bool) -> str:
-    keys = "source", "label", "confidence", "labels", "confidences", "error"
+    keys = "source", "label", "confidence", "labels", "confidences", "error", "familiarity"
     objects = ({key: getattr(p, key) for key in keys} | {"calibrated": calibrated} for p in predictions)
     return "".join(f"{json.dumps(each)}\n" for each in objects)
 

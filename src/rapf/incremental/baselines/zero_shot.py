@@ -14,6 +14,7 @@ class ZeroShot(Learner):
     """Scores a row by its cosine to each class's text feature. Training rows are not used."""
 
     merges = True
+    takes_names = True
     uses_text = "always"
     logit_scale = CLIP_SCALE
 

@@ -1,0 +1,144 @@
+"""How familiar a row is: the share of the known classes' own images that resemble them less. See docs/auto.md."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from rapf.cache.embeddings import Floats, Integers
+from rapf.classifier.model import Model
+from rapf.devices import one_thread
+from rapf.incremental.auto.blend import held_out_folds
+from rapf.incremental.auto.method import Auto
+from rapf.incremental.auto.shapes import Whitening, shared_covariance
+from rapf.incremental.baselines.gda import Gda
+from rapf.incremental.class_sizes import row_noise
+from rapf.incremental.learner import Learner
+from rapf.incremental.moments import centre_of, freedom_of
+from rapf.incremental.task import random_stream
+from rapf.incremental.unlearning import remove_rows
+
+_DISTANCE_WEIGHT = 0.1
+_USUAL_SPREAD = 0.15  # of the margins. It orders rows between two held-out ones, and stands in where there is none
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """Of a model's unit rows."""
+
+    counts: Tensor  # [classes]
+    means: Tensor  # [classes, width]
+    scatter: Tensor | None  # [width, width], within classes. Without it, all directions count alike
+
+    @staticmethod
+    def of(model: Model, learner: Learner) -> "Statistics | None":
+        """Return None for a model from before `sums` were kept, unless its method has them."""
+        if _keeps_statistics(learner):
+            assert isinstance(learner, Auto | Gda)
+            return Statistics(learner.counts.cpu().float(), learner.means.cpu(), learner.scatter.cpu())
+        if model.sums is None:
+            return None
+        counts = torch.tensor([float(c.rows) for c in model.header.classes])
+        return Statistics(counts, torch.tensor(model.sums).float() / counts.clamp(min=1)[:, None], None)
+
+    def without(self, u: Tensor, labels: Tensor) -> "Statistics":
+        counts, means, lost = remove_rows(self.counts, self.means, u, labels)
+        return Statistics(counts, means, None if self.scatter is None else self.scatter - lost.T @ lost)
+
+
+class Resemblance:
+    """Scores rows by how like the nearest class they are (eq. 11). Classes with no rows take no part."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        counts, means, scatter = statistics.counts, statistics.means, statistics.scatter
+        self._centre, self._whiten, self._with_rows = centre_of(counts, means), None, counts > 0
+        if scatter is None:
+            total, factor = float(counts @ (1 - means.square().sum(dim=1))), 0.0
+        else:
+            covariance = shared_covariance(counts, scatter)
+            covariance.diagonal().add_(
+                covariance.diagonal().mean()
+            )  # or a little new noise would make all rows strange
+            self._whiten = Whitening(torch.linalg.cholesky(covariance))
+            total = float((torch.cholesky_inverse(self._whiten.root) * scatter).sum())
+            factor = 1 / (float(freedom_of(counts)) + len(scatter))
+        self._means = self._placed(means)
+        squares, sizes = self._means.square().sum(dim=1), counts.clamp(min=1)
+        noise = max(row_noise(counts, squares, total, factor), 1e-6)
+        signals = (squares - noise / sizes).clamp(min=0)
+        own_cosines = signals / (squares * (signals + noise)).sqrt().clamp(min=1e-12)
+        self.usual = own_cosines / 2  # [classes]: about what a new member scores
+        self._usual_distances = (noise * (1 + 1 / sizes)).sqrt()
+
+    def __call__(self, u: Tensor) -> Tensor:
+        z = self._placed(u)
+        distances = (torch.cdist(z, self._means) / self._usual_distances).clamp(min=1e-3)
+        scores = normalize(z) @ normalize(self._means).T - self.usual - _DISTANCE_WEIGHT * distances.log()
+        return scores[:, self._with_rows].amax(dim=1)
+
+    def _placed(self, u: Tensor) -> Tensor:
+        return self._whiten(u - self._centre) if self._whiten else u - self._centre
+
+
+class Familiarity:
+    """Ranks a row's resemblance among those of the learned rows, as they scored while held out (eq. 12)."""
+
+    def __init__(self, model: Model, statistics: Statistics) -> None:
+        self._resemblance = Resemblance(statistics)
+        held, usual = model.seen[np.isfinite(model.seen["margin"])], self._resemblance.usual
+        self._known = (torch.tensor(held["margin"].copy()) + usual[held["class"].astype(np.int64)]).sort().values
+        self._usual = usual[statistics.counts > 0].mean()
+        self.held_out_rows = len(held)
+
+    def __call__(self, features: Floats) -> Tensor:
+        scores = self._resemblance(_unit(features))
+        between = torch.special.ndtr((scores - self._usual).double() / _USUAL_SPREAD)
+        shares: Tensor = (torch.searchsorted(self._known, scores) + between) / (self.held_out_rows + 1)
+        return shares
+
+
+@one_thread()
+def with_familiarity(model: Model, before: Model, learner: Learner, features: Floats, labels: Integers) -> Model:
+    """Return the model with what familiarity needs of its last lesson, whose rows are the last in its record."""
+    classes, u, y = len(model.header.classes), _unit(features), torch.tensor(labels)
+    if not _keeps_statistics(learner) and (before.sums is not None or not before.header.classes):
+        sums = torch.zeros(classes, u.shape[1]).index_add_(0, y, u).numpy()
+        if before.sums is not None:
+            sums[: len(before.sums)] += before.sums
+        model = replace(model, sums=sums)
+    if (statistics := Statistics.of(model, learner)) is None:
+        return model
+    seen, random = model.seen.copy(), random_stream(model.header.seed, len(before.header.history), "familiarity")
+    if sum(c.rows > 0 for c in before.header.classes) == 1 < statistics.counts.count_nonzero():
+        seen["margin"] = np.inf  # a lone class has no angle to its rows, so its margins are not like the others'
+    margins = seen["margin"][len(before.seen) :]
+    for rows in held_out_folds(labels, statistics.counts.long().numpy(), random):
+        resemblance = Resemblance(statistics.without(u[rows], y[rows]))
+        margins[rows] = (resemblance(u[rows]) - resemblance.usual[y[rows]]).numpy()
+    return replace(model, seen=seen)
+
+
+def sums_without(sums: Floats | None, features: Floats, labels: Integers, removed: list[int]) -> Floats | None:
+    """Return a model's `sums` without these rows, and without the `removed` classes."""
+    if sums is None:
+        return None
+    return np.delete(torch.tensor(sums).index_add(0, torch.tensor(labels), -_unit(features)).numpy(), removed, axis=0)
+
+
+def sums_merged(sums: Floats | None, old: int, into: int) -> Floats | None:
+    if sums is None:
+        return None
+    sums = sums.copy()
+    sums[into] += sums[old]
+    return np.delete(sums, old, axis=0)
+
+
+def _keeps_statistics(learner: Learner) -> bool:
+    """A subclass may keep those of other features than the rows."""
+    return type(learner) in (Auto, Gda)
+
+
+def _unit(features: Floats) -> Tensor:
+    return normalize(torch.tensor(features, dtype=torch.float32))
