@@ -90,7 +90,9 @@ def test_a_command_keeps_its_flags(name):
 
 
 @pytest.mark.parametrize("name", JSON_COMMANDS)
-def test_a_command_prints_the_same_json(name):
+def test_a_command_prints_the_same_json(name, monkeypatch):
+    # Label noise makes classes unequal, which the release's gda did not allow for. All else must be as it was.
+    monkeypatch.setattr("rapf.incremental.baselines.gda.are_unequal", lambda _: False)
     assert_holds(json.loads(command(*JSON_COMMANDS[name])), recorded("commands")[name])
 
 
