@@ -51,6 +51,52 @@ def test_logarithms_and_decisions_agree_with_the_probabilities():
     assert np.allclose(odds, expected[:, 1] - expected[:, 0], atol=1e-3)
 
 
+@pytest.mark.parametrize("method", ["auto", "gda", "ncm", "fecam"])
+def test_a_whole_weight_is_that_many_rows(method):
+    weights = np.random.default_rng(0).integers(4, size=len(TRAIN.labels))
+    weighted, repeated = rapf.Estimator(method), rapf.Estimator(method)
+    for rows in slice(70), slice(70, None):
+        x, y, times = TRAIN.features[rows], TRAIN.labels[rows], weights[rows]
+        weighted.partial_fit(x, y, sample_weight=times)
+        repeated.partial_fit(x.repeat(times, axis=0), y.repeat(times))
+    assert np.allclose(weighted.predict_proba(TEST.features), repeated.predict_proba(TEST.features), atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["auto", "gda"])
+def test_any_weights_give_the_weighted_means_and_scatter(method):
+    weights, estimator = np.random.default_rng(0).exponential(size=len(TRAIN.labels)), rapf.Estimator(method)
+    for rows in slice(9), slice(9, None):
+        estimator.partial_fit(TRAIN.features[rows], TRAIN.labels[rows], sample_weight=weights[rows])
+    u = TRAIN.features / np.linalg.norm(TRAIN.features, axis=1, keepdims=True)
+    means = np.array([np.average(u, axis=0, weights=weights * (TRAIN.labels == c)) for c in range(6)])
+    deviations, learner = u - means[TRAIN.labels], estimator._trainer.learner
+    assert np.allclose(learner.means, means[list(estimator._numbers)], atol=1e-5)
+    assert np.allclose(learner.scatter, deviations.T * weights @ deviations, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["auto", "gda", "ncm"])
+def test_wrong_labels_of_little_weight_do_little_harm(method):
+    x, y, rows = TRAIN.features, TRAIN.labels, len(TRAIN.labels)
+
+    def accuracy(*data):
+        return rapf.Estimator(method).fit(*data).score(TEST.features, TEST.labels)
+
+    clean, both = accuracy(x, y), (np.tile(x, (2, 1)), np.concatenate([y, (y + 1) % 6]))
+    assert accuracy(*both) < clean - 0.2
+    assert accuracy(*both, np.repeat([1, 0.01], rows)) == pytest.approx(clean, abs=0.04)
+    assert accuracy(x, y, np.full(rows, 1 / rows)) == pytest.approx(clean, abs=0.07)  # as boosting gives them
+
+
+def test_a_class_of_no_weight_is_never_predicted():
+    estimator = rapf.Estimator().fit(TRAIN.features, TRAIN.labels, TRAIN.labels > 0)
+    assert estimator.predict_proba(TEST.features).any(axis=0).tolist() == [False] + [True] * 5
+
+
+def test_a_method_that_cannot_weight_rows_says_so():
+    with pytest.raises(rapf.RapfError, match="fecam cannot weight rows"):
+        rapf.Estimator("fecam").fit(TRAIN.features, TRAIN.labels, np.full(len(TRAIN.labels), 0.5))
+
+
 def test_tensors_count_as_arrays_and_text_needs_its_labels():
     x, text = (torch.tensor(array).bfloat16().requires_grad_() for array in (TRAIN.features, TRAIN.text))
     found, expected = (

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from rapf.cache.embeddings import Backbone, Embeddings, Floats, check_finite
+from rapf.cache.embeddings import Backbone, Embeddings, Floats, Integers, check_finite
 from rapf.cache.imports.stored import as_array
 from rapf.classifier.learners import blank_trainer, log_confidences
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
@@ -17,7 +17,7 @@ from rapf.incremental.learner import Learner
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin
     from sklearn.utils.multiclass import check_classification_targets, unique_labels
-    from sklearn.utils.validation import check_is_fitted, validate_data
+    from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 except ImportError as error:
     raise missing_extra("rapf.Estimator", "sklearn") from error
 
@@ -41,28 +41,37 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.method, self.params, self.text, self.aligned = method, params, text, aligned
         self.seed, self.device = seed, device
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Forget everything, and learn these rows as the first task."""
         self.__dict__.pop("classes_", None)
-        return self.partial_fit(X, y)
+        return self.partial_fit(X, y, sample_weight=sample_weight)
 
-    def partial_fit(self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None) -> Self:
-        """Learn one more task. A class in `classes` has probability 0 until it has rows."""
+    def partial_fit(
+        self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Learn one more task. A class in `classes` has probability 0 until it has rows.
+
+        A row counts as `sample_weight` rows.
+        """
         first = not hasattr(self, "classes_")
         X, y = _plain(X), _plain(y)
         rows, targets = validate_data(self, X, y, reset=first, dtype=np.float32, order="C", force_writeable=True)
         check_classification_targets(targets)
-        present, labels = np.unique(targets, return_inverse=True)
+        weights = _checked_weights(sample_weight, len(rows))
         others = [np.asarray(more) for more in (classes, getattr(self, "classes_", None)) if more is not None]
-        every = unique_labels(present, *others) if others else present
+        every = unique_labels(targets, *others) if others else np.unique(targets)
         if first:
             options = ClassifierOptions(method=self.method, params=self.params, seed=self.seed, device=self.device)
             self._trainer, self._numbers = blank_trainer(None, options), dict[Any, int]()
+        if not weights.all():
+            rows, targets, weights = (each[weights > 0] for each in (rows, targets, weights))
+        present, labels = np.unique(targets, return_inverse=True)
+        rows, labels, weights = self._weighted(rows, labels, weights)
         arrivals = dict.fromkeys([*self._numbers, *present.tolist()])
         numbers = {label: number for number, label in enumerate(arrivals)}
         ids, text = tuple(str(numbers[label]) for label in present.tolist()), self._text(present.tolist())
         backbone = Backbone("imported", aligned=self.aligned and text is not None)
-        self._trainer.learn(Embeddings(rows, labels.astype(np.int64), ids, ids, text, backbone))
+        self._trainer.learn(Embeddings(rows, labels.astype(np.int64), ids, ids, text, backbone), weights)
         self._numbers, self.classes_ = numbers, every
         return self
 
@@ -89,6 +98,22 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         labels: NDArray[Any] = self.classes_[best]
         return labels
 
+    def _weighted(self, rows: Floats, labels: Integers, weights: Floats) -> tuple[Floats, Integers, Floats | None]:
+        """Return the rows, labels and weights that the method is given. None means a weight of 1 for each."""
+        if self._trainer.learner.takes_weights:
+            # Equal rows become one, so that none is held out while its copy is learned.
+            first, kind = _equal_rows(rows, labels)
+            if len(first) < len(rows) or (weights != 1).any():
+                return rows[first], labels[first], np.bincount(kind, weights)
+        elif (weights != 1).any():
+            if (weights % 1).any():
+                raise RapfError(
+                    f"The method {self._trainer.method} cannot weight rows, and can only repeat them. "
+                    "Give whole numbers as sample_weight, or use auto, gda or ncm."
+                )
+            return rows.repeat(weights.astype(int), axis=0), labels.repeat(weights.astype(int)), None
+        return rows, labels, None
+
     def _text(self, labels: list[Any]) -> Floats | None:
         if self.text is None and self._trainer.learner.uses_text != "always":
             return None
@@ -109,6 +134,23 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return text
 
 
-def _plain(value: ArrayLike) -> ArrayLike:
+def _checked_weights(given: ArrayLike | None, rows: int) -> Floats:
+    if given is None:
+        return np.ones(rows)
+    weights: Floats = check_array(_plain(given), ensure_2d=False, dtype=np.float32, input_name="sample_weight")
+    if weights.shape != (rows,) or weights.min() < 0 or not weights.any():
+        raise ValueError(f"Give a sample_weight for each of the {rows:,} rows: none below zero, and some above.")
+    return weights
+
+
+def _equal_rows(rows: Floats, labels: Integers) -> tuple[Integers, Integers]:
+    """Return the place of one of each distinct row and label, in an order of their own, and which of them each is."""
+    labelled = np.column_stack([rows.view(np.int32), labels.astype(np.int32)])
+    as_bytes = labelled.view(f"V{labelled[0].nbytes}")[:, 0]  # far quicker to sort than rows of numbers
+    _, first, kind = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return first, kind
+
+
+def _plain(value: Any) -> Any:
     """scikit-learn cannot read a tensor that has a gradient, is in bfloat16, or lies on a GPU."""
     return as_array(value) if isinstance(value, torch.Tensor) else value

@@ -69,6 +69,7 @@ class Learner(metaclass=LearnerType):
 
     merges: ClassVar[bool] = False  # a task may bring more rows of a class that is known
     takes_names: ClassVar[bool] = False  # a task may bring a class with aligned text and no rows
+    takes_weights: ClassVar[bool] = False  # it counts each row as `task.weights` says
     keeps_rows: ClassVar[bool] = False  # it stores features of single images
     uses_text: ClassVar[Literal["always", "aligned", "optional", "never"]] = "optional"  # aligned: only such text
     logit_scale: ClassVar[float] = 1.0  # turns scores into logits

@@ -22,20 +22,28 @@ def freedom_of(counts: Tensor) -> Tensor:
     return (counts - 1).clamp(min=0).sum()
 
 
-def add_rows(counts: Tensor, means: Tensor, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def add_rows(
+    counts: Tensor, means: Tensor, x: Tensor, labels: Tensor, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Add the rows `x` of new or known classes to [classes] counts and [classes, width] means.
+
+    A row counts as many times as its weight says, if there are `weights`.
 
     Return the new counts and means, and [rows, width] deviations D. The scatter within the classes grows by D'D, and
     each class's own scatter by the same product of its rows of D.
     """
     classes = max(len(counts), len(labels.bincount()))
     counts, means = grown(counts, classes), grown(means, classes, x.shape[1])
-    added = labels.bincount(minlength=classes)
-    added_means = torch.zeros_like(means).index_add_(0, labels, x) / added.clamp(min=1)[:, None]
-    old_share = (counts / (counts + added).clamp(min=1))[:, None]
+    added = labels.bincount(weights, minlength=classes)
+    sums = torch.zeros_like(means).index_add_(0, labels, x if weights is None else weights[:, None] * x)
+    added_means = sums / added.where(added > 0, 1)[:, None]
+    old_share = (counts / (counts + added).where(counts > 0, 1))[:, None]
     # Measuring from this point adds the scatter between a class's old and added means to that of its added rows.
     centres = added_means.lerp(means, old_share.sqrt())
-    return counts + added, added_means.lerp(means, old_share), x - centres[labels]
+    deviations = x - centres[labels]
+    if weights is not None:
+        deviations *= weights.sqrt()[:, None]
+    return counts + added, added_means.lerp(means, old_share), deviations
 
 
 def pooled_covariance(counts: Tensor, scatter: Tensor) -> tuple[Tensor, float]:
@@ -43,9 +51,10 @@ def pooled_covariance(counts: Tensor, scatter: Tensor) -> tuple[Tensor, float]:
 
     It is S + trace(S) I / (N - 1), scaled to the rows' variance. With no spread to go by, that variance is taken as 1.
     """
-    rows, width, trace = int(counts.sum()), len(scatter), float(scatter.trace())
+    rows, width, trace = float(counts.sum()), len(scatter), float(scatter.trace())
     identity = torch.eye(width, device=scatter.device)
     if trace <= 1e-9 * rows:
         return identity / width, 0.0
-    factor = (rows - 1) / ((rows - 1 + width) * int(freedom_of(counts)))
+    rows, freedom = max(rows, 2), max(float(freedom_of(counts)), 1)  # weighted rows may count as fewer
+    factor = (rows - 1) / ((rows - 1 + width) * freedom)
     return factor * (scatter + trace / (rows - 1) * identity), factor

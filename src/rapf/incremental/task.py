@@ -21,6 +21,7 @@ class Task:
     aligned: bool  # `x` and `text` share one space
     seed: int
     figures: dict[str, Any] = field(default_factory=dict, repr=False)  # what the learner wants recorded of this task
+    weights: Tensor | None = field(default=None, repr=False)  # [rows]: how many rows each counts as. None is one each
 
     @property
     def classes_so_far(self) -> int:
@@ -30,6 +31,9 @@ class Task:
         """Return the rows of each of `classes`: the task's own, or those of an `x` that was made from them."""
         parts = split_by_class(self.x if x is None else x, self.y, self.classes_so_far)
         return [parts[c] for c in self.classes]
+
+    def weights_of(self, rows: Tensor) -> Tensor | None:
+        return None if self.weights is None else self.weights[rows]
 
     def new_text(self) -> Tensor:
         """Return the text features of the classes that no earlier task had."""

@@ -49,9 +49,9 @@ class Trainer:
             if inspect.isroutine(value) or isinstance(value, Logger | Path)
         }
 
-    def learn(self, rows: Embeddings) -> None:
-        """Give the learner these rows as its next task."""
-        learn_together({self: rows})
+    def learn(self, rows: Embeddings, weights: Floats | None = None) -> None:
+        """Give the learner these rows as its next task, with their `weights` if it takes those."""
+        learn_together({self: rows}, None if weights is None else self._tensor(weights))
 
     @torch.no_grad()
     def scores(self, features: Floats | Tensor) -> Tensor:
@@ -181,7 +181,7 @@ class Trainer:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def learn_together(rows_of: Mapping[Trainer, Embeddings]) -> None:
+def learn_together(rows_of: Mapping[Trainer, Embeddings], weights: Tensor | None = None) -> None:
     """Give each learner its next task, on one device. Those that get the same rows must have had the same tasks."""
     fast: dict[Trainer, accelerator.Learning] = {}
     tasks: dict[Embeddings, Task] = {}
@@ -191,7 +191,7 @@ def learn_together(rows_of: Mapping[Trainer, Embeddings]) -> None:
             task = replace(shared, seed=trainer.seed, figures={})
             fast[trainer] = accelerator.Learning(trainer.learner, task, trainer.calling)
         else:
-            task = trainer.task_of(rows)
+            task = replace(trainer.task_of(rows), weights=weights)
             with trainer.calling("learn"):
                 trainer.learner.learn(task)
             trainer.record(rows, task)

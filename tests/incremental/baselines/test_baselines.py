@@ -22,7 +22,7 @@ from rapf.incremental.baselines.gda import left_out_discriminants
 from rapf.incremental.baselines.ranpac import projection
 from rapf.incremental.herding import herd
 from rapf.incremental.methods import find_method
-from rapf.incremental.moments import pooled_covariance
+from rapf.incremental.moments import add_rows, pooled_covariance
 from rapf.incremental.trainer import Trainer
 
 
@@ -105,6 +105,20 @@ def test_left_out_discriminants_are_those_of_a_fit_without_the_row():
         means = class_means(rest, rest_labels)
         precision = np.linalg.inv(factor * (rest - means[rest_labels]).T @ (rest - means[rest_labels]) + shrinkage)
         assert np.allclose(found[row], -((u[row] - means) @ precision * (u[row] - means)).sum(axis=1) / 2, rtol=1e-3)
+
+
+def test_a_weighted_row_is_left_out_with_all_its_weight():
+    train, _ = splits(rows=4)
+    u, labels = torch.as_tensor(normalize(train.features)), torch.as_tensor(train.labels)
+    weights, nothing = torch.linspace(0.2, 3, len(u)), torch.empty(0)
+    counts, means, deviations = add_rows(nothing, nothing, u, labels, weights)
+    scatter = deviations.T @ deviations
+    found = left_out_discriminants(u, labels, counts, means, scatter, weights)
+    covariance, factor = pooled_covariance(counts, scatter)
+    for row in 0, len(u) - 1:
+        _, means, rest = add_rows(nothing, nothing, u, labels, weights * (torch.arange(len(u)) != row))
+        precision = torch.linalg.inv(covariance + factor * (rest.T @ rest - scatter))
+        assert np.allclose(found[row], -((u[row] - means) @ precision * (u[row] - means)).sum(dim=1) / 2, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("a1", "a2"), [(1, 0), (10, 10)])

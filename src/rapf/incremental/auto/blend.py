@@ -31,7 +31,9 @@ def fewer_weights(weights: Tensor, precision: Tensor, kept: list[int]) -> Tensor
     return best.clamp(min=0)
 
 
-def update_weights(weights: Tensor, precision: Tensor, terms: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def update_weights(
+    weights: Tensor, precision: Tensor, terms: Tensor, labels: Tensor, row_weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Update a Gaussian belief about [k] weights, none below 0, from held-out [rows, classes, k] terms (eq. 5).
 
     Each class counts alike. The loss's curvature joins the [k, k] precision, which carries these rows to later tasks.
@@ -44,7 +46,8 @@ def update_weights(weights: Tensor, precision: Tensor, terms: Tensor, labels: Te
         weights.cpu().double(),
         precision.cpu().double(),
     )
-    shares = 1 / labels.bincount()[labels].double()
+    shares = torch.ones(len(labels), dtype=torch.float64) if row_weights is None else row_weights.cpu().double()
+    shares = shares / labels.bincount(shares)[labels]
     shares /= shares.mean()
     own = terms[torch.arange(len(labels)), labels]
 

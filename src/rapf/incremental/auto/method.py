@@ -30,6 +30,7 @@ class Auto(Learner):
 
     merges = True
     takes_names = True
+    takes_weights = True
     uses_text = "aligned"
     version = 2
 
@@ -55,34 +56,34 @@ class Auto(Learner):
 
         # Ranks follow the full counts in every fold, so that the folds' classes are like the final ones.
         counts = grown(self.counts, classes)
-        totals = counts.long() + labels.bincount(minlength=classes)
-        ranks = direction_counts(totals)
+        ranks = direction_counts(counts + labels.bincount(task.weights, minlength=classes))
         directions = self.shapes().directions if len(self.counts) else self.directions
         known = Shapes(counts, grown(self.means, classes, width), grown(directions, classes, int(ranks.max()), width))
         # Only the task's own classes change. `own` numbers them from 0.
         before, own, ranks = known.at(places), torch.searchsorted(places, labels), ranks[places]
         start = u.new_tensor(task.random("directions").standard_normal((width, 2 * MOST_DIRECTIONS)))
-        learned, deviations = before.with_rows(u, own, ranks, start)
+        learned, deviations = before.with_rows(u, own, ranks, start, task.weights)
         after, scatter = known.replaced(places, learned), self._scatter_with(deviations)
         whitened = Whitened.of(after, scatter)
 
-        terms, truth = [], []
+        terms, held_out = [], []
+        totals = counts.ceil().long() + labels.bincount(minlength=classes)
         for rows in held_out_folds(labels.cpu().numpy(), totals.cpu().numpy(), task.random("folds")):
             held = torch.zeros_like(labels, dtype=torch.bool)
             held[rows] = True
-            left, deviations = before.with_rows(u[~held], own[~held], ranks, start)
-            if len(rows) < _FEW_ROWS * width:
+            left, deviations = before.with_rows(u[~held], own[~held], ranks, start, task.weights_of(~held))
+            if len(rows) < _FEW_ROWS * width and task.weights is None:
                 _, _, lost = add_rows(left.counts, left.means, u[held], own[held])
                 fold = whitened.without(lost, places, learned, left)
             else:
                 fold = Whitened.of(known.replaced(places, left), self._scatter_with(deviations))
             terms.append(_terms(fold, text, u[held]))
-            truth.append(labels[held])
+            held_out.append(held.nonzero()[:, 0])
 
         self.keep(after, scatter, text)
         self._whitened, self.allows_for_size = whitened, True
         self.evidence = grown(self.evidence, len(self.evidence) + 1, 4, 5)
-        figures = self._tune(torch.cat(terms, dim=1), torch.cat(truth), places) if terms else {"held_out_rows": 0.0}
+        figures = self._tune(torch.cat(terms, dim=1), task, torch.cat(held_out)) if terms else {"held_out_rows": 0.0}
         task.figures |= figures | {
             f"{name}_weight": weight
             for name, weight in zip(_FIRST_WEIGHTS, self._weights_in_use().tolist(), strict=True)
@@ -126,13 +127,16 @@ class Auto(Learner):
         width = deviations.shape[1]
         return grown(self.scatter, width, width).addmm_(deviations.T, deviations)
 
-    def _tune(self, terms: Tensor, labels: Tensor, places: Tensor) -> dict[str, float]:
-        """Fit the weights to the [4, rows, classes so far] terms of held-out rows of the classes at `places`."""
+    def _tune(self, terms: Tensor, task: Task, rows: Tensor) -> dict[str, float]:
+        """Fit the weights to the [4, rows, classes so far] terms of the task's held-out `rows`."""
+        labels, places = task.y[rows], task.y.unique()
         # No held-out row belongs to an older class. Against those, the fit would reward whatever favours new ones.
         rivals = places if len(places) > 1 else self.counts.nonzero()[:, 0]
         contest = _with_angle(terms[:, :, rivals]).permute(1, 2, 0).contiguous()
         truth, before = torch.searchsorted(rivals, labels), belief_of(self.weights, self.weight_precision)
-        self.weights, self.weight_precision = update_weights(self.weights, self.weight_precision, contest, truth)
+        self.weights, self.weight_precision = update_weights(
+            self.weights, self.weight_precision, contest, truth, task.weights_of(rows)
+        )
         after = belief_of(self.weights, self.weight_precision)
         self.evidence[-1] = evidence_of(self._first_belief, before, after, contest, truth)
         right = self._blend()(terms).argmax(dim=1) == labels

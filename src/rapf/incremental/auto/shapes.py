@@ -72,14 +72,16 @@ class Shapes:
         pairs = (self.counts, new.counts), (self.means, new.means), (self.directions, new.directions)
         return Shapes(*(whole.index_copy(0, places, part) for whole, part in pairs))
 
-    def with_rows(self, u: Tensor, labels: Tensor, ranks: Tensor, start: Tensor) -> tuple["Shapes", Tensor]:
+    def with_rows(
+        self, u: Tensor, labels: Tensor, ranks: Tensor, start: Tensor, weights: Tensor | None = None
+    ) -> tuple["Shapes", Tensor]:
         """Return the shapes after adding rows, and D, such that the scatter within classes grows by D'D.
 
         Class c keeps `ranks[c]` directions.
         """
         if not len(u):
             return self, u
-        counts, means, deviations = add_rows(self.counts, self.means, u, labels)
+        counts, means, deviations = add_rows(self.counts, self.means, u, labels, weights)
         directions, by_class = self.directions.clone(), split_by_class(deviations, labels, len(counts))
         for c, (rows, rank) in enumerate(zip(by_class, ranks.tolist(), strict=True)):
             if len(rows) and rank:

@@ -1,6 +1,6 @@
 """Gaussian discriminant analysis joined to CLIP's zero-shot scores (Wang et al., ICLR 2024)."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -29,22 +29,25 @@ def discriminants(u: Tensor, means: Tensor, precision: Tensor) -> Tensor:
     return (u - centre) @ directions.T - (directions * (means - centre)).sum(dim=1) / 2
 
 
-def left_out_discriminants(u: Tensor, labels: Tensor, counts: Tensor, means: Tensor, scatter: Tensor) -> Tensor:
+def left_out_discriminants(
+    u: Tensor, labels: Tensor, counts: Tensor, means: Tensor, scatter: Tensor, row_weights: Tensor | float = 1.0
+) -> Tensor:
     """Return each row's discriminants as if it had been left out of its class's mean and of the scatter.
 
     Leaving a row out changes the scatter by rank one, so Sherman and Morrison's formula gives them all at once.
     """
     covariance, factor = pooled_covariance(counts, scatter)
     precision = torch.linalg.inv(covariance)
-    growth = (counts[labels] / (counts[labels] - 1))[:, None]  # of a row's distance to its mean, once it is left out
+    growth = counts[labels] / (counts[labels] - row_weights)  # of a row's distance to its mean, once it is left out
+    lost, growth = (factor * row_weights * growth)[:, None], growth[:, None]  # the covariance loses `lost` times r r'
     residuals, centred = u - means[labels], means - means.mean(dim=0)
     pulled = residuals @ precision
     own = (pulled * residuals).sum(dim=1, keepdim=True)  # r' P r
     towards = (pulled * centred[labels]).sum(dim=1, keepdim=True) - pulled @ centred.T  # r' P (m_own - m)
     gram = centred @ precision @ centred.T
     between = gram.diagonal()[labels, None] + gram.diagonal() - 2 * gram[labels]  # (m_own - m)' P (m_own - m)
-    kept = (1 - factor * growth * own).clamp(min=1e-6)
-    distances: Tensor = own + 2 * towards + between + factor * growth * (own + towards) ** 2 / kept
+    kept = (1 - lost * own).clamp(min=1e-6)
+    distances: Tensor = own + 2 * towards + between + lost * (own + towards) ** 2 / kept
     return -distances.scatter(1, labels[:, None], growth**2 * own / kept) / 2
 
 
@@ -53,6 +56,7 @@ class Gda(Learner):
 
     merges = True
     takes_names = True
+    takes_weights = True
     uses_text = "aligned"
     version = 2
 
@@ -76,13 +80,16 @@ class Gda(Learner):
         width = u.shape[1]
         if task.aligned:
             self.text = torch.cat([self.text, task.new_text()])
-        self.counts, self.means, deviations = add_rows(grown(self.counts, task.classes_so_far), self.means, u, labels)
+        counts = grown(self.counts, task.classes_so_far)
+        self.counts, self.means, deviations = add_rows(counts, self.means, u, labels, task.weights)
         self.scatter = grown(self.scatter, width, width).addmm_(deviations.T, deviations)
         self.allows_for_size = self.a == "auto"  # a fixed `a` gives the published scores
         losses = torch.zeros_like(self.losses)
         if self.a == "auto":
-            held = some_rows(self.counts[labels] > 1, task.random("held out"))
-            losses += self._held_out_losses(u[held], labels[held])
+            row_weights = u.new_ones(len(u)) if task.weights is None else task.weights
+            has_others = self.counts[labels] > 1.001 * row_weights  # in its class, by more than rounding
+            held = some_rows(has_others, task.random("held out"))
+            losses += self._held_out_losses(u[held], labels[held], row_weights[held])
         self.losses, self.task_losses = self.losses + losses, torch.cat([self.task_losses, losses[None]])
         task.figures["a"] = self._solve()
 
@@ -119,12 +126,13 @@ class Gda(Learner):
         self.weights = self._best_weights() if self.a == "auto" else self.weights.new_tensor([1.0, self.a * unit])
         return float(self.weights[1] / self.weights[0]) / unit
 
-    def _held_out_losses(self, u: Tensor, labels: Tensor) -> Tensor:
-        gaussian = left_out_discriminants(u, labels, self.counts, self.means, self.scatter)
+    def _held_out_losses(self, u: Tensor, labels: Tensor, row_weights: Tensor) -> Tensor:
+        gaussian = left_out_discriminants(u, labels, self.counts, self.means, self.scatter, row_weights)
+        losses_with = partial(log_losses, _GAUSSIAN_WEIGHTS, gaussian, labels, weights=row_weights)
         if not len(self.text):
-            return log_losses(_GAUSSIAN_WEIGHTS, gaussian, labels)
+            return losses_with()
         text = CLIP_SCALE * u @ self.text.T
-        return torch.stack([log_losses(_GAUSSIAN_WEIGHTS, gaussian, labels, w * text) for w in _TEXT_WEIGHTS])
+        return torch.stack([losses_with(w * text) for w in _TEXT_WEIGHTS])
 
     def _best_weights(self) -> Tensor:
         row, column = divmod(int(self.losses.argmin()), len(_GAUSSIAN_WEIGHTS))

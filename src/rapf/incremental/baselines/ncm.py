@@ -14,6 +14,7 @@ class NearestClassMean(Learner):
     """Scores a row by its cosine to the mean of each class's raw features."""
 
     merges = True
+    takes_weights = True
     uses_text = "never"
     logit_scale = 50.0
 
@@ -22,7 +23,7 @@ class NearestClassMean(Learner):
         self.means = torch.empty(0, device=self.device)  # [classes so far, image width]
 
     def learn(self, task: Task) -> None:
-        self.counts, self.means, _ = add_rows(self.counts, self.means, task.x, task.y)
+        self.counts, self.means, _ = add_rows(self.counts, self.means, task.x, task.y, task.weights)
 
     def forget_rows(self, x: Tensor, y: Tensor) -> None:
         self.counts, self.means, _ = remove_rows(self.counts, self.means, x, y)

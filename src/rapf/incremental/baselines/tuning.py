@@ -23,9 +23,12 @@ def a_fifth(labels: Tensor, random: np.random.Generator) -> Tensor:
     return torch.as_tensor(ranks_in_class(labels.cpu().numpy(), random) % 5 == 1, device=labels.device)
 
 
-def log_losses(scales: Tensor, scores: Tensor, labels: Tensor, offset: Tensor | float = 0.0) -> Tensor:
+def log_losses(
+    scales: Tensor, scores: Tensor, labels: Tensor, offset: Tensor | float = 0.0, weights: Tensor | float = 1.0
+) -> Tensor:
     """Return, for each scale, the summed cross-entropy of the logits `scale * scores + offset`."""
-    return torch.stack([cross_entropy(scale * scores + offset, labels, reduction="sum") for scale in scales])
+    losses = torch.stack([cross_entropy(scale * scores + offset, labels, reduction="none") for scale in scales])
+    return (weights * losses).sum(dim=1)
 
 
 def walk(steps: range, start: int, losses: Callable[[int], Tensor]) -> int:

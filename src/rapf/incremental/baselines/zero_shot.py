@@ -15,6 +15,7 @@ class ZeroShot(Learner):
 
     merges = True
     takes_names = True
+    takes_weights = True
     uses_text = "always"
     logit_scale = CLIP_SCALE
 
