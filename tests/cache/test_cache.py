@@ -1,5 +1,6 @@
 """The cache file, and importing into it."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ import rapf
 from rapf import RapfError
 from rapf.cache import limits
 from rapf.cache.catalog import SAMPLE
+from rapf.experiment.store import save_result
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -175,6 +177,19 @@ def test_version_1_files_open_whole():
     assert result.cache.sha256 == cache.sha256
     assert (result.method, result.order, result.predictions) == ("ncm", (0, 1), [0, 1, 0])
     assert result.accuracy == pytest.approx([100, 200 / 3])
+
+
+def test_a_version_2_result_opens_whole(tmp_path):
+    """This file stands for what users have stored. Never make it again."""
+    path = FIXTURES / "result-v2.json"
+    result = rapf.load_result(path)
+    assert result.scenario_name == "2+1+3, 3-shot, imbalance 4, tail last, label noise 0.1"
+    assert (result.method, result.classes, result.validation.fraction) == ("rapf", [2, 3, 6], 0.25)
+    assert (result.train_rows, result.state_bytes, result.correct[-1]) == ([12, 2, 8], 544, [12, 10, 15])
+    assert result.group_accuracy == pytest.approx({"head": 60, "middle": 70, "tail": 55})
+    assert result.also_scored == {"other": pytest.approx([250 / 3] * 3)}
+    again = json.loads(save_result(result, tmp_path / "again.json").read_text())["result"]
+    assert again.items() >= json.loads(path.read_text())["result"].items()
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,20 @@ def write(make_cache):
     return write
 
 
+def test_a_datasets_order_files_take_the_place_of_orders(write):
+    Path("paper/order.txt").write_text("5 4 3 2 1 0")
+    results = rapf.sweep(write("  cars:\n", "  cars:\n    order_files: order.txt\n"))
+    assert {(each.runs[0].cache.dataset, each.orders) for each in results.summaries} == {("pets", 2), ("cars", 1)}
+
+
+def test_one_run_scores_the_other_caches_of_every_entry_that_it_fills(write):
+    dataset = "{cache: ../cache/pets.h5, scenarios: {All: {}}, also_score: %s}"
+    cars = rapf.load_cache(dataset="cars").path.absolute()
+    text = f"datasets:\n  A: {dataset % cars}\n  B: {dataset % '../cache/pets.h5'}\nrows: {{Means: ncm}}"
+    results = rapf.sweep(write(text=text))
+    assert (results.trained, set(results.summaries[0].runs[0].also_scored)) == (1, {"cars", "pets"})
+
+
 def test_every_entry_is_the_run_on_all_rows_and_all_go_in_one_batch(write, cli, monkeypatch):
     batches, run = [], Executor.run
     monkeypatch.setattr(Executor, "run", lambda self, runs, on: batches.append(len(runs)) or run(self, runs, on))

@@ -143,6 +143,71 @@ def test_a_stored_run_is_reused_only_if_it_has_scored_the_other_cache(cache, oth
     assert trained == [1, 1, 0, 0]
 
 
+def test_a_result_keeps_every_cache_that_it_has_scored(cache, other, make_cache):
+    third = make_cache("third", arrays=blobs(seed=2))
+    assert [rapf.sweep(cache, method="ncm", also_score=also).trained for also in (other, third, other)] == [1, 1, 0]
+    for also in other, third, ():
+        (path,) = rapf.run(cache, method="ncm", also_score=also).files
+    assert set(rapf.load_result(path).also_scored) == {"other", "third"}
+
+
+def test_two_other_caches_of_one_name_are_never_taken_for_one(cache, other, make_cache):
+    first = rapf.load_cache(other)
+    second = rapf.load_cache(make_cache("other", arrays=blobs(seed=2)))
+    expected = []
+    for seed, also in enumerate([first, second]):
+        (run,) = rapf.run(cache, method="ncm", seed=seed, also_score=also).runs
+        expected.append({f"other {also.sha256[:8]}": run.also_scored["other"]})
+    (summary,) = rapf.load_results().summaries
+    assert [run.also_scored for run in summary.runs] == expected
+    assert "On other" not in summary.measures()
+
+
+@pytest.mark.parametrize("command", ["sweep", "ablate"])
+def test_a_sweep_and_an_ablation_print_what_they_also_scored(cache, other, cli, command):
+    words = command, "--cache", cache.path, "--also-score", other, "--orders=1", "--set=epochs=1", "--set=replay=20"
+    (run,) = json.loads(cli(*words, "--json").out)["rows"][0]["runs"]
+    assert f"{run['also_scored']['other'][-1]:.2f}" in cli(*words).out.partition("other")[2]
+
+
+class Means(rapf.Learner):
+    def learn(self, task):
+        means = torch.stack([rows.mean(dim=0) for rows in task.by_class()])
+        self.means = torch.cat([self.means, means]) if task.number else means
+
+    def scores(self, x):
+        return x @ self.means.T
+
+
+def test_a_users_method_is_warned_that_it_was_not_itself_scored_on_the_other_cache(cache, other):
+    def warned(method, also):
+        return "no text scores" in rapf.run(cache, method=method, also_score=also).runs[0].warnings
+
+    assert [warned(Means, other), warned(Means, ()), warned("ncm", other)] == [True, False, False]
+
+
+def test_datasets_as_tasks_are_not_taken_for_tasks_of_their_sizes(cache, other, make_cache, cli):
+    three = rapf.concat_caches([cache, other, make_cache("third", arrays=blobs(classes=2, seed=2))], "three.h5")
+    rapf.sweep(three, method="ncm", tasks="by-dataset,6+4+2", validation=0)
+    (main,) = rapf.load_results()._main_tables()
+    assert sorted(scenario for scenario, name in main.columns if name == "Last") == ["6+4+2", "6+4+2 by dataset"]
+
+
+@pytest.mark.parametrize(
+    ("options", "tables"),
+    [
+        ({"imbalance": "none,8", "tail": "last"}, ["B0 Inc2", "B0 Inc2, imbalance 8, tail last"]),
+        ({"imbalance": [None, 8], "tail": "last"}, ["B0 Inc2", "B0 Inc2, imbalance 8, tail last"]),
+        ({"imbalance": 8, "base": [0, 2], "increment": 2}, ["B0 Inc2, imbalance 8"]),
+        ({"shots": 3, "base": [0, 2], "increment": 2}, ["B0 Inc2, 3-shot", "B2 Inc2, 3-shot"]),
+        ({"tasks": np.array([1, 3, 2])}, ["1+3+2"]),
+        ({"tasks": [[3, 3], [1, 5]]}, ["B0 Inc3", "B1 Inc5"]),
+    ],
+)
+def test_the_scenarios_of_a_sweep(cache, options, tables):
+    assert [each.runs[0].scenario_name for each in rapf.sweep(cache, method="ncm", **options).summaries] == tables
+
+
 def test_concat_and_a_task_for_each_dataset(cache, other, cli):
     assert cli("concat", other, cache.path, "--out", "both.h5").code == 0
     both, first = rapf.load_cache("both.h5"), rapf.load_cache(other)

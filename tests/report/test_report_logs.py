@@ -72,6 +72,20 @@ def test_a_mismatch_is_named(report, ours, theirs, message):
     assert message in err
 
 
+def test_compare_passes_over_a_table_of_logs(cli):
+    Path("a.log").write_text(printed())
+    assert "Leave out --compare" in cli("report", "--log", "a.log", "--compare", "ncm", "rapf").err
+    save(result(), result(method="ncm"))
+    done = cli("report", "--log", "a.log", "--compare", "ncm", "rapf")
+    assert (done.code, "--compare" in done.err) == (0, False)
+
+
+def test_a_last_task_that_takes_what_is_left(report):
+    text = printed((90, 80, 70)).replace(str(list(seeded_order(4, 0))), "[0, 1, 2, 3, 4]")
+    (row,), _ = report(text + "[trainer.py] => CNN top1 curve: [90, 80, 70]\n")
+    assert (row["scenario"], row["test_last_mean"]) == ("2+2+1", "70.0")
+
+
 def test_logs_alone_make_a_page_with_their_curves(report):
     assert report(printed(), out="r.html")[0].count("<img") == 1
 

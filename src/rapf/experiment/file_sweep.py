@@ -29,10 +29,10 @@ def plan_entries(file: ExperimentFile, folder: Path, caches: Path, device: str, 
             cache = _cache(name, dataset, folder, caches)
             files = tuple(folder / user_path(path) for path in dataset.order_files)
             others = tuple(read_cache(folder / user_path(path)) for path in dataset.also_score)
+            request = replace(common, orders=None if files else file.orders, order_files=files, also_score=others)
             for scenario, options in dataset.scenarios.items():
                 with within(scenario):
-                    request = replace(common, order_files=files, also_score=others, **scenario_fields(options))
-                    columns[name, scenario] = cache, request
+                    columns[name, scenario] = cache, replace(request, **scenario_fields(options))
 
     tables = [(False, file.rows, list(columns))]
     if ablation := file.ablation:

@@ -12,6 +12,7 @@ from rapf.errors import RapfError
 from rapf.experiment.request import Request, number, scenario_fields
 from rapf.incremental.methods import Method, find_method
 from rapf.incremental.parameters import UnknownParameterError
+from rapf.incremental.protocols import protocol_options
 
 _FORMS = "Write a list A,B,C, steps LOW:HIGH:STEP or, with --trials, a range LOW:HIGH or LOW:HIGH:log."
 _MOST_STEPS = 1_000_000
@@ -66,8 +67,12 @@ def parse_scenarios(options: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Return every combination of the values of these scenario options."""
     kinds, lists = {"base": int, "increment": int, "label_noise": float}, {}
     for name, given in options.items():
-        is_one = name == "tasks" and isinstance(given, list | tuple) and all(isinstance(size, int) for size in given)
-        lists[name] = [given] if is_one else parse_list(f"--{name.replace('_', '-')}", given, kinds.get(name))
+        values = parse_list(f"--{name.replace('_', '-')}", given, kinds.get(name))
+        if name == "tasks" and all(isinstance(size, int) for size in values):  # the sizes of one scenario
+            values = [values]
+        elif name in protocol_options() and len(values) > 1:
+            values = ["none" if value is None else value for value in values]
+        lists[name] = values
     return [scenario_fields(dict(zip(lists, values, strict=True))) for values in itertools.product(*lists.values())]
 
 

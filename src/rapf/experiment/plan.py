@@ -16,6 +16,7 @@ from rapf.cache.compatibility import check_same_encoders
 from rapf.cache.embeddings import Cache, Integers
 from rapf.errors import RapfError, some
 from rapf.experiment.request import Conditions, Job, OtherTest, Request, Setting
+from rapf.experiment.retention import distinct_names
 from rapf.files import file_hash, fingerprint, publish
 from rapf.incremental.methods import Method
 from rapf.incremental.rapf.presets import PRESETS, USUAL_INCREMENT, Preset, find_preset, usual_preset
@@ -78,7 +79,7 @@ class Planner:
             base, increment = named.sizes
         usual = USUAL_INCREMENT.get(request.preset or "") or USUAL_INCREMENT.get(self.cache.provenance.benchmark or "")
         base, increment = task_sizes(classes, base, increment, usual)
-        if base == increment and not request.protocols:  # a protocol may treat a base task otherwise than the rest
+        if base == increment and not any(protocol.sets_base_apart for protocol in request.protocols):
             base = 0
         if request.tasks == BY_DATASET:  # no dataset is a base for the others
             return _Shape(0, increment, tuple(sizes), datasets)
@@ -104,17 +105,15 @@ class Planner:
         return scenarios
 
     def _make_other_tests(self, caches: tuple[Cache, ...]) -> tuple[OtherTest, ...]:
-        names, tests = [cache.provenance.dataset for cache in caches], []
-        for name, cache in zip(names, caches, strict=True):
+        names = distinct_names((cache.provenance.dataset, cache.sha256) for cache in caches)
+        for cache in caches:
             if cache.test.text is None:
                 raise RapfError(
                     f"{cache.path} has no text features to label its rows by. Leave it out of --also-score."
                 )
             check_same_encoders(self.cache, cache)
-            tests.append(
-                OtherTest(name if names.count(name) == 1 else f"{name} {cache.sha256[:8]}", cache.sha256, cache.test)
-            )
-        return tuple({test.sha256: test for test in tests}.values())
+        rows = {cache.sha256: cache.test for cache in caches}
+        return tuple(OtherTest(name, sha256, rows[sha256]) for sha256, name in names.items())
 
     def _check_rows(self, scenarios: list[Scenario], counts: Integers, fault: str) -> None:
         """Refuse a task whose accuracy would be 0 out of 0."""

@@ -12,6 +12,7 @@ from rapf.experiment.execution import Advance, ClusterExecutor, Executor, OnTask
 from rapf.experiment.plan import Planner, ResolvedSettings
 from rapf.experiment.request import Job, Request
 from rapf.experiment.result import Result, Source, Summary
+from rapf.experiment.retention import as_asked, scoring_for_both, with_earlier_scores
 from rapf.experiment.store import check_writable, read_result, result_path, save_result
 from rapf.files import fingerprint
 from rapf.terminal import log, progress
@@ -51,14 +52,12 @@ class Runner:
         if not path.exists():
             return None
         try:
-            result = read_result(path)
+            result = as_asked(read_result(path), job)
         except RapfError:
             log.warning("The result %s is damaged, so it is computed again.", path)
             return None
-        scored = {retention.sha256: retention for retention in result.retention.values()}
-        if any(other.sha256 not in scored for other in job.also_score):  # only the live learner can be scored
+        if result is None:
             return None
-        result = replace(result, retention={other.name: scored[other.sha256] for other in job.also_score})
         self.reused += 1
         source = Source.of(cache)
         return replace(
@@ -72,7 +71,8 @@ class Runner:
         for number, outcome in self.executor.run(list(runs.values()), advance):
             outcomes[paths[number]] = outcome
             if isinstance(outcome, Result):
-                save_result(outcome, paths[number])
+                earlier = result_path(self.folder, *runs[paths[number]])  # a search saves elsewhere at first
+                save_result(with_earlier_scores(outcome, earlier), paths[number])
                 self.trained += 1
         return outcomes
 
@@ -89,7 +89,7 @@ class Runner:
                 assert isinstance(outcome, Result)
                 finished[number] = outcome
                 if save:
-                    save_result(outcome, paths[number])
+                    save_result(with_earlier_scores(outcome, paths[number]), paths[number])
         warn([summary := Summary(tuple(finished[number] for number in range(len(jobs))), tuple(paths if save else ()))])
         return summary
 
@@ -97,11 +97,10 @@ class Runner:
         """Return the summary of each plan's jobs, or why one of them failed."""
         self.settings.save()
         paths = [[result_path(self.folder, cache, job) for job in jobs] for cache, jobs in plans]
-        wanted = {
-            path: (cache, job)
-            for (cache, jobs), its_paths in zip(plans, paths, strict=True)
-            for job, path in zip(jobs, its_paths, strict=True)
-        }
+        wanted: dict[Path, tuple[Cache, Job]] = {}
+        for (cache, jobs), its_paths in zip(plans, paths, strict=True):
+            for job, path in zip(jobs, its_paths, strict=True):
+                wanted[path] = cache, scoring_for_both(wanted[path][1], job) if path in wanted else job
         outcomes: dict[Path, Outcome] = {
             path: result for path, (cache, job) in wanted.items() if (result := self.stored(cache, job, path))
         }

@@ -18,6 +18,7 @@ from rapf.experiment.checks import result_warnings
 from rapf.experiment.evaluation import ScoredRows, accuracy, zero_shot_accuracy
 from rapf.experiment.request import Conditions, Job, Pruned, Setting
 from rapf.experiment.result import Result, Retention, Source, Validation
+from rapf.incremental.learner import Learner
 from rapf.incremental.methods import Method
 from rapf.incremental.protocols import options_of
 from rapf.incremental.rapf.fast import accelerator
@@ -166,7 +167,13 @@ class Run:
             zero_shot=self.sequence.zero_shot,
             retention=retention,
         )
-        return replace(result, warnings=result.warnings | result_warnings(result, job.method.is_rapf))
+        warnings = result.warnings | result_warnings(result, job.method.is_rapf)
+        if retention and job.method.source and type(learner).text_scores is Learner.text_scores:
+            warnings["no text scores"] = (
+                f"{job.method} has no text_scores, so --also-score shows zero-shot accuracy, whatever it has learned. "
+                "If it maps features or text, define text_scores(x, text)."
+            )
+        return replace(result, warnings=warnings)
 
 
 def run_together(

@@ -59,7 +59,8 @@ class Scenario:
 
 
 def scenario_name(base: int, increment: int, sizes: Sequence[int]) -> str:
-    return "+".join(map(str, sizes)) or f"B{base} Inc{increment}"
+    """Tasks that are datasets have sizes, and no base."""
+    return "+".join(map(str, sizes)) + " by dataset" * (not base) if sizes else f"B{base} Inc{increment}"
 
 
 def read_sizes(text: str, classes: int, datasets: Sequence[int]) -> list[int]:

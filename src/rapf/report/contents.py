@@ -58,13 +58,13 @@ def make_report(groups: list[SettingGroup], left_out: Sequence[Path], compare: S
 
 def _asked_comparisons(groups: list[SettingGroup], compare: Sequence[str]) -> dict[SettingGroup, Comparison]:
     asked, faults = {}, []
-    for group in groups:
+    for group in (group for group in groups if group.settings):
         try:
             asked[group] = asked_comparison(group, compare)
         except RapfError as error:
             faults.append(str(error))
     if not asked:
-        raise RapfError(" ".join(faults[:3]))
+        raise RapfError(" ".join(faults[:3]) or "Logs hold no predictions to compare. Leave out --compare.")
     for fault in faults:
         log.warning("%s That table keeps its usual comparison.", fault)
     return asked

@@ -142,7 +142,7 @@ def _logged(run: _Printed, classifier: str, where: str) -> LoggedRun:
         params={key: value for key, value in config.items() if key not in _NOT_PARAMETERS},
         preset=None,
         seed=run.number("seed"),
-        base=0 if first == increment else first,
+        base=0 if len(set(sizes)) == 1 else first,
         increment=increment,
         task_sizes=tuple(sizes) if len(set(later)) > 1 else (),
         order=run.order,

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rapf.errors import RapfError, some
 from rapf.experiment.result import Result
+from rapf.experiment.retention import named_alike
 from rapf.experiment.store import read_result
 from rapf.terminal import log
 
@@ -35,7 +36,8 @@ def read_saved(places: Sequence[Path], whole: bool) -> tuple[dict[Path, Result],
             f"Make {_REMEDY}, or name the folder that has them: rapf report FOLDER."
         )
     oldest_first = sorted(saved, key=lambda path: path.stat().st_mtime_ns)
-    return {path: saved[path] for path in oldest_first}, [path for path in files if path not in saved]
+    results = named_alike([saved[path] for path in oldest_first])
+    return dict(zip(oldest_first, results, strict=True)), [path for path in files if path not in saved]
 
 
 def _read(path: Path, whole: bool = True) -> Result | RapfError:

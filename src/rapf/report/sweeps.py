@@ -4,6 +4,7 @@ from rich.console import Group, RenderableType
 
 from rapf.experiment.paper.ablation import STEPS, Ablation
 from rapf.experiment.ranking import Row, Sweep, rank, tied_with_winner
+from rapf.experiment.result import Summary
 from rapf.report.layout import assignments, columns, counted, describe_margin, facts_table
 from rapf.report.results import method_notes, scenario_facts
 from rapf.report.settings import method_names
@@ -25,7 +26,7 @@ def sweep_tables(sweep: Sweep) -> Group:
 
 def _ranking(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
     best, check = rows[0].summary, rows[0].summary.runs[0].validation
-    titles = [f"Validation {sweep.metric.title()}"] * bool(check) + ["Test Avg", "Test Last"]
+    titles = [f"Validation {sweep.metric.title()}"] * bool(check) + ["Test Avg", "Test Last", *_also_scored(best)]
     names = method_names([row.summary.runs[0] for row in sweep.rows])
     words = [_words(row, names[row.summary.runs[0].version]) for row in rows]
     common = [word for word in words[0] if len(rows) > 1 and all(word in others for others in words)]
@@ -34,7 +35,7 @@ def _ranking(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
     for place, (row, own) in enumerate(zip(rows[:_MOST_ROWS], words, strict=False), start=1):
         summary, label = row.summary, " ".join(word for word in own if word not in common)
         figures = [*([summary.validation[sweep.metric]] if check else []), summary.avg, summary.last]
-        cells = [figure.text(len(summary.runs)) for figure in figures]
+        cells = [figure.text(len(summary.runs)) for figure in figures] + list(_also_scored(summary).values())
         mark = "*" * any(row is other for other in tied)
         table.add_row(*[f"{place}{mark}"] * bool(check), plain(label), *cells)
 
@@ -58,6 +59,12 @@ def _ranking(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
     return [facts_table(facts), table, *map(plain, notes)]
 
 
+def _also_scored(summary: Summary) -> dict[str, str]:
+    """Return the final accuracy on each cache of --also-score, by the title of its column."""
+    titles, measures = [f"On {name}" for name in summary.runs[0].retention], summary.measures()
+    return {title: measures[title].text(len(summary.runs)) for title in titles}
+
+
 def _words(row: Row, method: str) -> list[str]:
     run, preset = row.summary.runs[0], row.request.preset
     asked = [f"{name}={run.params[name]}" for name in row.request.params]
@@ -67,10 +74,11 @@ def _words(row: Row, method: str) -> list[str]:
 def ablation_tables(ablation: Ablation) -> Group:
     """Show Table 5's rows, with differences that are paired by order."""
     full, runs = ablation.summaries[-1], len(ablation.summaries[-1].runs)
-    table = columns(["Row"], ["Test Avg", "Test Last", "Last less baseline's", "Last less row above's"])
+    titles = ["Test Avg", "Test Last", *_also_scored(full), "Last less baseline's", "Last less row above's"]
+    table = columns(["Row"], titles)
     for row, (name, summary) in enumerate(zip(STEPS, ablation.summaries, strict=True)):
         gains = [gain.text(runs, sign="+") for gain in ablation.differences(row).values()]
-        table.add_row(name, summary.avg.text(runs), summary.last.text(runs), *gains)
+        table.add_row(name, summary.avg.text(runs), summary.last.text(runs), *_also_scored(summary).values(), *gains)
     first = full.runs[0]
     params = assignments({name: value for name, value in first.params.items() if name not in STEPS["baseline"]})
     facts = [*scenario_facts(full), ("Method", " ".join([first.method, *params])), ("Preset", first.preset or "none")]

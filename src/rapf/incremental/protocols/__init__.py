@@ -8,7 +8,7 @@ import pkgutil
 from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
@@ -22,6 +22,7 @@ class Protocol(BaseModel):
     """A field's `title` stands for its value in the help, and its `description` is the help. `str` gives a heading."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    sets_base_apart: ClassVar[bool] = True  # if not, B10 Inc10 is the scenario B0 Inc10
 
     def rows_kept(self, counts: Integers, scenario: Scenario) -> Integers:
         """Return how many of each class's `counts` training rows are kept. Only the scenario may decide."""
@@ -44,9 +45,14 @@ def protocol_options() -> dict[str, FieldInfo]:
 
 
 def protocols_of(options: Mapping[str, Any]) -> tuple[Protocol, ...]:
-    """Return the protocols that these options ask for. None, or `none` in a list of values, asks for nothing."""
+    """Return the protocols that these options ask for. None leaves an option out.
+
+    `none`, in a list of values, switches a protocol off, whatever its other options are.
+    """
     found = []
     for kind in _kinds():
+        if any(options.get(name) == "none" and field.is_required() for name, field in kind.model_fields.items()):
+            continue
         if given := {name: options[name] for name in kind.model_fields if options.get(name) not in (None, "none")}:
             try:
                 found.append(kind(**given))

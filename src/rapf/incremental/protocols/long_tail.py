@@ -11,6 +11,7 @@ from rapf.incremental.scenario import Scenario
 
 
 class LongTail(Protocol):
+    sets_base_apart = False
     imbalance: float = Field(ge=1, title="R", description="The largest class keeps R times the rows of the smallest.")
     tail: Literal["shuffled", "last"] = Field(
         "shuffled", title="shuffled|last", description="When the small classes arrive.  [default: shuffled]"
