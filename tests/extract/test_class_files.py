@@ -62,8 +62,41 @@ def test_a_number_that_belongs_to_a_name_stays(names_from, names):
 
 
 def test_a_number_that_is_left_out_is_announced(names_from, caplog):
+    caplog.set_level("INFO", "rapf")
     assert names_from("0 star\n1 moon\n2 sun") == ("star", "moon", "sun")
     assert "'0 star' is taken for the class's number" in caplog.text
+
+
+def test_a_number_that_may_be_the_names_gets_a_warning(extract, caplog):
+    assert extract(["x", "y"], "1 euro coin\n2 pound coin") == ("euro coin", "pound coin")
+    assert any("'1 euro coin' is taken" in each.message for each in caplog.records if each.levelname == "WARNING")
+
+
+@pytest.mark.parametrize(
+    ("folders", "text"),
+    [
+        (("heron", "newt"), "heron\nnewt\n"),
+        (("heron", "newt"), "1 heron\n2 newt\n"),
+        (("x", "y"), "0 heron\n1 newt\n"),
+        (("x", "y"), "2012 Alpha Coupe\n2007 Beta Van\n"),
+        (CODES[:2], "{} 449 heron\n{} 12 newt\n".format(*CODES)),
+    ],
+)
+def test_an_ordinary_file_gets_no_warning(extract, folders, text, caplog):
+    assert extract(folders, text) in (("heron", "newt"), ("2012 Alpha Coupe", "2007 Beta Van"))
+    assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
+
+
+def test_names_that_come_out_alike_are_announced(extract, caplog):
+    extract(["x", "y"], "1,000 yen\n2,000 yen")
+    assert "several classes the name '000 yen'" in caplog.text
+
+
+def test_a_list_among_other_entries_is_not_taken_for_the_names(extract):
+    with pytest.raises(RapfError, match="class file"):
+        extract(["x", "y"], "nc: 2\ntrain: [part1, part2]", "data.yaml")
+    lists = {"x": ["heron"], "y": ["newt"], "z": ["otter"], "w": ["vole"]}
+    assert extract(["x", "y"], json.dumps(lists), "names.json") == ("heron", "newt")
 
 
 def test_marks_within_a_name_stay_as_typed(names_from):
@@ -144,7 +177,7 @@ def test_a_file_of_several_lists_is_refused_by_their_keys(extract):
         extract(["x", "y"], json.dumps(lists), "labels.json")
 
 
-@pytest.mark.parametrize("code", ["n01440764", "c0", "class_3", "001.Albatross"])
+@pytest.mark.parametrize("code", ["n01440764", "c0", "class_3", "Class 3", "item_003", "001.Albatross"])
 def test_a_code_in_a_prompt_is_announced(tiny_clip, code, caplog):
     folder = image_tree(Path("images"), {code: 2, "7 up": 2, "heron": 2})
     rapf.extract_features(folder, model=tiny_clip)
@@ -164,6 +197,8 @@ def paths(number):
         {"train.txt": paths(0), "test.txt": paths(2)},
         {"TestImages.txt": paths(2), "val1.txt": paths(1), "TrainImages.txt": paths(0)},
         {"trainval.txt": [f"{path} 1" for path in paths(0)], "val_list.txt": paths(2)},
+        {"retrieval_train.txt": paths(0), "retrieval_test.txt": paths(2)},
+        {"train.csv": [f"{path},train" for path in paths(0)], "test.csv": [f"{path},train" for path in paths(2)]},
         {"old.txt": ["train", *paths(1), "test", *paths(0)], "new.txt": ["train", *paths(0), "test", *paths(2)]},
     ],
 )

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Collection, Hashable
 from pathlib import Path
 
 import yaml
@@ -15,6 +16,7 @@ from rapf.terminal import log
 Rows = list[list[str]]
 
 _CODE = re.compile(r"n?\d+")  # a number, or a WordNet id
+_EMPTY_LAST_CELL = re.compile(r'[\t,;]("")? *\r?$', re.MULTILINE)
 _HEADING = re.compile(r"(((class|label|category)[ _]?)?names?|class(es)?|labels?|categor(y|ies)):?", re.IGNORECASE)
 _LIKE_HEADING = re.compile(rf"(.*[\W_])?({_HEADING.pattern}|species|id|type|title|folder)|.*:", re.IGNORECASE)
 
@@ -37,7 +39,8 @@ def read_rows(path: Path, ids: tuple[str, ...] = ()) -> Rows:
     """Return a row for each class, with no heading: any number, then any of the folders `ids`, then the name."""
     limits.TEXT_FILE.check_file(path)
     parse = _entries if path.suffix.lower() in (".json", ".yaml", ".yml") else _columns
-    if not (rows := parse(composed(read_text(path, "class file")), set(ids), path)):
+    text = composed(read_text(path, "class file"))
+    if not (rows := parse(text, set(ids), path)):
         raise _refusal(path, "is empty")
     if uneven := [" ".join(row) for row in rows if len(row) != len(rows[0]) or len(row) > 3 or not all(row)]:
         raise _refusal(path, f"has lines that lack a name, or do not fit its columns: {some(uneven)}")
@@ -46,10 +49,13 @@ def read_rows(path: Path, ids: tuple[str, ...] = ()) -> Rows:
         log.info("The first line of %s, '%s', is taken for a heading.", path, rows.pop(0)[0])
     elif _LIKE_HEADING.fullmatch(first):
         log.warning("The first line of %s, '%s', is taken for a name and not for a heading.", path, brief(first))
-    if tuple(row[-1] for row in rows) == ids:
-        if all(re.fullmatch(r"n\d+", key) for key in ids):
-            raise _refusal(path, "has the folders' codes, and no names beside them")
-        log.warning("%s only repeats the folders' names or the labels. Any column of other names is empty.", path)
+    names = tuple(row[-1] for row in rows)
+    if names == ids and _are_wordnet_ids(ids):
+        raise _refusal(path, "has the folders' codes, and no names beside them")
+    if names == ids and _EMPTY_LAST_CELL.search(text):
+        log.warning("%s only repeats the folders' names or the labels, since its last column is empty.", path)
+    if not _mostly_differ(names):
+        log.warning("%s gives several classes the name '%s'.", path, brief(Counter(names).most_common(1)[0][0]))
     return [[*row[:-1], " ".join(row[-1].split())] for row in rows]
 
 
@@ -65,9 +71,10 @@ def _entries(text: str, known: set[str], path: Path) -> Rows:
         raise _refusal(path, f"is not {path.suffix[1:].upper()}: {reason(error)}") from error
     if isinstance(content, dict):
         lists = [key for key in content if isinstance(content[key], list | dict) and not _is_key(key, known)]
-        if len(chosen := [key for key in lists if _HEADING.fullmatch(key)][:1] or lists) > 1:
+        if chosen := [key for key in lists if _HEADING.fullmatch(key) or len(content) == 1]:
+            content = content[chosen[0]]
+        elif len(lists) > 1 and known.isdisjoint(content):
             raise RapfError(f"The class file {path} holds several lists: {some(lists)}. Save one in a file of its own.")
-        content = content[chosen[0]] if chosen else content
     if isinstance(content, dict):
         rows = [[key, *value] if isinstance(value, list) else [key, value] for key, value in content.items()]
     else:
@@ -133,13 +140,27 @@ def _key_first(rows: Rows, known: set[str]) -> Rows:
 
 def _are_numbered(rows: Rows, known: set[str], path: Path) -> bool:
     """Say whether the numbers before these names number the classes, or belong to the names, as in `1 euro coin`."""
-    numbers, names = {_plain(row[0]) for row in rows}, {tuple(row[1:]) for row in rows}
+    numbers = {_plain(row[0]) for row in rows}
     values, from_one = {number.lstrip("0") for number in numbers}, range(1, max(len(rows), len(known), 2) + 1)
-    count = "" in values or values == set(map(str, from_one)) or (bool(known) and known <= numbers)
-    numbered = count and len(names) > 0.9 * len(rows)  # ImageNet repeats a few names
-    taken = "the class's number, and is left out of the name" if numbered else "a part of the name"
-    log.warning("In %s, the number in lines such as '%s' is taken for %s.", path, brief(" ".join(rows[0])), taken)
+    surely = "" in values or (_are_wordnet_ids(known) and len(numbers) == len(rows))
+    perhaps = values == set(map(str, from_one)) or (bool(known) and known <= numbers)
+    numbered = (surely or perhaps) and _mostly_differ([tuple(row[1:]) for row in rows])
+    if numbered:
+        taken = "the class's number, and is left out of the name"
+        is_plain = surely or all(known.intersection(row[1:2]) for row in rows)
+    else:
+        taken, is_plain = "a part of the name", not perhaps and values.isdisjoint({"", "1"})
+    announce = log.info if is_plain else log.warning
+    announce("In %s, the number in lines such as '%s' is taken for %s.", path, brief(" ".join(rows[0])), taken)
     return numbered
+
+
+def _are_wordnet_ids(ids: Collection[str]) -> bool:
+    return bool(ids) and all(re.fullmatch(r"n\d+", key) for key in ids)
+
+
+def _mostly_differ(names: Collection[Hashable]) -> bool:
+    return len(set(names)) > 0.9 * len(names)  # ImageNet repeats a few
 
 
 def _keys_and_names(above: Rows, typed: Rows, mark: str, known: set[str], folders: set[str], path: Path) -> Rows:

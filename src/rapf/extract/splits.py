@@ -44,7 +44,10 @@ def seeded_split(images: ImageSet, test_fraction: float, seed: int) -> ImageSet:
 def file_split(images: ImageSet, *paths: Path) -> ImageSet:
     """Divide the images as the files say, in the forms that docs/class-files.md states."""
     lists = {path: _read_split_file(path) for path in paths}
-    if len(lists) > 1 and {"train"} < {side for side, _ in lists[paths[-1]]}:
+    named = {path: _side_in_name(path) for path in paths}
+    if {"train"} < set(named.values()) and all(named.values()):  # so a label such as `train` is not taken for a side
+        lists = {path: [(named[path], image) for _, image in lists[path]] for path in paths}
+    elif len(lists) > 1 and {"train"} < {side for side, _ in lists[paths[-1]]}:
         log.warning("%s lists both parts, so the split files before it are not used.", paths[-1])
         lists = {paths[-1]: lists[paths[-1]]}
     by_key: dict[str, Item] = {item.key: item for item in [*images.train, *images.test]}
@@ -82,8 +85,7 @@ def _read_split_file(path: Path) -> list[tuple[str, str]]:
     text = composed(read_text(path, "split file"))
     if re.match(r'\s*\{\s*"', text):
         return _from_json(text, path)
-    named = {_SIDES[word] for word in re.findall("|".join(_SIDES), path.stem.lower().replace("trainval", "train"))}
-    heading, listed, stray = None, [], []
+    named, heading, listed, stray = _side_in_name(path), "", [], []
     for line in filter(None, map(str.strip, text.splitlines())):
         cells = _cells(line)
         sides = [_SIDES[word] for cell in cells if (word := cell.lower().strip("[]#: ")) in _SIDES]
@@ -93,9 +95,9 @@ def _read_split_file(path: Path) -> list[tuple[str, str]]:
         elif not cells or (line.startswith("#") and "/" not in line.partition(" ")[0]):
             continue
         elif len(images) == 1 and len(sides) <= 1:
-            if len(sides := sides or ([heading] if heading else list(named))) != 1:
+            if not (side := sides[0] if sides else heading or named):
                 raise RapfError(f"{path} has '{brief(line)}' under no heading and with no split. {_REMEDY}")
-            listed.append((sides[0], images[0]))
+            listed.append((side, images[0]))
         elif images or (heading and not re.search(r"[/\\]", line)):  # it may be a heading, of a part that is neither
             raise RapfError(f"The line '{brief(line)}' of {path} is neither a heading nor one image. {_REMEDY}")
         else:
@@ -103,6 +105,14 @@ def _read_split_file(path: Path) -> list[tuple[str, str]]:
     if stray:
         log.info("These lines of %s name no image and are passed over: %s.", path, some(stray))
     return listed
+
+
+def _side_in_name(path: Path) -> str:
+    """Return the one side that the file's name gives, if any. Whole words go first, as in retrieval_train.txt."""
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", path.stem).lower())
+    whole = {_SIDES[word] for word in words if word in _SIDES}
+    sides = whole or {_SIDES[word] for word in re.findall("|".join(_SIDES), " ".join(words).replace("trainval", "train"))}
+    return sides.pop() if len(sides) == 1 else ""
 
 
 def _from_json(text: str, path: Path) -> list[tuple[str, str]]:

@@ -11,9 +11,11 @@ from rapf.extract.encoders.encoder import TextEncoder
 from rapf.terminal import log
 
 _PROMPTS_AT_ONCE = 256
-# Such as 7, c0, class_3, n01440764, a hash, and 001.Albatross or n02085620-Chihuahua.
 _CODE = re.compile(
-    r"(class|label|category|[a-z]{0,3})[_-]?\d[\d_.-]*[a-z]?|(?=.*\d)[\da-f-]{8,}|(n\d{8}|0\d+)[._ -].*", re.IGNORECASE
+    r"((class|label|category|cluster) ?|[a-z]{0,3})[_-]?\d[\d_.-]*[a-z]?"  # 7, c0, class_3, n01440764
+    r"|[a-z]+[_-]?0\d+|(?=.*\d)[\da-f-]{8,}"  # item_003, or a hash
+    r"|(n\d{8}|0\d+)[._ -].*",  # 001.Albatross, n02085620-Chihuahua
+    re.IGNORECASE,
 )
 
 
