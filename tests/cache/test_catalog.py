@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
-from helpers import image_tree, save_image
+from helpers import blobs, image_tree, save_image
 
 import rapf
 from rapf import RapfError
@@ -92,5 +93,46 @@ def test_a_changed_file_is_not_answered_with_its_old_import(make_cache):
     path = make_cache()
     assert rapf.load_cache(dataset="blobs").path == path
     os.utime("blobs.npz", (time.time() + 2,) * 2)
+    assert rapf.load_cache(dataset="blobs").path == path
+    np.savez("blobs.npz", **blobs(seed=1))
     with pytest.raises(RapfError, match=r"blobs\.npz has changed.*rapf import"):
         rapf.load_cache(dataset="blobs")
+
+
+@pytest.mark.parametrize("change", ["labels", "names", "part"])
+def test_a_changed_folder_of_arrays_is_not_answered_with_its_old_import(change):
+    arrays = blobs(2)
+    Path("emb/img_emb").mkdir(parents=True)
+    np.save("emb/img_emb/img_emb_0.npy", arrays["train_x"])
+    np.save("emb/labels.npy", arrays["train_y"])
+    Path("emb/names.txt").write_text("heron\nnewt")
+    path = rapf.import_features("emb", test_fraction=0.2)
+    Path("emb/notes.md").touch()
+    assert rapf.load_cache(dataset="emb").path == path
+    if change == "labels":
+        np.save("emb/labels.npy", 1 - arrays["train_y"])
+    elif change == "names":
+        Path("emb/names.txt").write_text("heron\notter")
+    else:
+        np.save("emb/img_emb/img_emb_1.npy", arrays["test_x"])
+    with pytest.raises(RapfError, match=r"emb has changed.*rapf import"):
+        rapf.load_cache(dataset="emb")
+
+
+@pytest.mark.parametrize("option", ["class_file", "split_file"])
+def test_a_changed_class_file_or_split_file_is_announced(tiny_clip, option, caplog):
+    image_tree(Path("photos"), {"x": 2, "y": 2})
+    text = "heron\nnewt" if option == "class_file" else "train\nx/0.png\ny/0.png\ntest\nx/1.png\ny/1.png"
+
+    def warns_after(content, extract):
+        Path("list.txt").write_text(content)
+        if extract:
+            rapf.extract_features("photos", model=tiny_clip, decoders=0, **{option: "list.txt"})
+        caplog.clear()
+        rapf.load_cache(dataset="photos")
+        return "list.txt has changed" in caplog.text
+
+    assert not warns_after(text, extract=True)
+    assert not warns_after(text, extract=False)
+    assert warns_after(f"# a note\n{text}", extract=False)
+    assert not warns_after(f"# a note\n{text}", extract=True)

@@ -62,6 +62,8 @@ def test_old_features_are_reused_only_if_the_pictures_were_the_same(extract, pho
 def test_an_old_cache_serves_its_folder_until_that_changes(extract, photos, change):
     path = as_version_0_1_wrote_it(extract())
     time.sleep(1.1)  # it records whole seconds
+    for clutter in "names.txt", "train/ant/.DS_Store":
+        (photos / clutter).touch()
     assert rapf.load_cache(dataset="photos").path == path
     if change == "replaced":
         save_image(photos / "train/ant/0.png", seed=9)

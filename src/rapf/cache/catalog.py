@@ -10,7 +10,7 @@ import h5py
 
 from rapf.cache.container import reading
 from rapf.cache.hdf5 import CacheHeader, read_header
-from rapf.cache.sources import has_changed
+from rapf.cache.sources import changed_files, has_changed
 from rapf.errors import RapfError, some
 from rapf.files import PathLike, user_path
 from rapf.terminal import log
@@ -76,8 +76,11 @@ def find_cache(folder: Path, dataset: str | None = None) -> Path:
 
 def source_change(path: Path) -> str | None:
     """Say so, with the remedy, if what the cache was made from has changed since."""
-    origin = read_header(path).provenance
-    if not has_changed(origin):
+    header = read_header(path)
+    origin = header.provenance
+    if not has_changed(header):
+        if edited := changed_files(origin):  # only a warning, as the file may now serve another dataset
+            log.warning("%s has changed since %s was made. Run `rapf extract` again to use it.", some(edited), path)
         return None
     command = "extract" if origin.images_key else "import"
     return f"{origin.source} has changed since its cache was made. Run `rapf {command}` on it again"

@@ -49,6 +49,7 @@ class Provenance:
     versions: dict[str, str] = field(default_factory=dict)
     source: str | None = None  # the user's folder of images, or the imported file; None for a named dataset
     folder_state: str | None = None  # a hash of the names, sizes and times of the images in `source`
+    files: dict[str, str] = field(default_factory=dict)  # a stamp of each class, split or imported file, by path
     parts: tuple[tuple[str, int], ...] = ()  # of a concatenation: each dataset's name, and its number of classes
 
 

@@ -1,4 +1,4 @@
-"""The images in a folder that a cache is made from: finding them, and noticing when they have changed."""
+"""The images and files that a cache is made from: finding them, and noticing when they have changed."""
 
 import hashlib
 import os
@@ -10,10 +10,12 @@ from pathlib import Path
 
 from rapf.cache import limits
 from rapf.cache.embeddings import Provenance
+from rapf.cache.hdf5 import CacheHeader
 from rapf.errors import RapfError
-from rapf.files import canonical, file_state
+from rapf.files import canonical, file_hash, file_state, fingerprint
 from rapf.terminal import log
 
+_LARGEST_HASHED = 2**24  # bytes
 _IMAGE_ENDING = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[pgbn]m|avif|hei[cf]|jp2)\Z", re.IGNORECASE)
 
 # Hidden files, and the folders in which systems keep thumbnails, deleted files and snapshots.
@@ -100,19 +102,49 @@ def folder_state(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def has_changed(origin: Provenance) -> bool:
+def stamp(path: Path) -> str:
+    """Return what changes when a file, or a folder of arrays, does. Only a small file is read for it."""
+    if path.is_dir():
+        return fingerprint([(part.name, stamp(part)) for part in sorted(path.glob("*.npy"))])
+    size, written, _ = file_state(path)
+    return file_hash(path) if size < _LARGEST_HASHED else f"{size} bytes at {written}"
+
+
+def changed_files(origin: Provenance) -> list[str]:
+    """Return the class, split or imported files of a cache that are still there, and are no longer as they were."""
+    changed = []
+    for path, then in origin.files.items():
+        with suppress(OSError):
+            if stamp(Path(path)) != then:
+                changed.append(path)
+    return changed
+
+
+def has_changed(header: CacheHeader) -> bool:
     """Say whether the folder or file that a cache was made from is still there, and is no longer as it was."""
+    origin = header.provenance
     source = Path(origin.source or "")
     with suppress(OSError):  # it is gone or out of reach, which a cache is meant to outlast
         if not (origin.created and source.is_absolute()) or (source.is_dir() and not _visible(source)):
             return False
         if origin.folder_state is not None:
             return folder_state(source) != origin.folder_state
-        # An import, or a cache of rapf 0.1, records only the second in which it was made.
-        made = datetime.fromisoformat(origin.created).timestamp() + 1
+        if origin.files:
+            return bool(changed_files(origin))
+        made = datetime.fromisoformat(origin.created).timestamp() + 1  # rapf 0.1 recorded only that second
         if origin.images_key is None:
             return source.is_file() and source.stat().st_mtime > made
-        images = [Path(name) for name, _ in _dataset_images(source)]
-        places = {source / place for image in images for place in (image, *image.parents)}
-        return any(place.exists() and place.stat().st_ctime > made for place in places)
+        rows = sum(header.arrays[f"{split}/labels"].shape[0] for split in ("train", "test"))
+        return _changed_since(source, made, rows + len(origin.unreadable))
+    return False
+
+
+def _changed_since(folder: Path, made: float, count: int) -> bool:
+    """Go by the times. Clutter writes to a folder too, so that matters only if there are not `count` images."""
+    images = [Path(name) for name, _ in _dataset_images(folder)]
+    for place in {folder / place for image in images for place in (image, *image.parents)}:
+        if place.exists() and (status := place.stat()).st_ctime > made:
+            is_renamed = status.st_ctime_ns != status.st_mtime_ns
+            if place.is_file() or is_renamed or len(images) != count:
+                return True
     return False

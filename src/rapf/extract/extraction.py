@@ -44,8 +44,12 @@ def extract(
         out = folder / cache_name(images.dataset, Path(options.model).name, request_key[:8])
     else:
         check_replaceable(out)
-    asked = request_key, images.folder_state
-    if _first_whole([out], lambda header: (header.provenance.request_key, header.provenance.folder_state) == asked):
+
+    def is_up_to_date(header: CacheHeader) -> bool:
+        made = header.provenance
+        return (made.request_key, made.folder_state, made.files) == (request_key, images.folder_state, images.files)
+
+    if _first_whole([out], is_up_to_date):
         log.info("%s is up to date, so there is nothing to encode.", out)
         with suppress(OSError):  # someone else's cache is still of use
             os.utime(out)  # it is now the one made last
@@ -80,6 +84,7 @@ def extract(
         versions={name: version(name) for name in _LIBRARIES},
         source=images.source,
         folder_state=images.folder_state,
+        files=images.files,
     )
     others = [out, *list_caches(out.parent), *list_caches(folder)]
 

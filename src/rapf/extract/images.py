@@ -79,6 +79,7 @@ class ImageSet:
     caveats: dict[str, str] = field(default_factory=dict)  # how it differs from the paper's, by topic
     source: str | None = None  # the user's folder, if it is not a named dataset
     folder_state: str | None = None  # of that folder, from before it was listed
+    files: dict[str, str] = field(default_factory=dict)  # a stamp of each class file and split file, by path
 
     def digest(self) -> str:
         """Return a hash that changes when any image, label or side of the split does."""

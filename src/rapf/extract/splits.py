@@ -111,7 +111,9 @@ def _side_in_name(path: Path) -> str:
     """Return the one side that the file's name gives, if any. Whole words go first, as in retrieval_train.txt."""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", path.stem).lower())
     whole = {_SIDES[word] for word in words if word in _SIDES}
-    sides = whole or {_SIDES[word] for word in re.findall("|".join(_SIDES), " ".join(words).replace("trainval", "train"))}
+    sides = whole or {
+        _SIDES[word] for word in re.findall("|".join(_SIDES), " ".join(words).replace("trainval", "train"))
+    }
     return sides.pop() if len(sides) == 1 else ""
 
 

@@ -14,6 +14,7 @@ from rapf.cache.imports.features import is_transposed, read_features, read_text_
 from rapf.cache.imports.labels import Labels, find_classes, read_labels, read_names, same_kind
 from rapf.cache.imports.roles import find_arrays, is_tip_adapter
 from rapf.cache.imports.stored import StoredArray, memory_entry
+from rapf.cache.sources import stamp
 from rapf.errors import RapfError, some
 from rapf.files import file_hash, fingerprint
 from rapf.terminal import log
@@ -40,13 +41,14 @@ def import_arrays(
     path = Path(source_name(source))
     is_one_of_several = any(entry.file != source for entry in arrays.values())  # Tip-Adapter's keys stand for a folder
     dataset = path.name if source.is_dir() else path.parent.name if is_one_of_several else path.stem
+    places = sorted({entry.file for entry in arrays.values() if entry.file})
     if out is None:
-        places = sorted({entry.file for entry in arrays.values() if entry.file})
         hashes = [file_hash(file) for place in places for file in sorted(place.glob("*.npy")) or [place]]
         out = folder / cache_name(dataset, fingerprint([hashes, aligned, dict(keys), test_fraction])[:8])
         check_replaceable(out)
     split = "as imported" if test_fraction is None else f"{test_fraction:.0%} of each class held out"
-    provenance = Provenance(dataset, split=split, versions={"rapf": version("rapf")}, source=str(path))
+    files = {source_name(place): stamp(place) for place in places}
+    provenance = Provenance(dataset, split=split, versions={"rapf": version("rapf")}, source=str(path), files=files)
     splits = {name: Rows(rows.labels, [rows.features]) for name, rows in (("train", train), ("test", test))}
     write_cache(out, splits, train.ids, train.names, train.text, train.backbone, provenance)
     return out

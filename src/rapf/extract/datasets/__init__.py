@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rapf.cache.catalog import source_name
 from rapf.cache.class_file import read_class_names
-from rapf.cache.sources import folder_state
+from rapf.cache.sources import folder_state, stamp
 from rapf.errors import RapfError, some
 from rapf.extract.datasets.cifar import read_cifar100
 from rapf.extract.datasets.cub import read_cub200
@@ -49,10 +49,10 @@ def list_images(
 ) -> ImageSet:
     """Find the dataset, downloading it if need be, and choose its split and class names."""
     split_files = [split_file] if isinstance(split_file, Path) else split_file or []
-    for path in *split_files, class_file:
-        if path is not None and not path.is_file():  # before a long download, not after it
-            raise RapfError(f"There is no file at {path}. Check the path.")
-    images = _read(dataset, root)
+    files = [path for path in (*split_files, class_file) if path is not None]
+    if absent := [path for path in files if not path.is_file()]:  # before a long download, not after it
+        raise RapfError(f"There is no file at {absent[0]}. Check the path.")
+    images = replace(_read(dataset, root), files={source_name(path): stamp(path) for path in files})
     if split_files:
         images = file_split(images, *split_files)
     if not images.test:
