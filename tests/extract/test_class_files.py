@@ -199,6 +199,8 @@ def paths(number):
         {"trainval.txt": [f"{path} 1" for path in paths(0)], "val_list.txt": paths(2)},
         {"retrieval_train.txt": paths(0), "retrieval_test.txt": paths(2)},
         {"train.csv": [f"{path},train" for path in paths(0)], "test.csv": [f"{path},train" for path in paths(2)]},
+        {"train_val_list.txt": paths(0), "test_list.txt": paths(2)},
+        {"train.json": [[path, 0, "x"] for path in paths(0)], "test.json": paths(2)},
         {"old.txt": ["train", *paths(1), "test", *paths(0)], "new.txt": ["train", *paths(0), "test", *paths(2)]},
     ],
 )
@@ -214,6 +216,12 @@ def test_split_files_by_side(cli, tiny_clip, files):
     assert ("are not used" in done.err) == ("old.txt" in files)
     cli(*command, "--split-file=plain.txt", "--out=b.h5")
     assert rapf.load_cache("a.h5").sha256 == rapf.load_cache("b.h5").sha256
+
+
+def test_paths_with_no_ending_are_refused_for_that(tiny_clip):
+    Path("train.txt").write_text("heron/0\nnewt/0")
+    with pytest.raises(RapfError, match=r"names no image: heron/0, newt/0\. .*its ending"):
+        rapf.extract_features(image_tree(Path("images"), {"heron": 2, "newt": 2}), split_file="train.txt")
 
 
 def test_accents_are_read_in_an_ascii_locale():

@@ -89,9 +89,13 @@ def split_folders(folder: Path) -> tuple[Path, Path | None] | None:
 
 def _called(present: dict[str, Path], words: tuple[str, ...]) -> list[Path]:
     """Return the folders that have one of these words in their names (val, seg_test, TrainSet), best first."""
-    parts = {name: re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])|set$", " ", name).lower()) for name in present}
+    parts = {name: words_in(name) for name in present}
     names = [name for word in words for name in sorted(present, key=len) if word in parts[name]]
     return [present[name] for name in dict.fromkeys(names)]
+
+
+def words_in(name: str) -> list[str]:
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])|set$", " ", name).lower())
 
 
 def _filled(folder: Path) -> set[str]:

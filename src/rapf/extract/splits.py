@@ -10,7 +10,7 @@ from pathlib import Path
 from rapf.cache import limits
 from rapf.cache.sources import is_image
 from rapf.errors import RapfError, brief, reason, some
-from rapf.extract.folders import TEST_WORDS, TRAIN_WORDS
+from rapf.extract.folders import TEST_WORDS, TRAIN_WORDS, words_in
 from rapf.extract.images import ImageSet, Item
 from rapf.files import canonical, composed, read_text
 from rapf.terminal import log
@@ -83,7 +83,7 @@ def _read_split_file(path: Path) -> list[tuple[str, str]]:
     """Return (side, image) pairs. Until a heading comes, the file's name gives the side, as train_list.txt does."""
     limits.TEXT_FILE.check_file(path)
     text = composed(read_text(path, "split file"))
-    if re.match(r'\s*\{\s*"', text):
+    if re.match(r'\s*[{[]\s*\[?\s*"', text):
         return _from_json(text, path)
     named, heading, listed, stray = _side_in_name(path), "", [], []
     for line in filter(None, map(str.strip, text.splitlines())):
@@ -102,6 +102,10 @@ def _read_split_file(path: Path) -> list[tuple[str, str]]:
             raise RapfError(f"The line '{brief(line)}' of {path} is neither a heading nor one image. {_REMEDY}")
         else:
             stray.append(line)
+    if stray and not listed:
+        raise RapfError(
+            f"{path} names no image: {some(stray, 2)}. Give each path alone, with its ending, such as .jpg."
+        )
     if stray:
         log.info("These lines of %s name no image and are passed over: %s.", path, some(stray))
     return listed
@@ -109,22 +113,22 @@ def _read_split_file(path: Path) -> list[tuple[str, str]]:
 
 def _side_in_name(path: Path) -> str:
     """Return the one side that the file's name gives, if any. Whole words go first, as in retrieval_train.txt."""
-    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", path.stem).lower())
-    whole = {_SIDES[word] for word in words if word in _SIDES}
-    sides = whole or {
-        _SIDES[word] for word in re.findall("|".join(_SIDES), " ".join(words).replace("trainval", "train"))
-    }
+    words = re.sub("train ?val", "train", " ".join(words_in(path.stem)))
+    found = _SIDES.keys() & words.split() or re.findall("|".join(_SIDES), words)
+    sides = {_SIDES[word] for word in found}
     return sides.pop() if len(sides) == 1 else ""
 
 
 def _from_json(text: str, path: Path) -> list[tuple[str, str]]:
     """Read a list for each side, of paths or of CoOp's [path, label, name]."""
     try:
-        lists = {key: entries for key, entries in json.loads(text).items() if key.lower() in _SIDES}
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise RapfError(f"The split file {path} is not JSON: {reason(error)}. {_REMEDY}") from error
-    if not all(isinstance(entries, list) for entries in lists.values()):
-        raise RapfError(f"The split file {path} does not hold a list for each of {some(lists)}. {_REMEDY}")
+    content = content if isinstance(content, dict) else {_side_in_name(path): content}
+    lists = {key: entries for key, entries in content.items() if key.lower() in _SIDES}
+    if not lists or not all(isinstance(entries, list) for entries in lists.values()):
+        raise RapfError(f"The split file {path} does not hold a list under `train` or `test`. {_REMEDY}")
     log.info("Only the paths in %s are read. The folders give the classes, and --class-file their names.", path)
     pairs = [(_SIDES[key.lower()], entry) for key, entries in lists.items() for entry in entries]
     return [(side, composed(str(entry[0] if entry and isinstance(entry, list) else entry))) for side, entry in pairs]
