@@ -40,15 +40,33 @@ def check_same_answers(classifier):
     classifier.export("m.onnx")
     session, rows = onnxruntime.InferenceSession("m.onnx"), np.tile(ARRAYS["test_x"], (10, 1))
     labels = json.loads(session.get_modelmeta().custom_metadata_map["labels"])
-    answers = [dict(zip(p.labels, p.confidences, strict=True)) for p in classifier.predict(rows, top=6)]
+    predictions = classifier.predict(rows, top=len(labels))
+    answers = [dict(zip(p.labels, p.confidences, strict=True)) for p in predictions]
     expected = np.array([[answer[label] for label in labels] for answer in answers])
     for count in 1, len(rows):
-        assert np.allclose(session.run(["confidences"], {"features": rows[:count]})[0], expected[:count], atol=1e-4)
+        confidences, familiarity = session.run(["confidences", "familiarity"], {"features": rows[:count]})
+        assert np.allclose(confidences, expected[:count], atol=1e-4)
+        assert np.allclose(familiarity, [p.familiarity for p in predictions[:count]], atol=1e-4)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_built_in_method_answers_the_same_in_onnx(method):
     check_same_answers(of_features(method, **SMALL.get(method, {})))
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_model_with_a_named_class_answers_the_same_in_onnx(rows):
+    kept = np.concatenate([np.flatnonzero(ARRAYS["train_y"] == c)[:rows] for c in range(5)])
+    x, y, classifier = ARRAYS["train_x"][kept], ARRAYS["train_y"][kept], Classifier()
+    classifier.learn(rapf.cache_from_arrays(x, y, x, y, text=ARRAYS["text"][:5], aligned=True))
+    classifier.learn(classes={"named": ARRAYS["text"][5]})
+    assert "named" in {p.label for p in classifier.predict(ARRAYS["test_x"])}
+    check_same_answers(classifier)
+
+
+def test_a_model_of_the_release_is_exported_without_a_familiarity_that_it_lacks():
+    Classifier.load(REPOSITORY / "tests/release/stored/models/ncm.h5").export("m.onnx")
+    assert [output.name for output in onnxruntime.InferenceSession("m.onnx").get_outputs()] == ["confidences"]
 
 
 class Means(rapf.Learner):

@@ -76,7 +76,7 @@ class Resemblance:
         z = self._placed(u)
         distances = (torch.cdist(z, self._means) / self._usual_distances).clamp(min=1e-3)
         scores = normalize(z) @ normalize(self._means).T - self.usual - _DISTANCE_WEIGHT * distances.log()
-        return scores[:, self._with_rows].amax(dim=1)
+        return scores.where(self._with_rows, -torch.inf).amax(dim=1)
 
     def _placed(self, u: Tensor) -> Tensor:
         return self._whiten(u - self._centre) if self._whiten else u - self._centre
@@ -89,14 +89,22 @@ class Familiarity:
         self._resemblance = Resemblance(statistics)
         held, usual = model.seen[np.isfinite(model.seen["margin"])], self._resemblance.usual
         self._known = (torch.tensor(held["margin"].copy()) + usual[held["class"].astype(np.int64)]).sort().values
-        self._usual = usual[statistics.counts > 0].mean()
+        self._with_rows = statistics.counts > 0
+        self._usual = usual[self._with_rows].mean()
         self.held_out_rows = len(held)
 
-    def __call__(self, features: Floats) -> Tensor:
-        scores = self._resemblance(_unit(features))
+    @staticmethod
+    def of(model: Model, learner: Learner) -> "Familiarity | None":
+        """Return None if the model has no record of what its classes' images are like."""
+        statistics = Statistics.of(model, learner)
+        return Familiarity(model, statistics) if statistics and statistics.counts.any() else None
+
+    def __call__(self, x: Tensor, confidences: Tensor) -> Tensor:
+        """With no images of the likeliest class to compare a row with, its confidence stands in."""
+        scores, likeliest = self._resemblance(normalize(x)), confidences.max(dim=1)
         between = torch.special.ndtr((scores - self._usual).double() / _USUAL_SPREAD)
         shares: Tensor = (torch.searchsorted(self._known, scores) + between) / (self.held_out_rows + 1)
-        return shares
+        return shares.where(self._with_rows[likeliest.indices], likeliest.values)
 
 
 @one_thread()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from rapf.cache.container import has_format
 from rapf.cache.embeddings import Cache, Floats, check_finite
@@ -17,7 +18,7 @@ from rapf.cache.hdf5 import CACHE, read_cache
 from rapf.cache.imports.stored import as_array
 from rapf.classifier.compatibility import check_images, check_width
 from rapf.classifier.encoders import EncoderLoader
-from rapf.classifier.familiarity import Familiarity, Statistics
+from rapf.classifier.familiarity import Familiarity
 from rapf.classifier.learners import log_confidences, restored_trainer
 from rapf.classifier.model import Model
 from rapf.classifier.options import ClassifierOptions
@@ -41,8 +42,7 @@ class Predictor:
 
     @cached_property
     def _familiarity(self) -> Familiarity | None:
-        statistics = Statistics.of(self.model, self._trainer.learner)
-        return Familiarity(self.model, statistics) if statistics and statistics.counts.any() else None
+        return Familiarity.of(self.model, self._trainer.learner)
 
     def predict(self, inputs: Any, top: int, reject: float) -> list[Prediction]:
         if top < 1:
@@ -119,14 +119,12 @@ class Predictor:
         check_width(self.model.header, rows)
         classes, start = self.model.header.classes, 0
         for block in log_confidences(self._trainer, rows):
-            best = block.topk(min(top, len(classes)))
-            shares = self._familiarity(rows[start : start + len(block)]).tolist() if self._familiarity else None
+            best, x = block.topk(min(top, len(classes))), torch.tensor(rows[start : start + len(block)]).float()
+            familiarities = self._familiarity(x, block.exp()) if self._familiarity else best.values[:, 0].exp()
             start += len(block)
-            for row, (numbers, confidences) in enumerate(
-                zip(best.indices.tolist(), best.values.exp().tolist(), strict=True)
+            for numbers, confidences, familiarity in zip(
+                best.indices.tolist(), best.values.exp().tolist(), familiarities.tolist(), strict=True
             ):
-                # With no images of the likeliest class to compare the row with, the confidence stands in.
-                familiarity = shares[row] if shares and classes[numbers[0]].rows else confidences[0]
                 labels = tuple(classes[number].label for number in numbers)
                 yield Prediction("", labels, tuple(confidences), familiarity=familiarity)
 

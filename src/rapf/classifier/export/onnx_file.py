@@ -2,7 +2,7 @@
 
 import json
 from copy import copy
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from rapf.cache.embeddings import Floats
 from rapf.classifier.encoders import EncoderLoader
 from rapf.classifier.export.preprocessing import Preprocessing, preprocessing_of
+from rapf.classifier.familiarity import Familiarity
 from rapf.classifier.learners import log_confidences, restored_trainer
 from rapf.classifier.model import Model, check_writable
 from rapf.classifier.options import ClassifierOptions
@@ -46,34 +47,51 @@ def export_model(model: Model, options: ClassifierOptions, path: Path) -> None:
     options.device, options.encoder = "cpu", options.encoder | {"device": "cpu", "precision": "float32"}
     trainer = restored_trainer(model, options)
     metadata = {"labels": [c.label for c in header.classes], "calibrated": header.calibrated, "method": header.method}
-    graph = _head(trainer, header.width)
+    head = _Head(trainer, Familiarity.of(model, trainer.learner))
+    graph = _from_features(head, header.width)
     if header.encoder is not None:
         encoder = EncoderLoader(options.encoder).checked(header).image
-        graph, preprocessing = _with_encoder(graph, encoder, trainer)
+        graph, preprocessing = _from_images(graph, encoder, head)
         metadata |= {"encoder": encoder.name, "preprocessing": asdict(preprocessing)}
     onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in metadata.items()})
     with publish(path) as temporary:
         temporary.write_bytes(graph.SerializeToString())
 
 
-def _head(trainer: Trainer, width: int) -> onnx.ModelProto:
+@dataclass(frozen=True)
+class _Head:
+    """All that follows the encoder."""
+
+    trainer: Trainer
+    familiarity: Familiarity | None
+
+    def answers(self, rows: Floats) -> dict[str, Tensor]:
+        """Return each output, as `predict` works it out."""
+        return self._outputs(torch.tensor(rows), torch.cat(list(log_confidences(self.trainer, rows))).exp())
+
+    def of_row(self, row: Tensor) -> tuple[Tensor, ...]:
+        """Return the same for one row, by steps that can be traced."""
+        learner = self.trainer.learner
+        logits = learner.logit_scale * torch.as_tensor(learner.scores(row[None].clone())).float()
+        return tuple(output[0].float() for output in self._outputs(row[None], logits.softmax(dim=1)).values())
+
+    def _outputs(self, x: Tensor, confidences: Tensor) -> dict[str, Tensor]:
+        more = {"familiarity": self.familiarity(x, confidences)} if self.familiarity else {}
+        return {"confidences": confidences} | more
+
+
+def _from_features(head: _Head, width: int) -> onnx.ModelProto:
     """Return the checked graph from `features` to the answers."""
-    learner = trainer.learner
-
-    def head(row: Tensor) -> tuple[Tensor, ...]:
-        scores = torch.as_tensor(learner.scores(row[None].clone()))[0]
-        return ((learner.logit_scale * scores.float()).softmax(dim=0),)
-
     rows = np.random.default_rng(0).standard_normal((_TRIAL_ROWS, width), np.float32)
-    expected = _confidences(trainer, rows)  # a fault in the method's own code shows here, with its traceback
-    with converting(f"the method {trainer.method}", _HEAD_REMEDY):
-        graph = head_graph(head, torch.ones(width), ["confidences"])
-        _check_answers(graph, rows, expected)
+    outputs = list(head.answers(rows))  # a fault in the method's own code shows here, with its traceback
+    with converting(f"the method {head.trainer.method}", _HEAD_REMEDY):
+        graph = head_graph(head.of_row, torch.ones(width), outputs)
+        _check_answers(graph, rows, head, rows)
     return graph
 
 
-def _with_encoder(
-    head: onnx.ModelProto, encoder: ImageEncoder, trainer: Trainer
+def _from_images(
+    from_features: onnx.ModelProto, encoder: ImageEncoder, head: _Head
 ) -> tuple[onnx.ModelProto, Preprocessing]:
     """Return the checked graph from `images` to the answers, and how to prepare those images."""
     random = np.random.default_rng(0)
@@ -84,13 +102,9 @@ def _with_encoder(
         preprocessing = preprocessing_of(encoder.preprocessing)
         for image, own in zip(images, inputs.numpy(), strict=True):
             _check_pixels(preprocessing(image), own, preprocessing)
-        graph = joined(encoder_graph(encoder.encode, inputs[:2]), head)
-        _check_answers(graph, inputs.numpy(), _confidences(trainer, encoder.encode(inputs).numpy()))
+        graph = joined(encoder_graph(encoder.encode, inputs[:2]), from_features)
+        _check_answers(graph, inputs.numpy(), head, encoder.encode(inputs).numpy())
     return graph, preprocessing
-
-
-def _confidences(trainer: Trainer, rows: Floats) -> Floats:
-    return torch.cat(list(log_confidences(trainer, rows))).exp().numpy()
 
 
 def _check_pixels(found: Floats, expected: Floats, preprocessing: Preprocessing) -> None:
@@ -99,12 +113,16 @@ def _check_pixels(found: Floats, expected: Floats, preprocessing: Preprocessing)
         raise ValueError("its preprocessing is more than a resize, a central crop and a normalisation")
 
 
-def _check_answers(graph: onnx.ModelProto, inputs: Floats, expected: Floats) -> None:
-    """Run the graph as a server would, on a batch and on one input alone."""
+def _check_answers(graph: onnx.ModelProto, inputs: Floats, head: _Head, features: Floats) -> None:
+    """Run the graph as a server would, on a batch and on one input alone. `features` are those of the inputs."""
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = 4  # its errors come as exceptions
     session = onnxruntime.InferenceSession(graph.SerializeToString(), settings, ["CPUExecutionProvider"])
-    for count in len(inputs), 1:
-        (found,) = session.run(["confidences"], {graph.graph.input[0].name: inputs[:count]})
-        if not np.allclose(found, expected[:count], rtol=_TOLERANCE, atol=_NEGLIGIBLE):
-            raise ValueError("in ONNX it gives other answers than the model does")
+    # Familiarity is a rank among the held-out rows, and rounding may move it by one place.
+    one_place = 1.01 / (head.familiarity.held_out_rows + 1) if head.familiarity else 0
+    allowed = {"confidences": _NEGLIGIBLE, "familiarity": one_place}
+    for name, expected in head.answers(features).items():
+        for count in len(inputs), 1:
+            (found,) = session.run([name], {graph.graph.input[0].name: inputs[:count]})
+            if not np.allclose(found, expected[:count].numpy(), rtol=_TOLERANCE, atol=allowed[name]):
+                raise ValueError("in ONNX it gives other answers than the model does")

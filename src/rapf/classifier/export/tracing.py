@@ -70,9 +70,11 @@ def _recorded(head: Head, row: Tensor) -> nn.Module:
     lacking_in_onnx: dict[Any, Callable[..., Any]] = {
         aten.linalg_solve_triangular.default: _solve_by_inverse,
         aten._cdist_forward.default: lambda a, b, p, _: (a.unsqueeze(-2) - b.unsqueeze(-3)).norm(p, dim=-1),
+        aten.searchsorted.Tensor: lambda ordered, values: (ordered < values[..., None]).sum(dim=-1),
+        aten.erf.default: lambda x: x.float().erf().double() if x.dtype == torch.float64 else NotImplemented,
         aten._linalg_check_errors.default: lambda *_, **__: None,
     }
-    record = make_fx(head, lacking_in_onnx, _error_on_data_dependent_ops=False)(row)
+    record = make_fx(lambda x: head(x), lacking_in_onnx, _error_on_data_dependent_ops=False)(row)
     _check_no_branch(record.graph)
     record = make_fx(torch.func.functionalize(record), _error_on_data_dependent_ops=False)(row)
     _read_constants_once(record.graph)
