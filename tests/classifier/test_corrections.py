@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from helpers import REPOSITORY, image_tree, shared, splits
 import rapf
 from rapf import Classifier, RapfError
 from rapf.cache.embeddings import Cache, Provenance
-from rapf.classifier.model import locked, read_model, write_model
+from rapf.classifier.model import locked, model_of, read_model, write_model
+from rapf.classifier.seen import from_version_2
 from rapf.incremental.baselines.ncm import NearestClassMean
 from rapf.incremental.methods import METHODS
 from rapf.incremental.rows import ranks_in_class
@@ -154,6 +156,28 @@ def test_relabelling_the_last_lesson_or_the_only_one_is_exact():
         lesson = classifier.learn(RIGHT, relabel=True)
         assert not any(c.new for c in lesson.classes)
         assert answers(classifier) == answers(taught(*earlier, RIGHT))
+
+
+@pytest.mark.parametrize("method", ["auto", "gda"])
+def test_a_class_that_was_added_by_name_outlives_its_images(method):
+    def named(*lessons):
+        classifier = taught(FIRST, method=method)
+        classifier.learn(classes={"class 5": TRAIN.text[5]})
+        for lesson in lessons:
+            classifier.learn(lesson)
+        return classifier
+
+    classifier = named(part([5]), part([4]))
+    assert classifier.forget(part([5])).removed == ()
+    assert_alike(classifier, named(part([4])))
+    classifier.forget(classes=[f"class {c}" for c in range(5)])
+    assert {p.label for p in answers(classifier)} == {"class 5"}
+
+
+def test_forgotten_rows_no_longer_back_the_calibration():
+    classifier = taught(FIRST, LAST)
+    classifier.forget(FIRST)
+    assert [figures["held_out_rows"] for figures in classifier._model.header.history] == [0, 80]
 
 
 def test_another_label_without_relabel_is_pointed_out(caplog):
@@ -296,7 +320,7 @@ def test_a_correction_waits_for_the_lock_and_keeps_the_other_writers_update(monk
 
     taught(FIRST).save(MODEL)
     waiting = threading.Event()
-    monkeypatch.setattr("rapf.classifier.model.log.info", lambda *_: waiting.set())
+    monkeypatch.setattr("rapf.terminal.log.info", lambda *_: waiting.set())
     renaming = threading.Thread(target=rename, args=(MODEL, "class 0", "zero"))
     with locked(MODEL):
         renaming.start()
@@ -306,15 +330,40 @@ def test_a_correction_waits_for_the_lock_and_keeps_the_other_writers_update(monk
     assert Classifier.load(MODEL).labels == ("zero", *(f"class {c}" for c in range(1, 6)))
 
 
-def test_on_real_features_a_repaired_model_is_within_a_point():
+def as_released(classifier):
+    """Take from the model what the release did not store: each lesson's evidence, and each row's lesson."""
+    model = classifier._model
+    layout = {name: node for name, node in model.header.layout.items() if name != "evidence"}
+    seen = np.stack([model.seen["digests"][:, 0], model.seen["class"]], axis=1)
+    classifier._model = model_of(
+        replace(model.header, layout=layout, last_change=None), model.arrays() | {"seen": seen}
+    )
+    return classifier
+
+
+@pytest.mark.parametrize("stored", [lambda classifier: classifier, as_released])
+def test_on_real_features_a_repaired_model_is_within_a_point(stored):
     cars = rapf.load_cache(rapf.import_features(shared("data/cars-clip-b32.npz")))
     early, old = ranks_in_class(cars.train.labels, None) < 14, list(range(60))
     first, last = part(old, early, train=cars.train), part(range(60, 90), train=cars.train)
     right, wrong = part(old, ~early, train=cars.train), part(old, ~early, [*old[1:], 0], cars.train)
-    forgetting, relabelling = taught(first, wrong, last), taught(first, wrong, last)
-    clean = taught(first, last).evaluate(cars).accuracy
+    forgetting = stored(taught(first, wrong, last))
+    relabelling, clean = copy(forgetting), taught(first, last).evaluate(cars).accuracy
     assert forgetting.evaluate(cars).accuracy < clean - 10
     forgetting.forget(wrong)
     assert forgetting.evaluate(cars).accuracy > clean - 1
     relabelling.learn(right, relabel=True)
     assert relabelling.evaluate(cars).accuracy > taught(first, right, last).evaluate(cars).accuracy - 1
+
+
+def test_an_older_record_keeps_an_images_digests_together_and_tells_what_lessons_it_can():
+    stored = np.array([[1, 0], [2, 0], [3, 1], [4, 1], [5, 0], [6, 0]])  # class 0 of images, class 1 of a cache
+    seen = from_version_2(stored, [2, 2], [{"held_out_rows": 1}, {"held_out_rows": 3}])
+    assert seen["digests"].tolist() == [[1, 2], [3, 3], [4, 4], [5, 6]]
+    assert (seen["class"].tolist(), seen["lesson"].tolist()) == ([0, 1, 1, 0], [0, 1, 1, 1])
+    assert from_version_2(stored, [2, 2], [{}, {"held_out_rows": 1}])["lesson"].tolist() == [-1, -1, -1, 1]
+
+
+def test_a_lesson_that_cannot_be_told_is_warned_of(caplog):
+    as_released(taught(FIRST, WRONG, LAST, method="gda")).forget(WRONG)
+    assert "did not record in which lesson" in caplog.text

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import blobs
+from helpers import REPOSITORY, blobs
 
 import rapf
 from rapf import Classifier, RapfError
@@ -78,7 +78,7 @@ def test_a_dry_run_reports_the_lesson_and_writes_nothing(make_cache, cli):
     assert rapf.learn(MODEL, later) == tried
 
 
-@pytest.mark.parametrize("method", ["auto", "gda", "ncm", "fecam", "joint"])
+@pytest.mark.parametrize("method", ["auto", "gda", "ncm", "fecam", "joint", "ranpac-star"])
 def test_a_lesson_that_harms_an_old_class_is_warned_of(make_cache, cli, method):
     arrays = blobs(rows=110, width=64)
     first = make_cache(arrays=cache(arrays, [0, 1, 2, 3], slice(10)))
@@ -104,6 +104,6 @@ def test_rapf_without_replay_is_warned_of_what_it_forgets(make_cache):
     assert set() < {label for label in lost if lost[label] >= 5} <= harmed <= {label for label in lost if lost[label]}
 
 
-def test_a_method_that_cannot_be_checked_for_harm_says_so(make_cache, cli):
-    rapf.learn(MODEL, make_cache(arrays=cache(blobs(), [0, 1])), method="ranpac", params={"columns": 100})
-    assert "not checked for harm" in cli("learn", MODEL, make_cache("later", cache(blobs(), [2, 3]))).out
+def test_a_model_that_cannot_be_checked_for_harm_says_so(cli):
+    stored = REPOSITORY / "tests/release/stored"
+    assert "not checked for harm" in cli("learn", stored / "models/ranpac.h5", stored / "later.h5", "--dry-run").out

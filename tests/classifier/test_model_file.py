@@ -43,6 +43,16 @@ def test_a_version_1_model_opens_whole_and_goes_on(make_cache):
     assert [p.label for p in classifier.predict(np.eye(4))] == ["café", "tea", "milk", "water"]
 
 
+def test_a_version_3_model_opens_whole_and_is_undone_and_corrected():
+    """This file stands for what users have stored. Never make it again."""
+    classifier = Classifier.load(Path(__file__).parents[1] / "fixtures/model-v3.h5")
+    assert [p.label for p in classifier.predict(np.eye(4))] == ["café", "tea", "milk", "water"]
+    assert classifier.predict(np.eye(4))[0].familiarity > classifier.predict(-np.ones(4))[0].familiarity
+    assert classifier.undo() == "learning 8 images of water"
+    assert classifier.forget(classes="tea").rows == {"tea": 8}
+    assert [p.label for p in classifier.predict(np.eye(4)[[2, 0]])] == ["milk", "café"]
+
+
 def test_no_row_is_stored_and_info_needs_no_torch(more):
     stored = MODEL.read_bytes()
     for row in blobs()["train_x"]:

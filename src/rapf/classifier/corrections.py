@@ -60,7 +60,7 @@ def without(
     places, first = np.unique(places, return_index=True)
     features, labels = features[first], seen["class"][places].astype(np.int64)
     lost = np.bincount(labels, minlength=len(header.classes)).tolist()
-    emptied = [number for number, c in enumerate(header.classes) if lost[number] >= max(c.rows, 1)]
+    emptied = [number for number, c in enumerate(header.classes) if lost[number] >= c.rows and not c.by_name]
     removed = sorted({*classes, *emptied})
     gone = np.isin(seen["class"], removed)
     gone[places] = True
@@ -156,8 +156,11 @@ def _discount_lessons(trainer: Trainer, seen: Seen, mistaken: NDArray[np.bool_])
                 "tuned on them stays, and may cost accuracy: check with `rapf evaluate`."
             )
         else:
+            share, figures = float(mistaken[seen["lesson"] == lesson].mean()), trainer.history[lesson]
             with trainer.calling("discount_task"):
-                trainer.learner.discount_task(lesson, float(mistaken[seen["lesson"] == lesson].mean()), trainer.history)
+                trainer.learner.discount_task(lesson, share, trainer.history)
+            if "held_out_rows" in figures:  # those that are gone no longer back the calibration
+                figures["held_out_rows"] = round(figures["held_out_rows"] * (1 - share))
 
 
 def _renumbered(seen: Seen, removed: list[int]) -> Seen:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Embeddings
+from rapf.classifier.model import Model
 from rapf.classifier.outcomes import Harm
 from rapf.incremental.auto.method import Auto
 from rapf.incremental.auto.shapes import shared_covariance
@@ -46,15 +47,20 @@ class StandIns:
         return tuple(sorted(harms, key=lambda harm: harm.after - harm.before))
 
 
-def stand_ins(trainer: Trainer, rows_a_class: list[int], lesson: Embeddings) -> StandIns | None:
-    """Draw rows from a Gaussian for each class, or return None if the method keeps nothing to make one from."""
-    counts = torch.tensor(rows_a_class)
-    if not counts.any() or not len(lesson.labels) or not (kept := _statistics(trainer.learner, counts)):
+def stand_ins(model: Model, trainer: Trainer, lesson: Embeddings) -> StandIns | None:
+    """Draw rows from a Gaussian for each class, or return None if the model keeps nothing to make one from."""
+    counts = torch.tensor([c.rows for c in model.header.classes])
+    if not counts.any():
         return None
     x, labels = torch.tensor(lesson.features, dtype=torch.float32), torch.tensor(lesson.labels)
-    x = x if isinstance(trainer.learner, RAPF | NearestClassMean) else normalize(x)
+    if kept := _statistics(trainer.learner, counts):
+        means, scatter = kept
+        x = x if isinstance(trainer.learner, RAPF | NearestClassMean) else normalize(x)
+    elif model.sums is not None:  # they are of unit rows, and a method may care for length
+        means, scatter = torch.tensor(model.sums) / counts.clamp(min=1)[:, None] * x.norm(dim=1).mean(), None
+    else:
+        return None
     lesson_counts, lesson_means, deviations = add_rows(counts[:0], x[:0], x, labels)
-    means, scatter = kept
     spread = (lesson_counts, deviations.T @ deviations) if scatter is None else (counts, scatter.cpu())
     root = torch.linalg.cholesky(shared_covariance(*spread).double())
 
@@ -80,7 +86,7 @@ def _without_own_noise(mean: Tensor, rivals: Tensor, noise: float) -> Tensor:
     """
     apart, among_rivals = mean - rivals[0], torch.linalg.qr((rivals[1:] - rivals[0]).T).Q
     apart = apart - among_rivals @ (among_rivals.T @ apart)
-    return mean - apart * noise / max(float(apart.square().sum()), noise)
+    return torch.sub(mean, apart, alpha=noise / max(float(apart.square().sum()), noise))
 
 
 def _statistics(learner: Learner, counts: Tensor) -> tuple[Tensor, Tensor | None] | None:

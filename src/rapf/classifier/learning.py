@@ -180,7 +180,7 @@ def _learn_new_rows(
         how = "on a fifth of the new images, held out from a trial copy; the model itself learns them all"
 
     trainer = restored_trainer(model, options)
-    old_rows = stand_ins(trainer, [c.rows for c in header.classes], task)
+    old_rows = stand_ins(model, trainer, task)
     trainer.learn(task)
     for warning in trainer.diagnosis().warnings.values():
         log.warning("%s", warning)

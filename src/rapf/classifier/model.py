@@ -17,7 +17,7 @@ from rapf import locks
 from rapf.cache import container, limits
 from rapf.cache.container import ArrayRecord, Format
 from rapf.cache.embeddings import Backbone, Floats
-from rapf.classifier.seen import ENTRY, Seen, as_bytes, from_bytes, from_version_2
+from rapf.classifier.seen import ENTRY, UNKNOWN_LESSON, Seen, as_bytes, from_bytes, from_version_2
 from rapf.errors import RapfError
 from rapf.extract.options import EncoderOptions
 
@@ -38,6 +38,7 @@ class KnownClass:
     label: str  # in predictions; unique
     rows: NonNegativeInt = 0
     renamed: bool = False  # then sources may still give its id with its old name
+    by_name: bool = False  # it was added by its name alone, so it stays when it loses its rows
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,8 @@ def _check_consistent(model: Model) -> None:
         raise ValueError("its classes are missing or repeated")
     if not np.isin(seen["class"], range(len(classes))).all():
         raise ValueError("its record of learned images does not fit its classes")
+    if not np.isin(seen["lesson"], range(UNKNOWN_LESSON, len(model.header.history))).all():
+        raise ValueError("its record of learned images does not fit its lessons")
     if sums is not None and (sums.dtype.name, *sums.shape) != ("float32", len(classes), model.header.width):
         raise ValueError("its sums of rows do not fit its classes")
     if any(np.isnan(array).any() for array in model.state.values()):

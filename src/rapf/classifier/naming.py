@@ -46,7 +46,7 @@ def add_names(
     classes = match(header.classes, identify(list(features), list(features), folders=True))
     if known := [c.label for c in classes if c in header.classes]:
         log.warning("The model already has these classes: %s.", some(known))
-    if not (added := [c for c in classes if c not in header.classes]):
+    if not (added := [replace(c, by_name=True) for c in classes if c not in header.classes]):
         return model, Lesson((), None, 0, ())
     warn_of_additions(header.classes, added)
 
