@@ -72,6 +72,15 @@ def test_a_mismatch_is_named(report, ours, theirs, message):
     assert message in err
 
 
+@pytest.mark.parametrize("tasks_of_the_second", [0, 1])
+def test_a_run_is_not_given_the_figures_of_one_that_was_still_writing(report, tasks_of_the_second):
+    slow, begun = printed(), printed((90,))
+    second = printed((20,) * tasks_of_the_second, epochs=1)
+    rows, err = report(begun, second, slow.removeprefix(begun), printed((90, 50), 1994))
+    assert [row["test_last_mean"] for row in rows] == ["50.0"]
+    assert "several runs wrote to the file at once: run 2" in err
+
+
 def test_compare_passes_over_a_table_of_logs(cli):
     Path("a.log").write_text(printed())
     assert "Leave out --compare" in cli("report", "--log", "a.log", "--compare", "ncm", "rapf").err

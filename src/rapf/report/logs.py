@@ -59,6 +59,13 @@ class _Printed:
     ends: list[int] = field(default_factory=list)  # [task begun]: the classes so far
     curves: dict[str, list[float]] = field(default_factory=dict)  # by classifier, as is the next
     groups: dict[str, list[dict[int, float]]] = field(default_factory=dict)  # [task]: accuracy, by first class
+    mixed: bool = False  # it has lines of another run, which wrote to the file at the same time
+
+    def add_curve(self, classifier: str, curve: list[float]) -> None:
+        """A run's own curve is its last one and a further task or, if it prints only one, has every task begun."""
+        before = self.curves.get(classifier, [])
+        self.mixed |= before not in (curve, curve[:-1]) and (bool(before) or len(curve) != len(self.ends))
+        self.curves[classifier] = curve
 
     def number(self, key: str) -> int:
         text = self.config.get(key, "")
@@ -84,6 +91,8 @@ def read_log(path: Path) -> tuple[list[LoggedRun], list[str]]:
         where, ends, done = f"run {number} of {path.name}", run.task_ends(), len(run.curves.get("CNN", []))
         if done and not run.order:
             notes.append(f"Left out, as it prints no class order: {where}.")
+        elif run.mixed:
+            notes.append(f"Left out, as several runs wrote to the file at once: {where}. Give each its own prefix.")
         elif not done or done < len(ends) or ends[-1:] != [len(run.order)]:
             notes.append(f"Left out, as it is unfinished: {where}, which stops after task {done}.")
         elif done > len(ends) or run.ends != ends[: len(run.ends)]:
@@ -99,7 +108,7 @@ def _split(text: str) -> list[_Printed]:
     for message in _MESSAGE.findall(text.replace("\r", "\n")):
         message, run = _NUMPY_NUMBER.sub(r"\1", message).strip(), runs[-1]
         if found := _CURVE.match(message):
-            run.curves[found[1]] = [float(number) for number in found[2].split(",")]
+            run.add_curve(found[1], [float(number) for number in found[2].split(",")])
         elif found := _GROUPS.match(message):
             groups = {int(first): float(accuracy) for first, accuracy in _GROUP.findall(found[2])}
             run.groups.setdefault(found[1], []).append(groups)
