@@ -32,7 +32,9 @@ def status(benchmark):
     return stop.value.code
 
 
-@pytest.mark.parametrize("name", ["ablation", "accuracy", "auto", "defaults", "methods", "speed", "sweep", "threshold"])
+@pytest.mark.parametrize(
+    "name", ["ablation", "accuracy", "auto", "corrections", "defaults", "methods", "speed", "sweep", "threshold"]
+)
 def test_a_benchmark_without_its_sets_fails_and_names_the_remedy(script, name):
     assert "--cache NAME=FILE" in status(script(name, "--shared=absent"))
 
