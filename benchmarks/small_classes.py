@@ -11,6 +11,7 @@ unknown: 30 known classes against the others: the AUROC of familiarity, and what
 import argparse
 import sys
 import tempfile
+import warnings
 from dataclasses import replace
 from itertools import product
 
@@ -189,6 +190,7 @@ def main() -> None:
     parser.add_argument("--draws", type=positive, default=5, help="of classes and rows, for small, text and unknown")
     args = parse(parser, SETS)
     args.seeds = range(args.draws)
+    warnings.filterwarnings("ignore", "The number of unique classes")  # scikit-learn doubts one row a class
     with tempfile.TemporaryDirectory() as scratch:
         args.caches = {each.name: (each, rapf.load_cache(each.cache(scratch))) for each in chosen_sets(args)}
     missed = [part for part in args.parts if not PARTS[part](args)]

@@ -33,7 +33,19 @@ def status(benchmark):
 
 
 @pytest.mark.parametrize(
-    "name", ["ablation", "accuracy", "auto", "corrections", "defaults", "methods", "speed", "sweep", "threshold"]
+    "name",
+    [
+        "ablation",
+        "accuracy",
+        "auto",
+        "corrections",
+        "defaults",
+        "methods",
+        "small_classes",
+        "speed",
+        "sweep",
+        "threshold",
+    ],
 )
 def test_a_benchmark_without_its_sets_fails_and_names_the_remedy(script, name):
     assert "--cache NAME=FILE" in status(script(name, "--shared=absent"))
