@@ -21,7 +21,7 @@ from sets import SETS, chosen_sets, parse, positive, tasks_of
 from sklearn.metrics import roc_auc_score
 
 import rapf
-from rapf.incremental.rows import ranks_in_class
+from rapf.incremental.rows import held_out_rows, ranks_in_class
 
 METHODS = ["auto", "gda"]
 LARGE, CLASSES = 25, 30
@@ -181,6 +181,13 @@ def unknown(args) -> bool:
     return passed and (aurocs.keys() != AUROC_SETS or np.mean([*aurocs.values()]) >= LEAST_AUROC)
 
 
+def on_validation_rows(cache):
+    """Return a cache in which a fifth of each class's training rows takes the place of the test rows."""
+    train = cache.train
+    held, classes = held_out_rows(train.labels, 0.2, (0,)), range(len(train.ids))
+    return replace(cache, train=train.select(classes, ~held), test=train.select(classes, held))
+
+
 PARTS = {part.__name__: part for part in (small, text, equal, shots, tail, unknown)}
 
 
@@ -188,11 +195,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
     parser.add_argument("--draws", type=positive, default=5, help="of classes and rows, for small, text and unknown")
+    parser.add_argument("--validation", action="store_true", help="score held-out training rows, to tune a rule on")
     args = parse(parser, SETS)
     args.seeds = range(args.draws)
     warnings.filterwarnings("ignore", "The number of unique classes")  # scikit-learn doubts one row a class
     with tempfile.TemporaryDirectory() as scratch:
         args.caches = {each.name: (each, rapf.load_cache(each.cache(scratch))) for each in chosen_sets(args)}
+    if args.validation:
+        args.caches = {name: (each, on_validation_rows(cache)) for name, (each, cache) in args.caches.items()}
     missed = [part for part in args.parts if not PARTS[part](args)]
     sys.exit(f"A target was missed in: {', '.join(missed)}" if missed else 0)
 
