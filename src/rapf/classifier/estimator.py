@@ -66,12 +66,12 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if not weights.all():
             rows, targets, weights = (each[weights > 0] for each in (rows, targets, weights))
         present, labels = np.unique(targets, return_inverse=True)
-        rows, labels, weights = self._weighted(rows, labels, weights)
+        rows, labels, row_weights = self._weighted(rows, labels, weights)
         arrivals = dict.fromkeys([*self._numbers, *present.tolist()])
         numbers = {label: number for number, label in enumerate(arrivals)}
         ids, text = tuple(str(numbers[label]) for label in present.tolist()), self._text(present.tolist())
         backbone = Backbone("imported", aligned=self.aligned and text is not None)
-        self._trainer.learn(Embeddings(rows, labels.astype(np.int64), ids, ids, text, backbone), weights)
+        self._trainer.learn(Embeddings(rows, labels.astype(np.int64), ids, ids, text, backbone), row_weights)
         self._numbers, self.classes_ = numbers, every
         return self
 
@@ -104,7 +104,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             # Equal rows become one, so that none is held out while its copy is learned.
             first, kind = _equal_rows(rows, labels)
             if len(first) < len(rows) or (weights != 1).any():
-                return rows[first], labels[first], np.bincount(kind, weights)
+                return rows[first], labels[first], np.bincount(kind, weights).astype(np.float32)
         elif (weights != 1).any():
             if (weights % 1).any():
                 raise RapfError(
