@@ -244,7 +244,7 @@ def test_a_renamed_class_answers_as_before_and_frees_its_old_name():
         (["forget", "absent"], "There is no folder"),
         (["rename", "class 0", "class 1"], "--merge"),
         (["rename", "class 0", "other", "--merge"], "no class 'other'"),
-        (["rename", "class 0", "class 0", "--merge"], "not a new name"),
+        (["rename", "class 0", "class 0", "--merge"], "into itself"),
         (["rename", "class 0", " "], "not a new name"),
         (["undo"], "nothing to undo"),
     ],
@@ -367,3 +367,39 @@ def test_an_older_record_keeps_an_images_digests_together_and_tells_what_lessons
 def test_a_lesson_that_cannot_be_told_is_warned_of(caplog):
     as_released(taught(FIRST, WRONG, LAST, method="gda")).forget(WRONG)
     assert "did not record in which lesson" in caplog.text
+
+
+def test_any_method_forgets_the_lesson_that_followed_a_lone_class():
+    classifier = taught(part([0]), LAST, method="ranpac")
+    assert classifier.forget(LAST).removed == ("class 4", "class 5")
+    assert answers(classifier) == answers(taught(part([0]), method="ranpac"))
+
+
+def test_reject_says_that_it_has_nothing_to_go_by_once_one_class_is_left(caplog):
+    classifier = taught(part([0, 1]))
+    classifier.forget(classes="class 0")
+    classifier.predict(TEST.features, reject=0.05)
+    assert "scores of 0 held-out images" in caplog.text
+
+
+def test_a_new_name_is_read_as_a_folder_of_that_name_would_be():
+    classifier, decomposed = taught(FIRST), "rose\u0301"
+    classifier.rename("class 0", f"{decomposed} ")
+    classifier.rename("class 1", "caf\udce9")  # from a terminal in Latin-1
+    classifier.rename("class 2", "2")
+    classifier.save(MODEL)
+    assert Classifier.load(MODEL).labels == ("ros\u00e9", "caf\\xe9", "2", "class 3")
+    with pytest.raises(RapfError, match="into itself"):
+        classifier.rename("ros\u00e9", decomposed, merge=True)
+    assert classifier.forget(classes=decomposed).removed == ("ros\u00e9",)
+    assert classifier.forget(classes=2).removed == ("2",)
+
+
+def test_a_row_given_under_two_labels_stays_though_its_whole_lesson_is_relabelled():
+    classifier, given = taught(part([0, 1, 2])), part([0, 1, 2]).train
+    moved, torn = np.flatnonzero(given.labels == 0)[:2]
+    labels = np.where(np.arange(len(given.labels)) == moved, 1, given.labels)
+    given = replace(given, features=np.vstack([given.features[torn], given.features]), labels=np.append(2, labels))
+    lesson = classifier.learn(Cache(Path("part.h5"), "", given, given, Provenance("part")), relabel=True)
+    assert (lesson.relabelled, lesson.conflicts) == (1, 1)
+    assert [c.rows for c in classifier._model.header.classes] == [39, 41, 40]

@@ -100,12 +100,16 @@ class Classifier:
             read = replace(read, train=read.test or read.train, test=[])
         return score(model, self._encoded(read, class_file, only_new=False), self._options)
 
-    def forget(self, source: "Source | GivenImage | None" = None, *, classes: str | Iterable[str] = ()) -> Forgotten:
+    def forget(
+        self, source: "Source | GivenImage | None" = None, *, classes: str | int | Iterable[str | int] = ()
+    ) -> Forgotten:
         """Take out what was learned from a source or from some images, and whole classes, by their labels."""
         from rapf.classifier.corrections import forget
         from rapf.classifier.training_data import read_unlabelled
 
-        model, labels, data = self._learned(), [classes] if isinstance(classes, str) else list(map(str, classes)), None
+        model, data = self._learned(), None
+        several = classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
+        labels = [str(label) for label in several]
         if source is None and not labels:
             raise RapfError("There is nothing to forget. Give the images, or name a class with --class.")
         if source is not None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rapf.cache.embeddings import Floats, Integers
 from rapf.classifier.compatibility import check_features
-from rapf.classifier.familiarity import sums_merged, sums_without
+from rapf.classifier.familiarity import comparable_margins, sums_merged, sums_without
 from rapf.classifier.learners import method_of, restored_trainer, with_learned
 from rapf.classifier.model import KnownClass, Model, ModelHeader, blank_model
 from rapf.classifier.options import ClassifierOptions
@@ -18,6 +18,7 @@ from rapf.classifier.seen import UNKNOWN_LESSON, Seen, find
 from rapf.classifier.training_data import TrainingData
 from rapf.classifier.undo import undone, with_undo
 from rapf.errors import RapfError, nearest, some
+from rapf.files import canonical
 from rapf.incremental.learner import Learner
 from rapf.incremental.methods import METHODS, find_method
 from rapf.incremental.trainer import Trainer
@@ -68,10 +69,8 @@ def without(
     if not kept:
         return blank_model(header)
     left = _renumbered(seen[~gone], removed)
-    if header.last_change and header.last_change.before.classes == kept:  # then any method forgets, and exactly
-        before = undone(model)
-        if np.array_equal(before.seen, left):
-            return before
+    if before := _before_last_change(model, kept, left):
+        return before  # so any method forgets its last lesson, and exactly
 
     needs_rows = not np.isin(labels, removed).all()
     _check_able(header, options, ["forget_rows"] * needs_rows + ["forget_classes"] * bool(removed))
@@ -87,15 +86,28 @@ def without(
     return replace(_corrected(model, trainer, kept, left), sums=sums_without(model.sums, features, labels, removed))
 
 
+def _before_last_change(model: Model, classes: tuple[KnownClass, ...], seen: Seen) -> Model | None:
+    """Return the model from before its last change, if that had learned just these classes and images."""
+    if model.header.last_change is None or model.header.last_change.before.classes != classes:
+        return None
+    before = undone(model)
+    is_same = all(np.array_equal(before.seen[field], seen[field]) for field in ("digests", "class", "lesson"))
+    return before if is_same else None
+
+
 def rename(model: Model, old: str, new: str, merge: bool, options: ClassifierOptions) -> Model:
     """Return the model with another label for a class or, with `merge`, with that class made part of `new`."""
     header = model.header
     number, classes = class_number(header, old), list(header.classes)
     own = classes[number]
-    if not new.strip() or new == old:
-        raise RapfError(f"'{new}' is not a new name for {old}. Give another.")
     if merge:
-        return with_undo(_merged(model, number, class_number(header, new), options), model, f"merging {old} into {new}")
+        if (into := class_number(header, new)) == number:
+            raise RapfError(f"{own.label} cannot be merged into itself. Name another class.")
+        change = f"merging {own.label} into {classes[into].label}"
+        return with_undo(_merged(model, number, into, options), model, change)
+    new = canonical(new.strip())  # as a folder of that name will be read
+    if new in ("", own.label):
+        raise RapfError(f"'{new}' is not a new name for {own.label}. Give another.")
     if taken := next((c for c in classes if c is not own and new in (c.label, c.id)), None):
         raise RapfError(
             f"The class {taken.label} already goes by the name {new}. "
@@ -103,7 +115,7 @@ def rename(model: Model, old: str, new: str, merge: bool, options: ClassifierOpt
         )
     classes[number] = replace(own, id=new if own.id == own.name else own.id, name=new, label=new, renamed=True)
     renamed = replace(model, header=replace(header.now(), classes=tuple(classes)))
-    return with_undo(renamed, model, f"renaming {old} to {new}")
+    return with_undo(renamed, model, f"renaming {own.label} to {new}")
 
 
 def _merged(model: Model, old: int, into: int, options: ClassifierOptions) -> Model:
@@ -122,6 +134,7 @@ def _merged(model: Model, old: int, into: int, options: ClassifierOptions) -> Mo
 
 def class_number(header: ModelHeader, label: str) -> int:
     labels = [c.label for c in header.classes]
+    label = label if label in labels else canonical(label)
     if label not in labels:
         raise RapfError(f"The model has no class '{label}'.{nearest(label, labels)} `rapf info` lists its classes.")
     return labels.index(label)
@@ -173,4 +186,4 @@ def _corrected(model: Model, trainer: Trainer, classes: tuple[KnownClass, ...], 
     trainer.ids = [c.id for c in classes]
     trainer.scores(np.ones((1, model.header.width), np.float32))  # it refuses a step that left the wrong classes
     header, state = with_learned(model.header, trainer)
-    return Model(replace(header, classes=classes), dict(state), seen)
+    return Model(replace(header, classes=classes), dict(state), comparable_margins(seen, model.header.classes, classes))

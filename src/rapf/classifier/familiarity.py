@@ -1,5 +1,6 @@
 """How familiar a row is: the share of the known classes' own images that resemble them less. See docs/auto.md."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Floats, Integers
-from rapf.classifier.model import Model
+from rapf.classifier.model import KnownClass, Model
+from rapf.classifier.seen import Seen
 from rapf.devices import one_thread
 from rapf.incremental.auto.blend import held_out_folds
 from rapf.incremental.auto.method import Auto
@@ -118,14 +120,25 @@ def with_familiarity(model: Model, before: Model, learner: Learner, features: Fl
         model = replace(model, sums=sums)
     if (statistics := Statistics.of(model, learner)) is None:
         return model
-    seen, random = model.seen.copy(), random_stream(model.header.seed, len(before.header.history), "familiarity")
-    if sum(c.rows > 0 for c in before.header.classes) == 1 < statistics.counts.count_nonzero():
-        seen["margin"] = np.inf  # a lone class has no angle to its rows, so its margins are not like the others'
+    seen = comparable_margins(model.seen, before.header.classes, model.header.classes)
+    random = random_stream(model.header.seed, len(before.header.history), "familiarity")
     margins = seen["margin"][len(before.seen) :]
     for rows in held_out_folds(labels, statistics.counts.long().numpy(), random):
         resemblance = Resemblance(statistics.without(u[rows], y[rows]))
         margins[rows] = (resemblance(u[rows]) - resemblance.usual[y[rows]]).numpy()
     return replace(model, seen=seen)
+
+
+def comparable_margins(seen: Seen, before: Sequence[KnownClass], after: Sequence[KnownClass]) -> Seen:
+    """Return a copy of the record, with no margins if a lone class has gained company, or has been left alone.
+
+    A lone class has no angle to its rows, so its margins are on another scale than those among several.
+    """
+    was_alone, is_alone = (sum(c.rows > 0 for c in classes) == 1 for classes in (before, after))
+    seen = seen.copy()
+    if was_alone != is_alone:
+        seen["margin"] = np.inf
+    return seen
 
 
 def sums_without(sums: Floats | None, features: Floats, labels: Integers, removed: list[int]) -> Floats | None:

@@ -83,15 +83,19 @@ def _without_mislabelled(
     """Forget the rows that the model knows under another class than the one given, and count them.
 
     A lesson with such a row is forgotten whole if all its rows are here, as it can then be learned afresh.
+    A row that is also given under its known class is left as it is.
     """
     numbers = {c.id: number for number, c in enumerate(model.header.classes)}
     found, seen = find(model.seen, rows.digests), model.seen
     given = np.array([numbers.get(c.id, -1) for c in classes])[rows.labels[found >= 0]]
     places, features = found[found >= 0], rows.features[found >= 0]
-    wrong = np.setdiff1d(places, places[seen["class"][places] == given])
+    agrees = seen["class"][places] == given
+    wrong = np.setdiff1d(places[~agrees], places[agrees])
     if not len(wrong):
         return model, 0
-    whole = np.setdiff1d(seen["lesson"][wrong], np.delete(seen["lesson"], places))
+    given_one_way = np.setxor1d(places[~agrees], places[agrees])
+    lessons_in_part = np.delete(seen["lesson"], given_one_way)
+    whole = np.setdiff1d(seen["lesson"][wrong], lessons_in_part)
     again = np.isin(places, wrong) | np.isin(seen["lesson"][places], whole)
     return without(model, places[again], features[again], (), options), len(wrong)
 
