@@ -131,6 +131,13 @@ def test_a_sweep_is_the_same_when_the_worker_with_the_cache_is_killed(cli, cache
     assert {path.name for path in Path("runs").glob("*.json")} == {path.name for path in Path("alone").glob("*.json")}
 
 
+def test_workers_that_lack_a_patch_of_a_built_in_method_refuse_to_run_it(cache, dask, monkeypatch):
+    loss = rapf.RAPF.loss
+    monkeypatch.setattr(rapf.RAPF, "loss", lambda self, batch: -loss(self, batch))
+    with pytest.raises(rapf.RapfError, match="workers' rapf has other code"):
+        rapf.sweep(cache, epochs=1, scheduler=dask.address)
+
+
 def test_an_ablation_is_the_same_and_a_bad_parameter_gets_its_own_message(cli, cache, dask):
     command = "ablate", "--json", "--orders", 1, "--set", "epochs=1", "--set", "replay=50"
     assert figures(cli(*command, "--scheduler", dask.address)) == figures(cli(*command, "--runs-dir", "alone"))

@@ -9,6 +9,7 @@ from simulated_device import DEVICE, WrongDevice, simulated_device
 
 import rapf
 from rapf import devices
+from rapf.classifier.corrections import has_step
 from rapf.incremental.methods import METHODS, find_method
 from rapf.incremental.trainer import learn_together
 
@@ -130,7 +131,7 @@ def test_a_classifier_learns_saves_loads_and_predicts(method, lacks):
     assert found == predictions("cpu")
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if hasattr(find_method(name).load(), "forget_rows")])
+@pytest.mark.parametrize("method", [name for name in METHODS if has_step(find_method(name).load(), "forget_rows")])
 def test_a_classifier_is_corrected_and_scored_alike_on_mps(method):
     arrays = blobs()
 

@@ -161,8 +161,8 @@ def test_a_patched_built_in_is_other_code(make_cache, monkeypatch):
         for method, (_, correct) in zip(("rapf", Child), before, strict=True):
             reused, flipped = swept(cache, method, epochs=2, lr=0.1)
             assert reused == 0 and sum(flipped) < sum(correct)
-        with pytest.raises(rapf.RapfError, match="workers' rapf has other code"):
-            swept(cache, "rapf", epochs=1, workers=1)
+        reused, side_by_side = swept(cache, "rapf", epochs=2, lr=0.1, orders=2, workers=2, runs_dir="other")
+        assert reused == 0 and side_by_side == flipped
     assert swept(cache, "rapf", epochs=2, lr=0.1) == (1, before[0][1])
 
 
