@@ -2,6 +2,7 @@
 
 import tracemalloc
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -125,10 +126,10 @@ def test_features_are_never_all_in_memory(monkeypatch):
     monkeypatch.setattr(shards, "_BYTES_A_SHARD", 2**20)
     monkeypatch.setattr("rapf.cache.container._BYTES_A_BLOCK", 2**20)
     dataset = ImageSet("wide", ("0", "1"), ("ant", "bee"), images[:900], images[900:], "by hand")
+    usual = EncoderOptions("mine", text_model="mine", device="cpu", precision=EXACT, decoders=0)
+    extract(replace(dataset, train=images[:2]), usual, Path("first"), None, False, None)  # lest its imports be counted
     for template in "a {}", "a {}", "the {}":
-        options = EncoderOptions(
-            "mine", text_model="mine", templates=(template,), device="cpu", precision=EXACT, decoders=0
-        )
+        options = replace(usual, templates=(template,))
         tracemalloc.start()
         path = extract(dataset, options, Path("cache"), None, False, None)
         peak = tracemalloc.get_traced_memory()[1]

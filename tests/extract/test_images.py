@@ -39,6 +39,8 @@ def read(path, upright=True):
     ],
 )
 def test_every_format_and_mode_is_found_and_keeps_its_colour(tmp_path, name, kind, mode):
+    if mode == "YCbCr":
+        pytest.importorskip("PIL", minversion="13")  # earlier ones take such a TIFF to be cut short
     Image.new("RGB", (24, 16), (204, 102, 51)).convert(mode).save(tmp_path / name, kind)
     ((_, path),) = image_files(tmp_path)
     expected = (127,) * 3 if mode in ("L", "LA") else (204, 102, 51)

@@ -77,19 +77,10 @@ def _recorded(head: Head, row: Tensor) -> nn.Module:
     record = make_fx(lambda x: head(x), lacking_in_onnx, _error_on_data_dependent_ops=False)(row)
     _check_no_branch(record.graph)
     record = make_fx(torch.func.functionalize(record), _error_on_data_dependent_ops=False)(row)
-    _read_constants_once(record.graph)
     record.graph.eliminate_dead_code()
     folded = split_const_subgraphs(record)
     folded.run_folding()
     return folded
-
-
-def _read_constants_once(graph: fx.Graph) -> None:
-    """torch 2.6 cannot fold a graph that reads one constant in two places."""
-    first: dict[object, fx.Node] = {}
-    for node in graph.find_nodes(op="get_attr"):
-        if first.setdefault(node.target, node) is not node:
-            node.replace_all_uses_with(first[node.target])
 
 
 def _check_no_branch(graph: fx.Graph) -> None:
