@@ -55,6 +55,23 @@ def _own_cgroups() -> list[Path]:
     return folders
 
 
+def wait_for_threads_to_rest(most_seconds: float = 1) -> None:
+    """Call this before a fork. Python's join returns while a thread is still ending, and may hold a lock of MKL's.
+
+    A forked process would wait for that lock for ever, at its first matrix product.
+    """
+    deadline = time.monotonic() + most_seconds
+    while time.monotonic() < deadline and any(_is_busy(thread.id) for thread in psutil.Process().threads()):
+        time.sleep(0.001)
+
+
+def _is_busy(thread: int) -> bool:
+    with suppress(psutil.Error):  # it has ended
+        is_another = thread != threading.get_native_id()
+        return is_another and psutil.Process(thread).status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    return False
+
+
 def serve_parent(parent: int) -> None:
     """Make this a worker: it leaves Ctrl-C to the process `parent`, and ends when that does, however that ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from rapf.devices import limited_threads
-from rapf.machine import serve_parent
+from rapf.machine import serve_parent, wait_for_threads_to_rest
 
 T = TypeVar("T")
 Advance = Callable[[int], None]  # counts finished units of work
@@ -47,6 +47,7 @@ def _map_forked(calls: Sequence[Call[T]], workers: int, advance: Advance) -> Ite
     counts, shown = context.RawArray("q", len(calls)), 0
     with ProcessPoolExecutor(workers, context, _inherit, (os.getpid(), calls, counts)) as pool:
         try:
+            wait_for_threads_to_rest()
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of torch's idle threads
                 running = {pool.submit(_call_inherited, number): number for number in range(len(calls))}
             while running:

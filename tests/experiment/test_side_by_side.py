@@ -1,9 +1,11 @@
 """Runs go side by side by default, and nothing but the time depends on that."""
 
+import hashlib
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -55,6 +57,24 @@ def test_orders_use_the_cores_unless_told_or_watched(cache):
     assert processes(run(cache, method=Where, workers=1)) == {os.getpid()}
     assert processes(run(cache, method=Where, orders=1)) == {os.getpid()}
     assert processes(run(cache, method=Where, on_task=lambda *_: None)) == {os.getpid()}
+
+
+@on_linux
+def test_no_worker_is_forked_while_another_thread_computes():
+    # Like a thread that is ending, it may hold a lock that the worker would then wait for.
+    hashed, block = hashlib.sha256(), bytes(50_000_000)
+    before = hashed.digest()
+    thread = threading.Thread(target=hashed.update, args=(block,))  # it holds the hash's lock, and not Python's
+    thread.start()
+    time.sleep(0.005)
+
+    def digest(_):
+        signal.alarm(20)
+        return hashed.digest()
+
+    found = [result for _, result in pool.map_in_processes([(digest, 1)] * 2, 2, lambda _: None)]
+    thread.join()
+    assert found == [hashed.digest()] * 2 != [before] * 2
 
 
 @on_linux
