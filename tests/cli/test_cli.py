@@ -194,6 +194,20 @@ def test_a_wheel_runs_in_an_empty_folder_with_the_hub_off(tmp_path):
     assert printed["last"]["mean"] > 60
 
 
+def test_a_file_that_a_method_leaves_open_is_written_by_the_end(make_cache):
+    Path("logs.py").write_text(
+        "import rapf\n"
+        "class Logs(rapf.RAPF):\n"
+        "    log = open('tasks.txt', 'w')\n"
+        "    def fuse(self, old, new):\n"
+        "        self.log.write('fused ')\n"
+        "        return new\n"
+    )
+    words = "run", "--cache", make_cache(arrays=blobs()), "--method", "logs.py:Logs", "--increment", "3"
+    subprocess.run([sys.executable, "-m", "rapf", *words], check=True, capture_output=True)
+    assert Path("tasks.txt").read_text().split() == ["fused"]
+
+
 def test_a_terminal_without_unicode_still_gets_its_table(make_cache):
     path = make_cache(names=np.array(list("猫bcdef")))
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}

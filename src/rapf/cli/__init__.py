@@ -1,5 +1,7 @@
 """The command line: parse, make one library call, print. commands.py lists the commands."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -14,6 +16,9 @@ def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a job in the background goes on ignoring it
         with suppress(ValueError):  # this is not the main thread
             signal.signal(signal.SIGINT, _interrupt)
+    # Importing torch makes very many objects. Searching them for garbage, then and at exit, takes most of a second.
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
     try:
         from rapf.cli.commands import run_command
 

@@ -1,6 +1,8 @@
 """Finding a method: a built-in one by its name, or a user's class. Naming a built-in one does not load torch."""
 
+import atexit
 import difflib
+import gc
 import importlib
 import inspect
 import io
@@ -147,6 +149,7 @@ def is_patched() -> bool:
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
     """Let the method import the modules beside it, as a script can, and as they are on disk now."""
+    atexit.unregister(gc.freeze)  # the command line's quick exit would not flush a file that the method leaves open
     for name in _loaded_here:
         sys.modules.pop(name, None)
     _loaded_here.clear()
