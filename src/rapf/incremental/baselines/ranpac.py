@@ -12,7 +12,7 @@ from torch.nn.functional import one_hot
 
 from rapf.devices import by_blocks, one_thread
 from rapf.errors import RapfError
-from rapf.incremental.baselines.ridge import Fit, add_product, dual_fit, primal_fit, product
+from rapf.incremental.baselines.ridge import Fit, add_to_gram, blockwise, dual_fit, primal_fit
 from rapf.incremental.baselines.tuning import log_losses, some_rows, walk
 from rapf.incremental.learner import Learner
 from rapf.incremental.moments import grown
@@ -66,7 +66,7 @@ class Ranpac(Learner):
         return self.scale * by_blocks(lambda rows: (rows @ random).relu_() @ self.weights, x)
 
     def _project(self, x: Tensor) -> Tensor:
-        return product(x, projection(self.seed, x.shape[1], self.columns, self.device)).relu_()
+        return blockwise(x, projection(self.seed, x.shape[1], self.columns, self.device)).relu_()
 
     def learn(self, task: Task) -> None:
         x, labels = task.x, task.y
@@ -111,22 +111,22 @@ class Ranpac(Learner):
         h = self._project(x)
         with one_thread():  # the Q of a wide matrix is that of its first columns
             mixes = torch.linalg.qr(h[:, : len(h)].cpu()).Q.to(self.device)
-        new = product(mixes.T, h)
+        new = blockwise(mixes.T, h)
         factor = torch.cat([self.factor, new])
         kernel, targets = grown(self.gram, len(factor), len(factor)), grown(self.targets, len(factor), y.shape[1])
-        kernel[-len(x) :], targets[-len(x) :] = product(factor, new.T).T, product(mixes.T, y)
+        kernel[-len(x) :], targets[-len(x) :] = blockwise(factor, new.T).T, blockwise(mixes.T, y)
         return factor, kernel, targets, partial(dual_fit, factor, kernel, targets, mixes=mixes[held])
 
     def _add_many(self, x: Tensor, y: Tensor, held: Tensor) -> "_Added":
         if len(self.factor):
-            gram, moments = x.new_zeros(self.columns, self.columns), product(self.factor.T, self.targets)
-            add_product(gram, self.factor)
+            gram, moments = x.new_zeros(self.columns, self.columns), blockwise(self.factor.T, self.targets)
+            add_to_gram(gram, self.factor)
         else:
             gram, moments = grown(self.gram, self.columns, self.columns), self.targets
         moments = grown(moments, self.columns, y.shape[1])
         for rows, targets in zip(x.split(_ROWS_AT_ONCE), y.split(_ROWS_AT_ONCE), strict=True):
-            add_product(gram, h := self._project(rows))
-            moments += product(h.T, targets)
+            add_to_gram(gram, h := self._project(rows))
+            moments += blockwise(h.T, targets)
         return x.new_empty(0), gram, moments, partial(primal_fit, gram, moments, h=self._project(x[held]), y=y[held])
 
 

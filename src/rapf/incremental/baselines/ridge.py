@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rapf.devices import by_blocks, map_on_threads, one_thread
+from rapf.incremental.products import add_product, product
 
 _BLOCK = 512
 
@@ -21,17 +22,19 @@ class Fit:
     errors: Tensor  # [held-out rows, classes]: target less prediction, had that row been left out
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def blockwise(a: Tensor, b: Tensor) -> Tensor:
     """Return a @ b, rounded alike on any number of threads."""
-    return by_blocks(lambda rows: rows @ b, a)
+    return by_blocks(lambda rows: product(rows, b), a)
 
 
-def add_product(gram: Tensor, h: Tensor) -> None:
+def add_to_gram(gram: Tensor, h: Tensor) -> None:
     """Add H'H to the lower triangle of `gram`, which is all that the solvers read, at half the cost of the whole."""
 
     def add_block(start: int) -> None:
         end = start + _BLOCK
-        gram[start:end, :end].addmm_(h[:, start:end].T, h[:, :end])
+        own = h[:, start:end].T.contiguous()
+        for left in range(0, end, _BLOCK):
+            add_product(gram[start:end, left : left + _BLOCK], own, h[:, left : left + _BLOCK])
 
     map_on_threads(add_block, range(0, len(gram), _BLOCK)[::-1], gram.device)
 
@@ -41,7 +44,7 @@ def primal_fit(gram: Tensor, moments: Tensor, ridge: float, h: Tensor, y: Tensor
     if (root := _cholesky(gram, ridge)) is None:
         return None
     weights = _solve(root, moments)
-    return Fit(weights, (y - product(h, weights)) / (1 - _leverages(root, h)).clamp(min=1e-6)[:, None])
+    return Fit(weights, (y - blockwise(h, weights)) / (1 - _leverages(root, h)).clamp(min=1e-6)[:, None])
 
 
 def dual_fit(factor: Tensor, kernel: Tensor, targets: Tensor, ridge: float, mixes: Tensor) -> Fit | None:
@@ -50,12 +53,20 @@ def dual_fit(factor: Tensor, kernel: Tensor, targets: Tensor, ridge: float, mixe
         return None
     duals, last = _solve(root, targets), mixes.shape[1]
     own = _leverages(root[-last:, -last:], mixes)
-    return Fit(product(factor.T, duals), product(mixes, duals[-last:]) / own[:, None])
+    return Fit(blockwise(factor.T, duals), blockwise(mixes, duals[-last:]) / own[:, None])
 
 
 def _leverages(root: Tensor, h: Tensor) -> Tensor:
     """Return h' inv(root root') h for each row h."""
-    return by_blocks(lambda rows: torch.linalg.solve_triangular(root, rows.T, upper=False).square().sum(dim=0), h)
+
+    def of_block(rows: Tensor) -> Tensor:
+        rows = rows.clone()
+        for start in range(0, len(root), _BLOCK):
+            end = start + _BLOCK
+            _eliminate(root[start:end, :start], root[start:end, start:end], rows[:, :end])
+        return rows.square().sum(dim=1)
+
+    return by_blocks(of_block, h)
 
 
 def _cholesky(lower: Tensor, ridge: float) -> Tensor | None:
@@ -64,19 +75,21 @@ def _cholesky(lower: Tensor, ridge: float) -> Tensor | None:
     root.diagonal().add_(ridge)
     for start in range(0, len(root), _BLOCK):
         own, *below = root[start:, : start + _BLOCK].split(_BLOCK)
+        done = own[:, :start].contiguous()
         with one_thread():
-            corner, status = torch.linalg.cholesky_ex(own[:, start:] - own[:, :start] @ own[:, :start].T)
+            corner, status = torch.linalg.cholesky_ex(own[:, start:] - product(done, done.T))
         if status:
             return None
         own[:, start:] = corner
-        map_on_threads(partial(_eliminate, own[:, :start], corner), below, root.device)
+        map_on_threads(partial(_eliminate, done, corner), below, root.device)
     return root
 
 
 def _eliminate(done: Tensor, corner: Tensor, rows: Tensor) -> None:
     """Finish the last columns of `rows`, which lie below the factor's rows [done, corner]."""
     left, last = rows.split_with_sizes([done.shape[1], len(corner)], dim=1)
-    last.copy_(torch.linalg.solve_triangular(corner.T, last.addmm_(left, done.T, alpha=-1), upper=True, left=False))
+    add_product(last, left, done.T, alpha=-1)
+    last.copy_(torch.linalg.solve_triangular(corner.T, last, upper=True, left=False))
 
 
 @one_thread()

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from rapf.devices import cpu_fallback, eigh, map_on_threads, one_thread
 from rapf.incremental.herding import herd
+from rapf.incremental.products import add_product, product
 from rapf.incremental.rows import ranks_in_class
 from rapf.machine import release_memory
 
@@ -69,7 +70,7 @@ class Gaussian:
             draws.add_(spread, alpha=self.across**0.5)
         for number, band in enumerate(self._bands):
             top = number * _BAND
-            draws[:, top:].addmm_(noise[:, top : top + len(band)], band)
+            add_product(draws[:, top:], noise[:, top : top + len(band)], band)
         return draws
 
 
@@ -97,7 +98,7 @@ def fit_gaussian(rows: Tensor, shrink: bool, fallback_variance: float = 0.0) -> 
     on_diagonal += RIDGE * float(rows.square().sum()) / n
 
     if n > width:
-        covariance = (centred.T @ centred).add_(off_diagonal)
+        covariance = product(centred.T, centred).add_(off_diagonal)
         covariance.diagonal().add_(on_diagonal - off_diagonal)
         lower, failed = torch.linalg.cholesky_ex(covariance)
         if not failed:  # rounding can defeat it where the covariance is singular, and QR below cannot be defeated
@@ -184,7 +185,7 @@ def draw_gaussian(gaussians: Sequence[Gaussian], classes: Tensor, random: np.ran
     for gaussian, start, places in zip(gaussians, starts, classes.argsort(stable=True).split(counts), strict=True):
         if len(places):
             shape = len(places), gaussian.noise_width
-            draws.index_copy_(0, places, gaussian.draw(supply[start : start + math.prod(shape)].view(shape)))
+            draws[places] = gaussian.draw(supply[start : start + math.prod(shape)].view(shape))
     return draws
 
 

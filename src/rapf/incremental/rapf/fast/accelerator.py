@@ -155,19 +155,22 @@ def _train_in_turn(members: Sequence[Twins]) -> None:
     """Make each epoch's rows once, and take one adapter after another through them."""
     learners, task = [twins[0].learner for twins in members], members[0][0].task
     schedule, hinges = Schedule.of(learners[0], task), [HingeRows.of(learner) for learner in learners]
+    dtype = getattr(torch, learners[0].precision)
     with torch.inference_mode():
         if pooled := [hinge for hinge in hinges if hinge.pooled]:
             pool = HingePool(learners[0], task, pooled, schedule)
+            pool.rows = pool.rows.to(dtype)
         stacks = []
         for learner, hinge in zip(learners, hinges, strict=True):
             drawn = None
             if hinge.rows:
                 drawn = pool.batches([hinge]) if hinge.pooled else fresh_hinge_batches(learner, task, hinge)
-            text = learner.text.to(getattr(torch, learner.precision))
-            stacks.append(Stack(_weight(learner)[None].clone(), text, _hinge([learner]), drawn))
+            stacks.append(Stack(_weight(learner)[None].clone(), learner.text.to(dtype), _hinge([learner]), drawn))
 
         losses: dict[Stack, list[Tensor]] = defaultdict(list)
+        real = task.x.to(dtype)
         for number, epoch in enumerate(epochs(learners[0], task, schedule)):
+            epoch = epoch._replace(real=real, drawn=epoch.drawn.to(dtype))
             for learner, stack in zip(learners, stacks, strict=True):
                 losses[stack].append(stack.train(epoch, learner.lr * _decay(number)))
     for twins, stack in zip(members, stacks, strict=True):

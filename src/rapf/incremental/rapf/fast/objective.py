@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rapf.incremental.learner import CLIP_SCALE
+from rapf.incremental.products import add_product, product
 
 Hinge = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -50,9 +51,9 @@ def loss_and_gradient(
     Where runs differ in them, the text, labels and shares also have a first axis of runs.
     A weight that is stored transposed gets a gradient that is too.
     """
-    z = torch.bmm(x, weight.mT)
+    z = product(x, weight.mT)
     length = torch.linalg.vector_norm(z.float(), dim=2, keepdim=True).clamp_(min=1e-12)
-    cosines = (z @ text.mT).float().div_(length)
+    cosines = product(z, text.mT).float().div_(length)
 
     labelled = labels.shape[-2]
     parts, slope = cross_entropy(cosines[:, :labelled], labels, shares)
@@ -66,7 +67,7 @@ def loss_and_gradient(
     # d cos(z, t) / dz = (t - cos(z, t) z / |z|) / |z|
     slope.div_(length)
     radial = cosines.mul_(slope).sum(dim=2, keepdim=True).div_(length).neg_()
-    z_gradient = z.mul_(radial.to(z.dtype)).baddbmm_(slope.to(z.dtype), text.expand(len(z), -1, -1))
+    z_gradient = add_product(z.mul_(radial.to(z.dtype)), slope.to(z.dtype), text)
     if weight.is_contiguous():
-        return losses, torch.bmm(z_gradient.mT, x)
-    return losses, torch.bmm(x.mT, z_gradient).mT
+        return losses, product(z_gradient.mT, x)
+    return losses, product(x.mT, z_gradient).mT

@@ -25,7 +25,7 @@ class Stack:
         self._graph: CapturedStep | None = None
 
     def train(self, epoch: Epoch, lr: float) -> Tensor:
-        """Take an epoch's steps, and return its [1] mean loss."""
+        """Take an epoch's steps, and return its [1] mean loss. Its rows are in the dtype of the text."""
         step = partial(self._step, lr)
         if self._graphed and (self._graph is None or self._graph.step.args != step.args):
             self._graph = CapturedStep(step, self.weights.device)
@@ -34,14 +34,13 @@ class Stack:
         losses, rows = [], epoch.places.shape[1]
         for number, rest in enumerate(zip(epoch.labels[epoch.places, None], shares[..., None], strict=True)):
             drawn, *pairs = next(self._drawn) if self._drawn else [epoch.real[None, :0]]
-            x = drawn.new_empty(1, rows + drawn.shape[1], drawn.shape[2])
+            x = epoch.real.new_empty(1, rows + drawn.shape[1], drawn.shape[2])
             epoch.gather(number, out=x[0, :rows])
             x[:, rows:] = drawn
             losses += (self._graph or step)(x, *rest, *pairs)
         return torch.cat(losses, dim=1).sum(dim=(1, 2)) / len(sizes)
 
     def _step(self, lr: float, x: Tensor, labels: Tensor, shares: Tensor, pairs: Tensor | None = None) -> list[Tensor]:
-        x = x.to(self._text.dtype)
         losses, gradient = loss_and_gradient(
             self.weights.to(x.dtype), self._text, x, labels, shares, pairs, self._hinge
         )
