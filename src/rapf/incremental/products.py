@@ -1,6 +1,7 @@
 """Matrix products for training, by the quicker of torch's two libraries for a CPU.
 
 torch leaves float32 to Intel's MKL, which does not use AVX-512 on AMD's CPUs. oneDNN does, in the same precision.
+It compiles a kernel for each new shape, so it pays only for products that are large or are often repeated.
 """
 
 import platform
@@ -33,8 +34,9 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1) -> Tensor
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     if not (_is_amd_with_avx512() and a.is_cpu and a.dtype == b.dtype == torch.float32):
         return False
-    needs_gradient, is_one_matrix = a.requires_grad or b.requires_grad, b.shape[:-2].numel() == 1
-    return is_one_matrix and not needs_gradient and a.numel() > 0 and b.numel() > 0
+    needs_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    is_by_one_matrix = a.ndim >= b.ndim >= 2 and b.shape[:-2].numel() == 1
+    return is_by_one_matrix and not needs_gradient and a.numel() > 0 and b.numel() > 0
 
 
 @cache

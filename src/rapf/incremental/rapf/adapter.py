@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rapf.devices import eigh, map_on_threads, one_thread
+from rapf.incremental.products import product
 
 _bases: dict[bytes, Tensor] = {}  # by the matrix's content, while `known_bases` lasts
 
@@ -25,10 +26,10 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return linear(x, self.weight)
-        if self in self.known_products and (product := self.known_products[self](x)) is not None:
-            return product
+        if self in self.known_products and (known := self.known_products[self](x)) is not None:
+            return known
         dtype = getattr(torch, self.precision)
-        return linear(x.to(dtype), self.weight.to(dtype)).float()
+        return product(x.to(dtype), self.weight.to(dtype).T).float()
 
 
 def content(matrix: Tensor) -> bytes:

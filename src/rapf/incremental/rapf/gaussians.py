@@ -12,7 +12,6 @@ from torch.nn.functional import pad
 
 from rapf.devices import cpu_fallback, eigh, map_on_threads, one_thread
 from rapf.incremental.herding import herd
-from rapf.incremental.products import add_product, product
 from rapf.incremental.rows import ranks_in_class
 from rapf.machine import release_memory
 
@@ -70,7 +69,7 @@ class Gaussian:
             draws.add_(spread, alpha=self.across**0.5)
         for number, band in enumerate(self._bands):
             top = number * _BAND
-            add_product(draws[:, top:], noise[:, top : top + len(band)], band)
+            draws[:, top:].addmm_(noise[:, top : top + len(band)], band)
         return draws
 
 
@@ -98,7 +97,7 @@ def fit_gaussian(rows: Tensor, shrink: bool, fallback_variance: float = 0.0) -> 
     on_diagonal += RIDGE * float(rows.square().sum()) / n
 
     if n > width:
-        covariance = product(centred.T, centred).add_(off_diagonal)
+        covariance = (centred.T @ centred).add_(off_diagonal)
         covariance.diagonal().add_(on_diagonal - off_diagonal)
         lower, failed = torch.linalg.cholesky_ex(covariance)
         if not failed:  # rounding can defeat it where the covariance is singular, and QR below cannot be defeated

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rapf.incremental.products import product
 from rapf.incremental.rapf.adapter import Linear
 
 
@@ -48,10 +49,10 @@ def one_product(adapter: nn.Module, *inputs: Tensor) -> Iterator[None]:
 
     def known(x: Tensor) -> Tensor | None:
         """A loss may change the rows, or the weight, before it calls the adapter."""
-        for given, version, product in zip(inputs, versions, products, strict=True):
+        for given, version, adapted in zip(inputs, versions, products, strict=True):
             unchanged = x is given and x._version == version and not x.requires_grad and adapter.weight is weight
             if unchanged and weight.detach().sum() == checksum:
-                return product.clone()  # type: ignore[no-any-return]
+                return adapted.clone()  # type: ignore[no-any-return]
         return None
 
     Linear.known_products[adapter] = known
@@ -67,8 +68,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
         context.x = x
-        return (x @ weight.to(x.dtype).T).float()
+        return product(x, weight.to(x.dtype).T).float()
 
     @staticmethod
     def backward(context: Any, slope: Tensor) -> tuple[None, Tensor]:
-        return None, (slope.to(context.x.dtype).T @ context.x).float()
+        return None, product(slope.to(context.x.dtype).T, context.x).float()
