@@ -5,18 +5,23 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import open_clip
 import pytest
 import timm
+import torch
 from helpers import image_tree, save_image, shared
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
 import rapf
 from rapf import Classifier, RapfError
+from rapf.classifier.encoders import EncoderLoader
 from rapf.classifier.model import read_model
+from rapf.devices import has_bfloat16
 from rapf.extract import pipeline
 from rapf.extract.encode import Encoders
 
@@ -35,6 +40,23 @@ def test_a_folder_gives_the_model_that_its_cache_gives(photos, tiny_clip):
     found, expected = of_cache.predict(photos / "test", top=3), of_folder.predict(cache, top=3)
     assert [p.labels for p in found] == [p.labels for p in expected]
     assert np.allclose([p.confidences for p in found], [p.confidences for p in expected], atol=1e-2)
+
+
+@pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="this CPU has no bfloat16 instructions")
+def test_patches_are_embedded_in_float32_but_for_a_model_that_0_1_last_wrote(photos, tiny_clip):
+    classifier = Classifier(model=tiny_clip, precision="float32", decoders=0)
+    classifier.learn(photos / "train")
+    classifier.save(MODEL)
+    header = read_model(MODEL).header
+    loader = EncoderLoader({"model": str(tiny_clip), "precision": "bfloat16", "device": "cpu"})
+    stock, images = open_clip.create_model(f"local-dir:{tiny_clip}").eval(), torch.randn(4, 3, 32, 32)
+    with torch.no_grad():
+        patches = stock.visual.conv1(images).bfloat16()
+        with torch.autocast("cpu", torch.bfloat16):
+            assert torch.equal(loader.checked(header).image.patch_embedding(images), patches)
+            assert not torch.equal(loader.checked(header).image.encode(images), stock.encode_image(images))
+            older = loader.checked(replace(header, versions={"rapf": "0.1.0"}))
+            assert torch.equal(older.image.encode(images), stock.encode_image(images))
 
 
 def test_images_count_once_whatever_they_are_called(cli, photos, tiny_clip):

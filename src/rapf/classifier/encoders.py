@@ -77,6 +77,8 @@ class EncoderLoader:
         """Return the model's encoders, unless they have turned into others since it was made."""
         encoders = self.get(header)
         check_images(header, encoders.backbone())
+        if layer := encoders.image.patch_embedding:  # an older model answers as it did, until it next changes
+            layer.is_exact = not header.versions.get("rapf", "").startswith("0.1.")
         if header.text_width is not None and "text_model" in self._given:
             check_text(header, encoders.backbone(with_text=True), encoders.encode_names(("thing",)))
         return encoders

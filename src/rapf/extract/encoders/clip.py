@@ -12,7 +12,15 @@ import torch
 from safetensors.torch import save_file
 
 from rapf.errors import RapfError, some
-from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, TokenLimit, loading, weights_hash, with_weights
+from rapf.extract.encoders.encoder import (
+    ExactLayer,
+    ImageEncoder,
+    TextEncoder,
+    TokenLimit,
+    loading,
+    weights_hash,
+    with_weights,
+)
 from rapf.extract.options import DEFAULT_MODEL
 from rapf.files import file_hash
 
@@ -117,6 +125,9 @@ def _load(name: str, location: str, device: torch.device, **options: Any) -> Ima
     sha256 = weights_hash(model)
     model.eval().to(device)
     layers = {type(module).__name__ for module in model.modules()}
+    patch_embedding = None
+    if isinstance(model.visual, open_clip.transformer.VisionTransformer):  # most of bfloat16's error would arise here
+        patch_embedding = model.visual.conv1 = ExactLayer(model.visual.conv1)
     return ImageEncoder(
         name,
         sha256,
@@ -127,6 +138,7 @@ def _load(name: str, location: str, device: torch.device, **options: Any) -> Ima
         text=TextEncoder(
             name, sha256, lambda prompts: model.encode_text(tokenizer(prompts).to(device)), _token_limit(tokenizer)
         ),
+        patch_embedding=patch_embedding,
     )
 
 

@@ -28,6 +28,20 @@ class TextEncoder:
     tokens: TokenLimit | None = None  # None if it reads prompts of any length
 
 
+class ExactLayer(torch.nn.Module):
+    """A layer that computes in float32 under autocast, and rounds only its result."""
+
+    def __init__(self, layer: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._layer, self.is_exact = layer, True
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.is_exact and torch.is_autocast_enabled(x.device.type)):
+            return self._layer(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return self._layer(x).to(torch.get_autocast_dtype(x.device.type))
+
+
 @dataclass(frozen=True)
 class ImageEncoder:
     name: str
@@ -38,6 +52,7 @@ class ImageEncoder:
     encode: Callable[[Tensor], Tensor]  # a batch of transformed images to [images, image width]
     text: TextEncoder | None = None  # a text tower that shares this space
     load_with_gelu: Callable[[], "ImageEncoder"] | None = None  # set where rapf 0.1 built GELU in place of QuickGELU
+    patch_embedding: ExactLayer | None = None  # of an open_clip ViT. rapf 0.1 ran it in half precision
 
     @property
     def identity(self) -> tuple[str, str | None, str]:
