@@ -21,7 +21,7 @@ from rapf.incremental.unlearning import other_classes
 
 _FIRST_WEIGHTS = {"angle": 12.0, "distance": 0.0, "spread": 0.0, "text": 75.0}  # where the fit starts
 _FIRST_DOUBT = 30.0  # their standard deviation
-_LEANING_ON_TEXT = [5.0, 0.0, 0.0, 100.0]  # the weights while no row can be held out
+_LEANING_ON_TEXT = [3.5, 0.0, 0.0, 100.0]  # the weights while no row can be held out
 _FEW_ROWS = 0.25  # of the width: a fold of fewer rows is quicker to take out of the whitening than to whiten anew
 
 

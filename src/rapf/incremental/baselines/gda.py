@@ -19,7 +19,7 @@ from rapf.incremental.unlearning import move_rows, other_classes, remove_rows, s
 # The weights that are tried for each term. At 1 a term is a log-likelihood as it stands.
 _TEXT_WEIGHTS = 2 ** torch.arange(-5, 1.5, 0.5)
 _GAUSSIAN_WEIGHTS = 2 ** torch.arange(-7, 1.5, 0.5)
-_LEANING_ON_TEXT = [1.0, 2**-5]  # the two weights while no row can be held out
+_LEANING_ON_TEXT = [1.0, 2**-6]  # the two weights while no row can be held out
 
 
 def discriminants(u: Tensor, means: Tensor, precision: Tensor) -> Tensor:
