@@ -11,6 +11,7 @@ import rapf
 from rapf import devices
 from rapf.classifier.corrections import has_step
 from rapf.incremental.methods import METHODS, find_method
+from rapf.incremental.rapf import definition
 from rapf.incremental.trainer import learn_together
 
 STORED = REPOSITORY / "tests/release/stored"
@@ -107,7 +108,8 @@ def test_an_experiment_gives_the_cpus_accuracies(make_cache, method, lacks):
 
 @on_each_kind
 @pytest.mark.parametrize("method", [*METHODS, *EXAMPLES])
-def test_a_classifier_learns_saves_loads_and_predicts(method, lacks):
+def test_a_classifier_learns_saves_loads_and_predicts(method, lacks, monkeypatch):
+    monkeypatch.setattr(definition, "has_bfloat16", lambda device: False)  # a model that is opened chooses anew
     arrays = blobs()
 
     def cache(first):

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import io
 import logging
+import re
 import secrets
 import sys
 import sysconfig
@@ -31,7 +32,7 @@ _NO_CODE |= {"__abstractmethods__", "__slotnames__", "_abc_impl", "_as_defined",
 
 
 def _sources() -> dict[Path, bytes]:
-    return {path: path.read_bytes() for path in sorted(_HERE.rglob("*.py"))}
+    return {path: path.read_bytes() for path in sorted([*_HERE.rglob("*.py"), *_HERE.rglob("*.c")])}
 
 
 SOURCES_AT_IMPORT = _sources()
@@ -68,8 +69,13 @@ def built_in_code(package: str, loaded: type | None) -> str:
     if _sources() != SOURCES_AT_IMPORT:  # it was edited while this program ran, which may hold either version
         return unidentified()
     folders = {_HERE / package, _HERE / "protocols"}
-    files = [source for path, source in SOURCES_AT_IMPORT.items() if path.parent == _HERE or folders & {*path.parents}]
-    digest = fingerprint([source_digest(source) for source in files])
+    digest = fingerprint(
+        [
+            source_digest(source) if path.suffix == ".py" else re.sub(r"(?s)/\*.*?\*/", "", source.decode()).split()
+            for path, source in SOURCES_AT_IMPORT.items()
+            if path.parent == _HERE or folders & {*path.parents}
+        ]
+    )
     if loaded and (replaced := replaced_attributes(loaded)):
         patches = UsersCode(replaced)
         return patches.digest if patches.unknown else fingerprint([digest, patches.digest])

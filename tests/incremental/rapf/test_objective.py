@@ -109,8 +109,10 @@ VARIANTS = [
 ]  # fmt: skip
 
 
+@pytest.mark.parametrize("kernel", ["0", "1"], ids=["by torch", "compiled, if it can be"])
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
-def test_the_accelerator_equals_the_definition(variant):
+def test_the_accelerator_equals_the_definition(variant, kernel, monkeypatch):
+    monkeypatch.setenv("RAPF_KERNEL", kernel)
     train, params = (
         splits(noise=1.5)[0],
         {"alpha": 1.1, "replay": 50, "batch_size": 17, "precision": "float32"} | variant,

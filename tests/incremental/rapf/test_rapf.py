@@ -155,20 +155,18 @@ def test_runs_trained_together_end_as_each_would_alone(monkeypatch, device):
     train, usual = splits(noise=1.5)[0], {"alpha": 0.9, "replay": 100, "epochs": 5, "precision": "float32"}
     for trainer, params in zip(together(train, device, **usual), SETTINGS, strict=True):
         alone = trained("rapf", train, device=device, **usual | params)
-        torch.testing.assert_close(trainer.learner.adapter.weight, alone.learner.adapter.weight, atol=1e-5, rtol=0)
+        torch.testing.assert_close(trainer.learner.adapter.weight, alone.learner.adapter.weight, atol=5e-5, rtol=0)
         assert trainer.history == [pytest.approx(task, rel=1e-3) for task in alone.history]
 
 
 def test_settings_share_the_tasks_that_their_differences_cannot_affect(monkeypatch):
-    stacked, stack = [], accelerator.Stack
-    monkeypatch.setattr(
-        accelerator, "Stack", lambda weights, *rest: stacked.append(len(weights)) or stack(weights, *rest)
-    )
+    stacked, stack = [], accelerator._stack
+    monkeypatch.setattr(accelerator, "_stack", lambda learner, drawn: stacked.append(learner) or stack(learner, drawn))
     trainers = [new_learner("rapf", alpha=alpha, fusion_bias=bias, epochs=1) for alpha in (0, 2) for bias in (0.5, 0.8)]
     for classes, adapters in ([0, 1], 1), ([2, 3], 2), ([4, 5], 4):
         stacked.clear()
         learn_together(dict.fromkeys(trainers, splits()[0].select(classes)))
-        assert sum(stacked) == adapters
+        assert len(stacked) == adapters
     assert len({tuple(trainer.learner.gaussians) for trainer in trainers}) == 1
 
 

@@ -15,11 +15,12 @@ from rapf.incremental.identity import SOURCES_AT_IMPORT, replaced_attributes, so
 from rapf.incremental.learner import Learner
 from rapf.incremental.rapf import definition, diagnostics
 from rapf.incremental.rapf.adapter import Linear, content, known_bases
-from rapf.incremental.rapf.batches import HingePool, HingeRows, Schedule, epochs, fresh_hinge_batches
+from rapf.incremental.rapf.batches import HingeBatches, HingePool, HingeRows, Schedule, epochs, fresh_hinge_batches
 from rapf.incremental.rapf.definition import RAPF
+from rapf.incremental.rapf.fast.compiled import CompiledStack, kernel_for
 from rapf.incremental.rapf.fast.gpu_stack import GpuStack, Source
 from rapf.incremental.rapf.fast.objective import Hinge, cosine_hinge, euclidean_hinge
-from rapf.incremental.rapf.fast.stack import Stack
+from rapf.incremental.rapf.fast.stack import Stack, TorchStack
 from rapf.incremental.task import Task
 
 # The definition that the tests found this equal to. After an edit of that file, every run trains by autograd.
@@ -165,7 +166,7 @@ def _train_in_turn(members: Sequence[Twins]) -> None:
             drawn = None
             if hinge.rows:
                 drawn = pool.batches([hinge]) if hinge.pooled else fresh_hinge_batches(learner, task, hinge)
-            stacks.append(Stack(_weight(learner)[None].clone(), learner.text.to(dtype), _hinge([learner]), drawn))
+            stacks.append(_stack(learner, drawn))
 
         losses: dict[Stack, list[Tensor]] = defaultdict(list)
         real = task.x.to(dtype)
@@ -175,6 +176,13 @@ def _train_in_turn(members: Sequence[Twins]) -> None:
                 losses[stack].append(stack.train(epoch, learner.lr * _decay(number)))
     for twins, stack in zip(members, stacks, strict=True):
         _keep([twins], stack.weights, losses[stack])
+
+
+def _stack(learner: RAPF, drawn: HingeBatches | None) -> Stack:
+    weights, text = _weight(learner)[None].clone(), learner.text.to(getattr(torch, learner.precision))
+    if (drawn is None or learner.hinge == "cosine") and (kernel := kernel_for(learner.device, learner.precision)):
+        return CompiledStack(weights, text, learner.margin, drawn, kernel)
+    return TorchStack(weights, text, _hinge([learner]), drawn)
 
 
 def _train_stacked(groups: Sequence[Sequence[Twins]]) -> None:

@@ -1,6 +1,7 @@
 """The training steps of one adapter. They keep a first axis of runs, as the objective has one."""
 
 import os
+from abc import ABC, abstractmethod
 from functools import partial
 
 import torch
@@ -12,13 +13,13 @@ from rapf.incremental.rapf.fast.objective import Hinge, loss_and_gradient
 _STEPS_BEFORE_CAPTURE = 3  # CUDA's libraries set themselves up in the first steps, which a graph cannot record
 
 
-class Stack:
+class Stack(ABC):
     """One adapter with a fresh Adam. No step waits for the device."""
 
-    def __init__(self, weights: Tensor, text: Tensor, hinge: Hinge, drawn: HingeBatches | None) -> None:
+    def __init__(self, weights: Tensor, text: Tensor, drawn: HingeBatches | None) -> None:
         self._transposed = weights.mT.contiguous()  # with which x W' is a tenth quicker
         self.weights = self._transposed.mT  # [1, text width, image width]
-        self._text, self._hinge, self._drawn = text, hinge, drawn
+        self._text, self._drawn = text, drawn
         self._moments = torch.zeros_like(self._transposed), torch.zeros_like(self._transposed)
         self._steps = weights.new_zeros(1)
         self._graphed = weights.is_cuda and os.environ.get("RAPF_CUDA_GRAPHS") == "1"
@@ -40,16 +41,30 @@ class Stack:
             losses += (self._graph or step)(x, *rest, *pairs)
         return torch.cat(losses, dim=1).sum(dim=(1, 2)) / len(sizes)
 
+    @abstractmethod
     def _step(self, lr: float, x: Tensor, labels: Tensor, shares: Tensor, pairs: Tensor | None = None) -> list[Tensor]:
-        losses, gradient = loss_and_gradient(
-            self.weights.to(x.dtype), self._text, x, labels, shares, pairs, self._hinge
-        )
+        """Take a step, and return the parts of its loss. `loss_and_gradient` describes the arrays."""
+
+    def _adam(self, lr: float, gradient: Tensor) -> None:
         # The kernel of torch.optim.Adam, with its defaults. That class would add a second of imports to every run.
         torch._fused_adam_(
-            [self._transposed], [gradient.float().mT.contiguous()], [self._moments[0]], [self._moments[1]], [],
+            [self._transposed], [gradient], [self._moments[0]], [self._moments[1]], [],
             [self._steps.add_(1)],
             lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
         )  # fmt: skip
+
+
+class TorchStack(Stack):
+    """It trains on any device, and with either hinge."""
+
+    def __init__(self, weights: Tensor, text: Tensor, hinge: Hinge, drawn: HingeBatches | None) -> None:
+        super().__init__(weights, text, drawn)
+        self._hinge = hinge
+
+    def _step(self, lr: float, x: Tensor, labels: Tensor, shares: Tensor, pairs: Tensor | None = None) -> list[Tensor]:
+        weights = self.weights.to(x.dtype)
+        losses, gradient = loss_and_gradient(weights, self._text, x, labels, shares, pairs, self._hinge)
+        self._adam(lr, gradient.float().mT.contiguous())
         return losses
 
 

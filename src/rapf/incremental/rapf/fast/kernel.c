@@ -1,0 +1,101 @@
+/* All of a training step but its matrix products, in one pass over each array. compiled.py calls it.
+   The arithmetic is objective.py's. A `number` is what the products take; all else is float32. */
+
+#include <math.h>
+#include <stdint.h>
+
+typedef union { float value; uint32_t bits; } word;
+
+#ifdef BFLOAT16
+typedef uint16_t number;
+static inline float widened(number x) { return (word){.bits = (uint32_t)x << 16}.value; }
+static inline number rounded(float x) {
+    uint32_t bits = (word){x}.bits;
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; /* to the nearest, and a tie to the even one */
+}
+#else
+typedef float number;
+static inline float widened(number x) { return x; }
+static inline number rounded(float x) { return x; }
+#endif
+
+/* exp(x) for x <= 0, as 2^k exp(r). Unlike libm's, it can be vectorised. */
+static inline float exponential(float x) {
+    x = x < -60 ? -60 : x; /* less would add nothing, and would lead to subnormal numbers, which are slow */
+    float k = rintf(x * 1.44269504f), r = x - k * 0.693147181f;
+    float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    return series * (word){.bits = (uint32_t)((int32_t)k + 127) << 23}.value;
+}
+
+/* Eq. 2 for one row: return its share of the loss, and write its slope in the cosines. */
+static float cross_entropy(
+    int64_t classes, const float *restrict cosines, int64_t label, float share, float scale, float *restrict slope
+) {
+    float top = cosines[label], total = 0;
+#pragma omp simd reduction(max : top)
+    for (int64_t c = 0; c < classes; c++) top = cosines[c] > top ? cosines[c] : top;
+#pragma omp simd reduction(+ : total)
+    for (int64_t c = 0; c < classes; c++) total += slope[c] = exponential(scale * (cosines[c] - top));
+    slope[label] -= total;
+    for (int64_t c = 0; c < classes; c++) slope[c] *= share * scale / total;
+    return share * (logf(total) + scale * (top - cosines[label]));
+}
+
+/* Eq. 5 for one row, likewise. */
+static float cosine_hinge(
+    int64_t classes, const float *cosines, int64_t old, int64_t new, float share, float margin, float *slope
+) {
+    float excess = margin - cosines[old] + cosines[new], active = excess > 0 ? share : 0;
+    for (int64_t c = 0; c < classes; c++) slope[c] = 0;
+    slope[old] -= active;
+    slope[new] += active;
+    return active * excess;
+}
+
+/* Write each row's part of the loss, and change z = W x and its `dots` with the text in place, so that
+   z + dots @ text is the gradient in z. The first `labelled` rows have labels, and the others pairs.
+   `scratch` holds two rows of classes. Return 1 if a class is out of range. */
+int slopes(
+    int64_t rows, int64_t labelled, int64_t width, int64_t classes, float scale, float margin, number *restrict z,
+    number *restrict dots, const int64_t *labels, const float *shares, const int64_t *pairs, float *restrict scratch,
+    float *losses
+) {
+    for (int64_t row = 0; row < rows; row++, z += width, dots += classes) {
+        float square = 0, radial = 0, *cosines = scratch, *slope = scratch + classes;
+#pragma omp simd reduction(+ : square)
+        for (int64_t i = 0; i < width; i++) square += widened(z[i]) * widened(z[i]);
+        float inverse = square < 1e-24f ? 1e12f : 1 / sqrtf(square);
+        for (int64_t c = 0; c < classes; c++) cosines[c] = widened(dots[c]) * inverse;
+
+        if (row < labelled) {
+            if (labels[row] < 0 || labels[row] >= classes) return 1;
+            losses[row] = cross_entropy(classes, cosines, labels[row], shares[row], scale, slope);
+        } else {
+            int64_t old = *pairs++, new = *pairs++;
+            if (old < 0 || old >= classes || new < 0 || new >= classes) return 1;
+            losses[row] = cosine_hinge(classes, cosines, old, new, 1.f / (rows - labelled), margin, slope);
+        }
+
+        /* d cos(z, t) / dz = (t - cos(z, t) z / |z|) / |z| */
+#pragma omp simd reduction(+ : radial)
+        for (int64_t c = 0; c < classes; c++) radial -= slope[c] * cosines[c];
+        for (int64_t c = 0; c < classes; c++) dots[c] = rounded(slope[c] * inverse);
+        for (int64_t i = 0; i < width; i++) z[i] = rounded(widened(z[i]) * (radial * inverse * inverse));
+    }
+    return 0;
+}
+
+/* Step number `step` of Adam with torch's defaults. `copy` gets the new weights, for the next product. */
+void adam(
+    int64_t size, int64_t step, float lr, const number *restrict gradient, float *restrict means,
+    float *restrict squares, float *restrict weights, number *restrict copy
+) {
+    float rate = lr / (1 - pow(0.9, step)), unbias = 1 / sqrt(1 - pow(0.999, step));
+    for (int64_t i = 0; i < size; i++) {
+        float slope = widened(gradient[i]);
+        means[i] += 0.1f * (slope - means[i]);
+        squares[i] = 0.999f * squares[i] + 0.001f * slope * slope;
+        weights[i] -= rate * means[i] / (sqrtf(squares[i]) * unbias + 1e-8f);
+        copy[i] = rounded(weights[i]);
+    }
+}
