@@ -18,7 +18,7 @@ def main() -> None:
             signal.signal(signal.SIGINT, _interrupt)
     # Importing torch makes very many objects. Searching them for garbage, then and at exit, takes most of a second.
     gc.set_threshold(10_000)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # unless methods.py loads a user's code, which may leave files open
     try:
         from rapf.cli.commands import run_command
 

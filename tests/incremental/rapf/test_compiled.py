@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 import torch
 from helpers import splits
-from learners import trained
+from learners import new_learner, trained
 from torch.nn.functional import cosine_similarity, normalize
 from torch.testing import assert_close
 
 from rapf import RapfError
-from rapf.incremental import identity
+from rapf.incremental import identity, products
 from rapf.incremental.rapf.fast import compiled
 from rapf.incremental.rapf.fast.objective import cosine_hinge
 from rapf.incremental.rapf.fast.stack import TorchStack
@@ -76,7 +76,6 @@ def test_divergence_is_still_noticed():
 
 
 def test_it_is_compiled_once_and_then_needs_no_compiler(folder, monkeypatch):
-    folder.mkdir()
     assert compiled.kernel_for(CPU, "float32")
     assert [path.suffix for path in folder.iterdir()] == [".so"]
     compiled._compiled.cache_clear()
@@ -84,9 +83,19 @@ def test_it_is_compiled_once_and_then_needs_no_compiler(folder, monkeypatch):
     assert compiled.kernel_for(CPU, "float32")
 
 
-def test_it_is_compiled_where_it_cannot_be_kept(folder):
+def test_it_is_compiled_where_it_cannot_be_kept(folder, monkeypatch):
+    monkeypatch.setattr(compiled, "_FOLDER", folder / "out of reach")
     assert compiled.kernel_for(CPU, "float32")
     assert not folder.exists()
+
+
+def test_a_callers_autocast_does_not_reach_it(monkeypatch):
+    monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: False)
+    rows, (plain, within) = splits()[0].select([0, 1]), (new_learner("rapf", precision="float32") for _ in range(2))
+    plain.learn(rows)
+    with torch.autocast("cpu"):
+        within.learn(rows)
+    assert torch.equal(within.learner.adapter.weight, plain.learner.adapter.weight)
 
 
 @pytest.mark.parametrize("compiler", [None, "exit 1", 'while [ "$1" != -o ]; do shift; done; echo junk > "$2"'])
@@ -96,6 +105,7 @@ def test_training_needs_no_working_compiler(folder, monkeypatch, tmp_path, compi
     if compiler:
         (tmp_path / "cc").write_text(f"#!/bin/sh\n{compiler}\n")
         (tmp_path / "cc").chmod(0o755)
+    shutil.rmtree(folder)
     monkeypatch.setenv("PATH", str(tmp_path))
     compiled._compiled.cache_clear()
     assert compiled.kernel_for(CPU, "float32") is None

@@ -86,7 +86,8 @@ def learn(runs: Sequence[Learning]) -> None:
         same_rows[
             _memory(run.learner, run.task), run.task.seed, Schedule.of(run.learner, run.task), run.learner.precision
         ].append(run)
-    _train(same_rows.values())
+    with torch.autocast("cpu", enabled=False):  # `precision` decides, and the compiled kernel counts on that
+        _train(same_rows.values())
 
     with known_bases([run.learner.previous.weight for run in runs if _needs_basis(run)]):
         for run in runs:

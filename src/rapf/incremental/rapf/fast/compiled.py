@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import platform
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -38,16 +40,18 @@ def kernel_for(device: torch.device, precision: str) -> ctypes.CDLL | None:
 def _compiled(flags: str) -> ctypes.CDLL | None:
     """Keep the library beside Python's own compiled files, or make it anew in each process if that is not allowed."""
     source = SOURCES_AT_IMPORT[_SOURCE]
-    kept = _FOLDER / f"kernel-{fingerprint([source.decode(), flags])[:16]}.so"
+    kept = _FOLDER / f"kernel-{fingerprint([source.decode(), flags, platform.libc_ver()])[:16]}.so"
+    with suppress(OSError):
+        _FOLDER.mkdir(exist_ok=True)
     try:
         with tempfile.TemporaryDirectory() as scratch:
             path = kept if kept.exists() or os.access(_FOLDER, os.W_OK) else Path(scratch, kept.name)
             if not path.exists():
                 with publish(path) as temporary:
                     command = ["cc", *flags.split(), "-o", str(temporary), "-x", "c", "-", "-lm"]
-                    subprocess.run(command, input=source, capture_output=True, check=True)
+                    subprocess.run(command, input=source, capture_output=True, check=True, timeout=60)
             kernel = ctypes.CDLL(str(path))
-    except (OSError, RapfError, subprocess.CalledProcessError) as error:
+    except (OSError, RapfError, subprocess.SubprocessError) as error:
         log.debug("Training goes without the compiled kernel: %s", reason(error))
         return None
     whole, real, array = ctypes.c_int64, ctypes.c_float, ctypes.c_void_p
@@ -71,7 +75,8 @@ class CompiledStack(Stack):
         x = x[0]
         z = product(x, self._copy).contiguous()
         dots, losses = product(z, self._text.T).contiguous(), self._scratch.new_empty(1, len(x), 1)
-        pairs = labels[:0] if pairs is None else pairs
+        assert z.dtype == dots.dtype == self._text.dtype, "the kernel would read past their ends"
+        pairs = labels.new_empty(0) if pairs is None else pairs
         arrays = z, dots, labels.contiguous(), shares.float().contiguous(), pairs.contiguous(), self._scratch, losses
         sizes = len(x), len(labels), z.shape[1], dots.shape[1]
         if self._kernel.slopes(*sizes, CLIP_SCALE, self._margin, *map(Tensor.data_ptr, arrays)):
