@@ -13,7 +13,7 @@ import open_clip
 import pytest
 import timm
 import torch
-from helpers import image_tree, save_image, shared
+from helpers import REPOSITORY, image_tree, save_image, shared
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
@@ -43,20 +43,23 @@ def test_a_folder_gives_the_model_that_its_cache_gives(photos, tiny_clip):
 
 
 @pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="this CPU has no bfloat16 instructions")
-def test_patches_are_embedded_in_float32_but_for_a_model_that_0_1_last_wrote(photos, tiny_clip):
+def test_patches_are_embedded_in_float32_but_for_a_model_that_0_1_made(photos, tiny_clip):
     classifier = Classifier(model=tiny_clip, precision="float32", decoders=0)
     classifier.learn(photos / "train")
     classifier.save(MODEL)
     header = read_model(MODEL).header
-    loader = EncoderLoader({"model": str(tiny_clip), "precision": "bfloat16", "device": "cpu"})
+    new, old = (
+        EncoderLoader({"model": str(tiny_clip), "precision": "bfloat16", "device": "cpu"}).checked(each).image
+        for each in (header, replace(header, exact_patches=False))
+    )
+    assert not read_model(REPOSITORY / "tests/release/stored/models/auto.h5").header.exact_patches
     stock, images = open_clip.create_model(f"local-dir:{tiny_clip}").eval(), torch.randn(4, 3, 32, 32)
     with torch.no_grad():
         patches = stock.visual.conv1(images).bfloat16()
         with torch.autocast("cpu", torch.bfloat16):
-            assert torch.equal(loader.checked(header).image.patch_embedding(images), patches)
-            assert not torch.equal(loader.checked(header).image.encode(images), stock.encode_image(images))
-            older = loader.checked(replace(header, versions={"rapf": "0.1.0"}))
-            assert torch.equal(older.image.encode(images), stock.encode_image(images))
+            assert torch.equal(new.patch_embedding(images), patches)
+            assert not torch.equal(new.encode(images), stock.encode_image(images))
+            assert torch.equal(old.encode(images), stock.encode_image(images))
 
 
 def test_images_count_once_whatever_they_are_called(cli, photos, tiny_clip):

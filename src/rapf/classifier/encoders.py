@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from rapf.cache.compatibility import activation
-from rapf.cache.embeddings import Backbone
 from rapf.classifier.compatibility import check_images, check_text
 from rapf.classifier.model import ModelHeader
 from rapf.errors import RapfError
@@ -26,16 +25,18 @@ _CURATED = re.compile(r"(?!hf-hub:|local-dir:)(timm/|sentence-transformers/|ViT-
 class ModelEncoders(Encoders):
     """Encoders that are loaded only if the user named them, or if they can be trusted."""
 
-    def __init__(self, options: EncoderOptions, given: Mapping[str, Any], backbone: Backbone | None) -> None:
+    def __init__(self, options: EncoderOptions, given: Mapping[str, Any], header: ModelHeader | None) -> None:
         super().__init__(options)
-        self._given, self._backbone = given, backbone
+        self._given, self._header = given, header
 
     @cached_property
     def image(self) -> ImageEncoder:
         if "model" not in self._given:
             _check_remembered(self.options.model, "--model")
         encoder = super().image
-        if encoder.load_with_gelu and self._backbone and activation(self._backbone) is None:
+        if self._header and encoder.patch_embedding:
+            encoder.patch_embedding.is_exact = self._header.exact_patches
+        if self._header and encoder.load_with_gelu and activation(self._header.backbone) is None:
             log.warning(
                 "The model was made with GELU in %s, whose weights need QuickGELU. It goes on with GELU, so that its "
                 "features stay alike. For the right ones, learn its images into a new file.",
@@ -70,15 +71,13 @@ class EncoderLoader:
             remembered = replace(remembered, weights=None)  # they were the other model's
         options = replace(remembered.stored(), **self._given)
         if self._loaded is None or self._loaded.options != options:
-            self._loaded = ModelEncoders(options, self._given, header.backbone if header else None)
+            self._loaded = ModelEncoders(options, self._given, header)
         return self._loaded
 
     def checked(self, header: ModelHeader) -> Encoders:
         """Return the model's encoders, unless they have turned into others since it was made."""
         encoders = self.get(header)
         check_images(header, encoders.backbone())
-        if layer := encoders.image.patch_embedding:  # an older model answers as it did, until it next changes
-            layer.is_exact = not header.versions.get("rapf", "").startswith("0.1.")
         if header.text_width is not None and "text_model" in self._given:
             check_text(header, encoders.backbone(with_text=True), encoders.encode_names(("thing",)))
         return encoders

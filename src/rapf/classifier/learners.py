@@ -75,6 +75,7 @@ def first_header(
         width=width,
         text_width=text_width,
         encoder=encoder,
+        exact_patches=True,
     )
 
 

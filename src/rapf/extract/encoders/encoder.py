@@ -29,17 +29,18 @@ class TextEncoder:
 
 
 class ExactLayer(torch.nn.Module):
-    """A layer that computes in float32 under autocast, and rounds only its result."""
+    """A layer that computes in float32 under autocast to bfloat16, and rounds only its result."""
 
     def __init__(self, layer: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self._layer, self.is_exact = layer, True
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.is_exact and torch.is_autocast_enabled(x.device.type)):
-            return self._layer(x)
-        with torch.autocast(x.device.type, enabled=False):
-            return self._layer(x).to(torch.get_autocast_dtype(x.device.type))
+        kind = x.device.type
+        if self.is_exact and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16:
+            with torch.autocast(kind, enabled=False):
+                return self._layer(x).bfloat16()
+        return self._layer(x)
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class ImageEncoder:
     encode: Callable[[Tensor], Tensor]  # a batch of transformed images to [images, image width]
     text: TextEncoder | None = None  # a text tower that shares this space
     load_with_gelu: Callable[[], "ImageEncoder"] | None = None  # set where rapf 0.1 built GELU in place of QuickGELU
-    patch_embedding: ExactLayer | None = None  # of an open_clip ViT. rapf 0.1 ran it in half precision
+    patch_embedding: ExactLayer | None = None  # of an open_clip ViT. rapf 0.1 ran it in bfloat16
 
     @property
     def identity(self) -> tuple[str, str | None, str]:
