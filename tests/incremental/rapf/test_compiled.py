@@ -105,7 +105,7 @@ def test_training_needs_no_working_compiler(folder, monkeypatch, tmp_path, compi
     if compiler:
         (tmp_path / "cc").write_text(f"#!/bin/sh\n{compiler}\n")
         (tmp_path / "cc").chmod(0o755)
-    shutil.rmtree(folder)
+    monkeypatch.setattr(compiled, "_FOLDER", folder / "empty")
     monkeypatch.setenv("PATH", str(tmp_path))
     compiled._compiled.cache_clear()
     assert compiled.kernel_for(CPU, "float32") is None
