@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rapf.devices import has_bfloat16
 from rapf.incremental import products
 
 LAYOUTS = {
@@ -36,6 +37,17 @@ def test_a_first_axis_counts_runs(runs):
     a, b, total = torch.randn(runs, 6, 5), torch.randn(runs, 5, 4), torch.randn(runs, 6, 4)
     torch.testing.assert_close(products.product(a, b), a @ b)
     torch.testing.assert_close(products.add_product(total.clone(), a, b[0]), total + a @ b[0])
+
+
+@pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="this CPU has no bfloat16 instructions")
+def test_a_long_sum_in_bfloat16_rounds_alike_on_any_number_of_threads():
+    a, b = torch.randn(4096, 512).bfloat16().T, torch.randn(4096, 100).bfloat16()
+    before, found = torch.get_num_threads(), []
+    for threads in 1, 4:
+        torch.set_num_threads(threads)
+        found.append(products.product(a, b))
+    torch.set_num_threads(before)
+    assert torch.equal(*found)
 
 
 def test_a_gradient_passes_through():

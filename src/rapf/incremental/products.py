@@ -11,9 +11,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+_LONG_SUM = 1024
+
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """Return a @ b."""
+    if a.is_cpu and a.dtype == torch.bfloat16 and a.shape[-1] > _LONG_SUM:
+        a = a.contiguous()  # or threads would share each sum, and their number would change its rounding
     if not _suits_onednn(a, b):
         return a @ b
     matrix = b.reshape(b.shape[-2:])
