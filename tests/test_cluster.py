@@ -281,13 +281,14 @@ def test_local_workers_share_the_cores_and_gpus_and_listen_on_loopback(monkeypat
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    earlier = {link.laddr for link in psutil.Process().net_connections()}  # such as other tests' to the model hub
     with open_cluster(2, None, "auto") as local:
         assert local.connect() == 2
         seen = local._client.run(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OMP_NUM_THREADS"]))
         pids = [os.getpid(), *local._client.run(os.getpid).values()]
-        hosts = {link.laddr.ip for pid in pids for link in psutil.Process(pid).net_connections()}
+        addresses = {link.laddr for pid in pids for link in psutil.Process(pid).net_connections()}
     assert sorted(seen.values()) == [("3", "3"), ("5", "3")]
-    assert hosts == {"127.0.0.1"}
+    assert {address.ip for address in addresses - earlier} == {"127.0.0.1"}
     assert "OMP_NUM_THREADS" not in os.environ
     assert not any(map(psutil.pid_exists, pids[1:]))
 
