@@ -64,18 +64,19 @@ def _is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
+def _code_of(path: Path) -> object:
+    """Return what counts of one of this package's files: a digest of Python's syntax, or C's words without comments."""
+    source = SOURCES_AT_IMPORT[path]
+    return source_digest(source) if path.suffix == ".py" else re.sub(r"(?s)/\*.*?\*/", "", source.decode()).split()
+
+
 def built_in_code(package: str, loaded: type | None) -> str:
     """Identify a built-in method by its package's files, and by what a program has replaced in its class."""
     if _sources() != SOURCES_AT_IMPORT:  # it was edited while this program ran, which may hold either version
         return unidentified()
     folders = {_HERE / package, _HERE / "protocols"}
-    digest = fingerprint(
-        [
-            source_digest(source) if path.suffix == ".py" else re.sub(r"(?s)/\*.*?\*/", "", source.decode()).split()
-            for path, source in SOURCES_AT_IMPORT.items()
-            if path.parent == _HERE or folders & {*path.parents}
-        ]
-    )
+    files = [path for path in SOURCES_AT_IMPORT if path.parent == _HERE or folders & {*path.parents}]
+    digest = fingerprint([_code_of(path) for path in files])
     if loaded and (replaced := replaced_attributes(loaded)):
         patches = UsersCode(replaced)
         return patches.digest if patches.unknown else fingerprint([digest, patches.digest])

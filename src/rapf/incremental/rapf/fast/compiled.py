@@ -67,7 +67,7 @@ class CompiledStack(Stack):
         self, weights: Tensor, text: Tensor, margin: float, drawn: HingeBatches | None, kernel: ctypes.CDLL
     ) -> None:
         super().__init__(weights.float(), text, drawn)
-        self._margin, self._kernel, self._taken = margin, kernel, 0
+        self._margin, self._kernel = margin, kernel
         self._copy = self._transposed[0].to(text.dtype)  # in float32, the weights themselves
         self._scratch = self._transposed.new_empty(2, len(text))
 
@@ -88,6 +88,5 @@ class CompiledStack(Stack):
         if gradient.dtype == torch.float32:  # with nothing to convert, torch's is as quick, and uses every thread
             super()._adam(lr, gradient[None])
             return
-        self._taken += 1
         arrays = gradient, *self._moments, self._transposed, self._copy
-        self._kernel.adam(gradient.numel(), self._taken, lr, *map(Tensor.data_ptr, arrays))
+        self._kernel.adam(gradient.numel(), int(self._steps.add_(1)), lr, *map(Tensor.data_ptr, arrays))
