@@ -9,6 +9,7 @@ from helpers import splits
 from learners import accuracy, new_learner, trained
 
 from rapf import RapfError, devices
+from rapf.incremental import products
 from rapf.incremental.rapf import definition as rapf_method
 from rapf.incremental.rapf.fast import accelerator
 from rapf.incremental.trainer import learn_together
@@ -152,10 +153,12 @@ def together(train, device="cpu", **usual):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_runs_trained_together_end_as_each_would_alone(monkeypatch, device):
     monkeypatch.setattr(accelerator, "stacks_runs", lambda device: True)  # as on a GPU
+    monkeypatch.setenv("RAPF_KERNEL", "0")  # where a run alone has neither of a CPU's quicker ways
+    monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: False)
     train, usual = splits(noise=1.5)[0], {"alpha": 0.9, "replay": 100, "epochs": 5, "precision": "float32"}
     for trainer, params in zip(together(train, device, **usual), SETTINGS, strict=True):
         alone = trained("rapf", train, device=device, **usual | params)
-        torch.testing.assert_close(trainer.learner.adapter.weight, alone.learner.adapter.weight, atol=5e-5, rtol=0)
+        torch.testing.assert_close(trainer.learner.adapter.weight, alone.learner.adapter.weight, atol=1e-5, rtol=0)
         assert trainer.history == [pytest.approx(task, rel=1e-3) for task in alone.history]
 
 
