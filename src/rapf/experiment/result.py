@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from html import escape
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +113,12 @@ class Result:
     @property
     def avg(self) -> float:
         return statistics.fmean(self.accuracy)
+
+    @property
+    def weighted_avg(self) -> float:
+        """Avg as the paper takes it: each A_t counts by the classes that its task brought."""
+        brought = [after - before for before, after in pairwise([0, *self.classes])]
+        return statistics.fmean(self.accuracy, brought)
 
     @property
     def last(self) -> float:
@@ -230,6 +236,10 @@ class Summary:
         return Spread.of([run.avg for run in self.runs])
 
     @property
+    def weighted_avg(self) -> Spread:
+        return Spread.of([run.weighted_avg for run in self.runs])
+
+    @property
     def last(self) -> Spread:
         return Spread.of([run.last for run in self.runs])
 
@@ -302,7 +312,8 @@ class Summary:
             "versions",
         )
         setting += ("protocol",)
-        each: tuple[str, ...] = "seed", "accuracy", "avg", "last", "forgetting", "pairs", "seconds", "warnings"
+        each: tuple[str, ...] = "seed", "accuracy", "avg", "weighted_avg", "last", "forgetting", "pairs", "seconds"
+        each += ("warnings",)
         each += "matrix", "backward_transfer", "base_accuracy", "new_accuracy", "harmonic_mean", "group_accuracy"
         each += "state_bytes", "train_rows", "also_scored"
         return {
@@ -314,7 +325,7 @@ class Summary:
             "also_zero_shot": {name: retention.zero_shot for name, retention in first.retention.items()},
             "scored_on": "test",
             "validation": {name: asdict(spread) for name, spread in self.validation.items()} or None,
-            **{name: asdict(getattr(self, name)) for name in ("avg", "last", "forgetting")},
+            **{name: asdict(getattr(self, name)) for name in ("avg", "weighted_avg", "last", "forgetting")},
             "runs": [{"order": list(run.order), **{name: getattr(run, name) for name in each}} for run in self.runs],
             "files": [str(path) for path in self.files],
         }
