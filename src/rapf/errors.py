@@ -7,6 +7,11 @@ from contextlib import contextmanager
 
 _FAULT = "The fault arose in "
 _LONGEST_MESSAGE = 700
+# In the words of CUDA and MPS, of torch's CPU allocator, of cuBLAS, cuDNN and cuSOLVER, and of C++
+_NO_MEMORY = re.compile(
+    r"out of memory|Invalid buffer size|DefaultCPUAllocator|can't allocate memory|not enough memory"
+    r"|ALLOC(ATION)?_FAILED|bad_alloc"
+)
 
 
 class RapfError(Exception):
@@ -31,6 +36,11 @@ def faults_of(code: str) -> Iterator[None]:
 
 def is_methods_fault(error: BaseException) -> bool:
     return any(note.startswith(_FAULT) for note in getattr(error, "__notes__", ()))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether memory ran out, on any device. torch mostly says so only in the text of a RuntimeError."""
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
 
 
 def missing_extra(feature: str, extra: str) -> RapfError:

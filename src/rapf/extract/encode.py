@@ -12,7 +12,7 @@ from torch.nn.functional import cosine_similarity
 
 from rapf.cache.embeddings import Backbone, Floats
 from rapf.devices import check_precision, has_bfloat16, pick_device
-from rapf.errors import RapfError
+from rapf.errors import RapfError, is_out_of_memory
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
 from rapf.extract.encoders.loading import load_image_encoder, load_text_encoder
 from rapf.extract.images import Item
@@ -132,8 +132,6 @@ class Encoders:
                 parts = [encode(part.to(self.device)) for part in images.split(size)]
             return torch.cat(parts).to("cpu", torch.float16 if mixed else torch.float32)
         except (MemoryError, RuntimeError) as error:
-            # Only CUDA's allocator has an exception of its own. These are the CPU's, MPS's, cuBLAS's and C++'s words.
-            words = "can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED", "bad_alloc"
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words):
+            if is_out_of_memory(error):
                 return None
             raise
