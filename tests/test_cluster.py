@@ -278,8 +278,10 @@ def test_no_workers_and_then_a_dead_scheduler_lose_no_finished_run(cli, cache, t
 
 def test_local_workers_share_the_cores_and_gpus_and_listen_on_loopback(monkeypatch):
     monkeypatch.setattr(cluster, "cores", lambda: 7)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    monkeypatch.setattr("torch.cuda.get_device_capability", [(8, 0), (7, 0), (8, 6)].__getitem__)
+    monkeypatch.setattr("torch.cuda.get_arch_list", lambda: ["sm_80"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,4,3")  # torch has no kernels for 4
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     earlier = {link.laddr for link in psutil.Process().net_connections()}  # such as other tests' to the model hub
     with open_cluster(2, None, "auto") as local:

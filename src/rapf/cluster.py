@@ -223,15 +223,17 @@ def _close(client: "Client") -> None:
 
 @contextmanager
 def _local_cluster(workers: int) -> Iterator[Any]:
-    """Yield a cluster that listens on loopback alone. Each worker has its share of the cores, and one GPU."""
+    """Yield a cluster that listens on loopback alone. Each worker has its share of the cores, and one usable GPU."""
     import dask
-    import torch
     from distributed import LocalCluster
+
+    from rapf.devices import gpu_faults
 
     share = os.environ.get("OMP_NUM_THREADS") or max(1, cores() // workers)
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], share)
-    gpus = [str(gpu) for gpu in range(torch.cuda.device_count())]
-    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(gpus)).split(",")[: len(gpus)]
+    faults = gpu_faults()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(faults))))).split(",")
+    gpus = [gpu for gpu, fault in zip(visible, faults, strict=False) if not fault]
     with (
         patch.dict(os.environ),  # Dask passes the threads on by way of this process's environment
         dask.config.set({"distributed.nanny.pre-spawn-environ": threads}),

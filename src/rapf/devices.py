@@ -1,8 +1,11 @@
 """Which device to compute on, and in what precision."""
 
+import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +13,8 @@ from threadpoolctl import threadpool_limits
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_all_only, tree_map_only
 
-from rapf.errors import RapfError
+from rapf.errors import RapfError, reason
+from rapf.terminal import log
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -19,15 +23,51 @@ _FACTORISATIONS = {torch.linalg.cholesky, torch.linalg.cholesky_ex, torch.linalg
 
 
 def pick_device(name: str, *, prefer_mps: bool = False) -> torch.device:
-    """Return the named device if this machine has it. `auto` is CUDA where there is one."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    mps = torch.backends.mps.is_available()
+    """Return the named device if this machine has it. `auto` is CUDA where there is a GPU that torch can use."""
+    if name == "cpu":  # asking after GPUs starts CUDA, which a forked process cannot do
+        return torch.device(name)
+    gpus, mps = gpu_faults(), torch.backends.mps.is_available()
+    usable = [f"cuda:{index}" for index, fault in enumerate(gpus) if not fault]
+    faults = {f"cuda:{index}": fault for index, fault in enumerate(gpus) if fault}
+    if name in ("auto", "cuda") and usable:
+        return torch.device(usable[0] if gpus[0] else "cuda")
     if name == "auto":
-        return torch.device("cuda" if gpus else "mps" if mps and prefer_mps else "cpu")
-    present = ["cpu", *(["cuda", *gpus] if gpus else []), *(["mps"] if mps else [])]
+        if faults:
+            _warn_once(f"The CPU is used, since torch cannot use the GPU: {gpus[0]}")
+        return torch.device("mps" if mps and prefer_mps else "cpu")
+    if fault := faults.get("cuda:0" if name == "cuda" else name):
+        raise RapfError(f"torch cannot use the device '{name}': {fault} Or give --device cpu.")
+    present = ["cpu", *(["cuda", *usable] if usable else []), *(["mps"] if mps else [])]
     if name not in present:
         raise RapfError(f"This machine has no device '{name}'. Set --device to one of: auto, {', '.join(present)}.")
     return torch.device(name)
+
+
+def gpu_faults() -> list[str | None]:
+    """Return, for each visible GPU, why torch cannot use it and the remedy, or None. It takes no memory on any."""
+    return [_gpu_fault(index) for index in range(torch.cuda.device_count())]
+
+
+def _gpu_fault(index: int) -> str | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch's own, of the same faults
+            major, minor = torch.cuda.get_device_capability(index)
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        return f"CUDA does not start ({reason(error)}). Update the driver, or install a build of torch for it."
+    # A compiled kernel (sm) runs on later cards of its major version, and PTX (compute) on all later ones.
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # ROCm has neither
+    fits = [(int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major) for kind, a, b in builds]
+    if fits and not any(fits):
+        return (
+            f"torch {torch.__version__} has no kernels for its compute capability, {major}.{minor}. "
+            "Install a build of torch that has."
+        )
+    return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -31,7 +31,7 @@ def map_in_processes(calls: Sequence[Call[T]], workers: int, advance: Advance) -
 
 
 def can_fork() -> bool:
-    """macOS's libraries do not survive a fork, and nor does autograd on a machine with a GPU."""
+    """macOS's libraries do not survive a fork, and nor does autograd on a machine with a GPU, even an unusable one."""
     return sys.platform == "linux" and not torch.cuda.device_count()
 
 
