@@ -1,5 +1,6 @@
 """The paired test, ties, and shared orders."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -46,6 +47,37 @@ def test_few_validation_rows_cannot_tell_a_small_steady_gap():
     assert margin_of_error(best, validation=True) == pytest.approx(7.7, abs=0.05)
     rows = [held_out(73, 74, 73, 73), best, held_out(60, 62, 61, 60)]
     assert tied_with_best(rows, validation=True) == [True, True, False]
+
+
+def simulated_runs(rows, accuracies, redrawn=0.0, count=3000):
+    """Return runs on fresh test rows. A row is right while it is easy enough, and some are drawn anew in each task."""
+    random, task_of_row = np.random.default_rng(0), np.repeat(range(len(rows)), rows)
+    hardness, correct = random.random((count, sum(rows))), []
+    for task, accuracy in enumerate(accuracies):
+        hardness = np.where(random.random(hardness.shape) < redrawn, random.random(hardness.shape), hardness)
+        correct.append(((hardness < accuracy) @ (task_of_row[:, None] == range(task + 1)).astype(float)).tolist())
+    template = result(test_rows=rows)
+    return Summary(tuple(replace(template, correct=list(run)) for run in zip(*correct, strict=True)))
+
+
+@pytest.mark.parametrize("metric", ["avg", "last"])
+@pytest.mark.parametrize("rows", [[30] * 10, [150] + [30] * 5, [10, 200, 40], [300]])
+def test_the_margin_of_error_is_that_of_a_simulation(rows, metric):
+    runs = simulated_runs(rows, [0.7] * len(rows))
+    assert margin_of_error(runs, metric) == pytest.approx(1.96 * getattr(runs, metric).std, rel=0.04)
+
+
+def test_avgs_margin_covers_runs_that_forget_and_change_their_answers():
+    runs = simulated_runs([30] * 10, np.linspace(0.85, 0.7, 10), redrawn=0.03)
+    assert 1 <= margin_of_error(runs, "avg") / (1.96 * runs.avg.std) < 1.2
+
+
+def test_avgs_margin_takes_the_validation_rows_of_every_order():
+    """A row's weight is 1/20 + 1/200 or 1/200 in the first order, and 1/180 + 1/200 or 1/200 in the second."""
+    checks = Validation(0.1, [10, 90], [[5], [5, 45]]), Validation(0.1, [90, 10], [[45], [45, 5]])
+    runs = Summary(tuple(result(validation=check) for check in checks))
+    squares = 10 * 0.055**2 + 90 * 0.005**2 + 90 * (1 / 180 + 0.005) ** 2 + 10 * 0.005**2
+    assert margin_of_error(runs, "avg", validation=True) == pytest.approx(196 * (0.25 * squares / 2) ** 0.5)
 
 
 def test_ties_on_test_rows():

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from statistics import harmonic_mean
 
 from rapf.experiment.result import Result, Spread, Summary
 
@@ -68,17 +70,29 @@ def paired_difference(a: Summary, b: Summary, metric: str = "last", validation: 
     return difference
 
 
+def _effective_rows(rows: Sequence[int], metric: str) -> float:
+    """Return how many rows of equal weight would measure as finely as these tasks' rows measure "last" or "avg".
+
+    A row of task s enters every A_t from s on, so its weight in Avg is the sum of 1 / (T N_t) over those t, where N_t
+    counts the rows so far. It is taken to stay right or wrong throughout, so the margin is wide for rows that change.
+    """
+    if metric == "last":
+        return sum(rows)
+    weights = accumulate(1 / (len(rows) * so_far) for so_far in reversed(list(accumulate(rows))))
+    return 1 / sum(count * weight**2 for count, weight in zip(reversed(rows), weights, strict=True))
+
+
 def margin_of_error(summary: Summary, metric: str = "last", validation: bool = False) -> float:
-    """Return half the 95% interval of an accuracy, in points, from the number of rows that one run scored."""
-    first = summary.runs[0]
-    rows = sum(first.validation.rows if validation and first.validation else first.test_rows)
+    """Return half the 95% interval of one run's "last" or "avg", in points, from the rows that it scored."""
+    scored = [run.validation.rows if validation and run.validation else run.test_rows for run in summary.runs]
+    rows = harmonic_mean([_effective_rows(each, metric) for each in scored])  # tasks' rows vary with the class order
     share = Spread.of([_score(run, metric, validation) for run in summary.runs]).mean / 100
     share = min(max(share, 1 / (rows + 1)), rows / (rows + 1))  # a perfect score on few rows is not certain
     return 100 * _NORMAL_QUANTILE * math.sqrt(share * (1 - share) / rows)
 
 
 def tied_with_best(summaries: Sequence[Summary], metric: str = "last", validation: bool = False) -> list[bool]:
-    """Say of each summary whether it is the best in "last" or "avg", or cannot be told from the best.
+    """Say of each summary whether it is the best in "last" or "avg", or its orders or rows are too few to tell.
 
     The paired test decides. Where there is none, the gap must exceed the best's margin of error. On validation rows,
     which are few, it must do both.
