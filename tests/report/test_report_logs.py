@@ -95,6 +95,43 @@ def test_a_last_task_that_takes_what_is_left(report):
     assert (row["scenario"], row["test_last_mean"]) == ("2+2+1", "70.0")
 
 
+def with_curve(name, last="80"):
+    """Return a run that scores a second classifier after its network."""
+    lines = [f"{name}: {{'total': 95, '00-01': 95}}", f"{name} top1 curve: [95]"]
+    lines += [f"{name}: {{'total': 80, '00-01': 85, '02-03': 75}}", f"{name} top1 curve: [95, {last}]"]
+    return printed() + "".join(f"[trainer.py] => {line}\n" for line in lines)
+
+
+@pytest.mark.parametrize("name", ["FeCAM", "ncm_cosine", "Ours (w/o EMA)", "CNN-2"])
+@pytest.mark.parametrize("network", ["CNN", "Linear head"])
+def test_each_curve_is_a_row_whatever_its_name(report, network, name):
+    rows, err = report(with_curve(name).replace("=> CNN ", f"=> {network} ").replace("=> CNN:", f"=> {network}:"))
+    figures = [
+        (row["setting"], row["test_avg_mean"], row["test_last_mean"], row["test_forgetting_mean"]) for row in rows
+    ]
+    assert figures == [
+        (L2P.replace("l2p", f"l2p {network}"), "80.0", "70.0", "30.0"),
+        (L2P.replace("l2p", f"l2p {name}"), "87.5", "80.0", "10.0"),
+    ]
+    assert err == ""
+
+
+def test_a_curve_may_be_named_after_the_word(report):
+    rows, _ = report(with_curve("X").replace("X top1 curve", "CNN Top-1 curve (EMA)"))
+    assert [row["setting"] for row in rows] == [L2P.replace("l2p", f"l2p {name}") for name in ("CNN", "CNN (EMA)")]
+
+
+def test_a_curve_that_lacks_a_task_is_named_and_the_network_does_not_pass_for_it(report):
+    (row,), err = report(with_curve("FeCAM", last="nan"))
+    assert row["setting"].startswith("l2p CNN (")
+    assert "the curve 'FeCAM' of run 1" in err
+
+
+def test_a_setting_that_is_a_mapping_is_no_curve(report):
+    rows, _ = report(printed(optimizer={"lr": 1}), printed((90, 50), 1994, optimizer={"lr": 2}))
+    assert [row["orders"] for row in rows] == ["1", "1"]
+
+
 def test_logs_alone_make_a_page_with_their_curves(report):
     assert report(printed(), out="r.html")[0].count("<img") == 1
 

@@ -18,8 +18,9 @@ _SETTING = re.compile(r"(\w+):\s*(.*)")
 _ORDER = re.compile(r"\[\d{1,9}(, ?\d{1,9})*\]")
 _TASK = re.compile(r"Learning on \d+-(\d{1,9})")
 _NUMBER = r"\d{1,3}(?:\.\d+)?"
-_CURVE = re.compile(rf"(CNN|NME|NCM) top1 curve: \[({_NUMBER}(?:, ?{_NUMBER})*)\]")
-_GROUPS = re.compile(r"(CNN|NME|NCM): (\{.*\})")
+_NUMBERS = re.compile(rf"{_NUMBER}(?:, ?{_NUMBER})*")
+_CURVE = re.compile(r"(.*?)[ _]?top[-_ ]?1[ _]curve([^:]*): *\[([^]]+)\]", re.IGNORECASE)  # named before or after
+_GROUPS = re.compile(r"([^:]+): (\{.*\})")
 _GROUP = re.compile(rf"'(\d{{1,9}})-\d+': ({_NUMBER})")
 
 _OLD_KEYS = {"Seed": "seed", "Model": "model_name", "Convnet": "convnet_type", "Dataset": "dataset"}
@@ -61,9 +62,12 @@ class _Printed:
     groups: dict[str, list[dict[int, float]]] = field(default_factory=dict)  # [task]: accuracy, by first class
     mixed: bool = False  # it has lines of another run, which wrote to the file at the same time
 
-    def add_curve(self, classifier: str, curve: list[float]) -> None:
+    def add_curve(self, classifier: str, numbers: str) -> None:
         """A run's own curve is its last one and a further task or, if it prints only one, has every task begun."""
-        before = self.curves.get(classifier, [])
+        before = self.curves.setdefault(classifier, [])
+        if not _NUMBERS.fullmatch(numbers):
+            return
+        curve = [float(number) for number in numbers.split(",")]
         self.mixed |= before not in (curve, curve[:-1]) and (bool(before) or len(curve) != len(self.ends))
         self.curves[classifier] = curve
 
@@ -88,7 +92,8 @@ def read_log(path: Path) -> tuple[list[LoggedRun], list[str]]:
         )
     runs, notes = [], []
     for number, run in enumerate(printed, start=1):
-        where, ends, done = f"run {number} of {path.name}", run.task_ends(), len(run.curves.get("CNN", []))
+        where, ends = f"run {number} of {path.name}", run.task_ends()
+        done = max(map(len, run.curves.values()), default=0)
         if done and not run.order:
             notes.append(f"Left out, as it prints no class order: {where}.")
         elif run.mixed:
@@ -98,7 +103,11 @@ def read_log(path: Path) -> tuple[list[LoggedRun], list[str]]:
         elif done > len(ends) or run.ends != ends[: len(run.ends)]:
             notes.append(f"Left out, as its tasks are not those of its init_cls and increment: {where}.")
         else:
-            runs += [_logged(run, name, where) for name, curve in run.curves.items() if len(curve) == done]
+            for name, curve in run.curves.items():
+                if len(curve) == done:
+                    runs.append(_logged(run, name, where))
+                else:
+                    notes.append(f"Left out, as it lacks an accuracy for some task: the curve '{name}' of {where}.")
     return runs, notes
 
 
@@ -108,8 +117,8 @@ def _split(text: str) -> list[_Printed]:
     for message in _MESSAGE.findall(text.replace("\r", "\n")):
         message, run = _NUMPY_NUMBER.sub(r"\1", message).strip(), runs[-1]
         if found := _CURVE.match(message):
-            run.add_curve(found[1], [float(number) for number in found[2].split(",")])
-        elif found := _GROUPS.match(message):
+            run.add_curve((found[1] + found[2]).strip(), found[3])
+        elif (found := _GROUPS.match(message)) and _GROUP.search(found[2]):
             groups = {int(first): float(accuracy) for first, accuracy in _GROUP.findall(found[2])}
             run.groups.setdefault(found[1], []).append(groups)
         elif found := _TASK.match(message):
@@ -139,7 +148,7 @@ def _logged(run: _Printed, classifier: str, where: str) -> LoggedRun:
     # Early versions of LAMDA-PILOT have PyCIL's key.
     toolbox = "LAMDA-PILOT" if "backbone_type" in config or "vit" in backbone else "PyCIL"
     memory = _memory(run) or ("no exemplars" if "memory_size" in config else "unknown memory")
-    name = config["model_name"] + f" {classifier}" * (len(run.curves) > 1)
+    name = config["model_name"] + f" {classifier}".rstrip() * (len(run.curves) > 1)
     dataset = config.get("dataset", "unknown dataset").lower()
     first, *later = sizes = [end - start for start, end in pairwise(starts)]
     increment = later[0] if later else first
