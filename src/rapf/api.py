@@ -190,6 +190,7 @@ def sweep(
     large: bool = False,
     out: PathLike | Iterable[PathLike] = (),
     figures: PathLike | None = None,
+    marks: bool | None = None,
     device: str = "auto",
     cache_dir: PathLike | None = None,
     runs_dir: PathLike | None = None,
@@ -211,6 +212,7 @@ def sweep(
         "seeds": None if seed is None else parse_list("--seed", seed, int),
         "validation": number("validation", validation, float),
         "choose": choose,
+        "marks": marks,
     }
     repeats = {name: value for name, value in repeats.items() if value is not None}
     outs, figures, file = paths(out), _optional(figures), None
@@ -251,7 +253,8 @@ def sweep(
         names = parse_list("--dataset", dataset)
         caches = [_cache(each, name, cache_dir) for each in _listed_caches(cache) for name in names]
         with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task) as runner:
-            results = Results.of_sweep(run_sweep(runner, caches, grid, metric, trials, large, prune))
+            done = run_sweep(runner, caches, grid, metric, trials, large, prune)
+        results = Results.of_sweep(done, repeats.get("marks", True))
 
     for destination in outs:
         log.info("Saved %s.", results.save_report(destination))

@@ -25,7 +25,7 @@ def test_compare_gives_a_less_b(cli):
     assert (found["pairs"], found["last"]["p"]) == (3, pytest.approx(expected.pvalue))
     assert [found[name]["difference"] for name in ("last", "avg")] == pytest.approx([7 / 3, 7 / 6])
     assert found["last"]["interval"] == pytest.approx(list(expected.confidence_interval()))
-    assert "cannot be told apart" in cli("compare", "rapf", "ncm").out
+    assert "too few orders to tell" in cli("compare", "rapf", "ncm").out
 
 
 @pytest.mark.parametrize(("orders", "interval", "p"), [(1, None, None), (2, [0, 0], 1)])
@@ -48,7 +48,7 @@ def test_a_tie_is_marked_and_names_no_winner():
     save(*(result(held_out=held, params={"alpha": a}) for a, held in enumerate([70, 66, 50])))
     table = results_table(only_group())
     assert [(row[3].bold, row[3].marks) for row in table.rows] == [(True, ""), (False, "*"), (False, "")]
-    assert "alpha=0 leads, but cannot be told from rapf alpha=1. On 200 validation rows" in table.notes[0]
+    assert "rows are too few to tell it from rapf alpha=1. On 200 validation rows" in table.notes[0]
     assert "margin of error is 6.4 points" in table.notes[0]
 
 
@@ -87,4 +87,8 @@ def test_a_sweep_says_when_its_best_is_tied(cli, make_cache):
     words = "sweep", "--method", "ncm,gda"  # both get every row right
     (best,) = json.loads(cli(*words, "--json").out)["best"]
     assert best["tied_with"] == [1 - best["row"]]
-    assert "No clear winner: the first cannot be told from the 1 setting marked *." in cli(*words).out
+    marked, unmarked = (" ".join(cli(*words, *flags).out.split()) for flags in ([], ["--no-marks"]))
+    assert "2* " in marked
+    assert "too few to tell it from 1 other setting, marked *." in marked
+    assert "too few to tell it from 1 other setting." in unmarked
+    assert "*" not in unmarked

@@ -18,6 +18,8 @@ from rapf.report.settings import group_settings, summarise
 from rapf.report.text_formats import terminal_tables
 from rapf.terminal import plain
 
+MARKS_HELP = "Put * on each gap to the best that the orders are too few to tell."
+
 
 def report(
     runs: Annotated[
@@ -39,6 +41,7 @@ def report(
     logs: Annotated[
         list[Path] | None, Option("--log", metavar="FILE", help="A log of LAMDA-PILOT or PyCIL to add. Repeatable.")
     ] = None,
+    marks: Annotated[bool, Option(help=MARKS_HELP)] = True,
     runs_dir: RunsDir = None,
 ) -> None:
     """Make tables and figures from saved results."""
@@ -47,14 +50,14 @@ def report(
     folder = runs_folder(runs_dir)
     only_logs = logs and not any(folder.glob("[!.]*.json"))
     places = runs or ([] if only_logs else [folder])
-    gathered = gather_report(places, compare, choose, [user_path(path) for path in logs or []])
+    gathered = gather_report(places, compare, choose, [user_path(path) for path in logs or []], marks)
     if out:
         write_report(gathered, out)
         show(plain(out))
     else:
         if gathered.tables:
             show(in_terminal(gathered.tables))
-        show(terminal_tables([chapter.group for chapter in gathered.chapters], gathered.notes))
+        show(terminal_tables([chapter.group for chapter in gathered.chapters], gathered.notes, marks))
     if figures:
         write_figures(gathered, figures)
 

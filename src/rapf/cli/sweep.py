@@ -9,6 +9,7 @@ from typer import Argument, Option
 from rapf import api
 from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show, with_protocols
 from rapf.cli.experiments import METHOD_NAMES, AlsoScore, Orders
+from rapf.cli.report import MARKS_HELP
 from rapf.errors import RapfError
 from rapf.experiment.experiment_file import ENDINGS, contradiction
 from rapf.experiment.sweep import MOST_RUNS
@@ -62,6 +63,7 @@ def sweep(
     figures: Annotated[
         Path | None, Option(metavar="DIR", help="Save each figure in this folder, as PDF and PNG.")
     ] = None,
+    marks: Annotated[bool | None, Option("--marks/--no-marks", help=f"{MARKS_HELP}  [default: marks]")] = None,
     device: Device = "auto",
     as_json: Json = False,
     cache_dir: CacheDir = None,
@@ -94,6 +96,7 @@ def sweep(
         large=large,
         out=out or (),
         figures=figures,
+        marks=marks,
         device=device,
         cache_dir=cache_dir,
         runs_dir=runs_dir,
@@ -112,10 +115,10 @@ def sweep(
             printed["chosen_by"] = f"validation {done.metric}" if entry.tried else printed["chosen_by"]
         print(json.dumps(printed))
     elif experiment:
-        show(in_terminal(results._file_tables))
+        show(in_terminal(results._main_tables()))
         print(f"{done.trained:,} runs trained, {done.reused:,} runs reused, {len(done.failed):,} settings failed.")
     else:
-        show(sweep_tables(done))
+        show(sweep_tables(done, results._marks))
 
 
 def _paths(text: str) -> list[Path]:

@@ -112,6 +112,7 @@ class ExperimentFile(_Part):
     label: Label = "tab:main"
     out: Texts = []
     figures: Text | None = None
+    marks: bool = True
 
     @field_validator("seeds")
     @classmethod
@@ -140,6 +141,7 @@ _REMEDIES = {
     "missing": "This key is missing. Add it.",
     "too_short": "This is empty. Fill it in.",
     "string_too_short": "This has no value. Give one, or leave out the key.",
+    **dict.fromkeys(["bool_parsing", "bool_type"], "Write true or false."),
     "string_type": "Give one value here.",
     "string_pattern_mismatch": "LaTeX cannot take this label. Use only letters, digits and : . _ -",
     **dict.fromkeys(["dict_type", "model_type"], "Write this part as `name: value` lines."),

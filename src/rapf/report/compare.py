@@ -122,5 +122,5 @@ def _verdict(found: Difference) -> str:
     if not found.varies:
         return "not tested"
     if not found.significant:
-        return "cannot be told apart"
+        return "too few orders to tell"
     return "A is better" if found.spread.mean > 0 else "B is better"

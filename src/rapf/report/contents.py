@@ -32,6 +32,7 @@ class Report:
     notes: list[str]  # what holds for every table
     left_out: Sequence[Path] = ()
     tables: "Sequence[TextTable]" = ()  # lead the report, across datasets and scenarios
+    marks: bool = True  # on the gaps that the orders are too few to tell
 
 
 def make_report(groups: list[SettingGroup], left_out: Sequence[Path], compare: Sequence[str] | None = None) -> Report:

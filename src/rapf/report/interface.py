@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console, Group
+from rich.console import Console
 
 from rapf.errors import RapfError, missing_extra, some
 from rapf.experiment.entry import Entry
@@ -29,8 +29,10 @@ from rapf.terminal import log
 class Results:
     """Several settings, each over its class orders and seeds. `rapf.sweep` and `rapf.load_results` make them."""
 
-    def __init__(self, groups: list[SettingGroup], left_out: Sequence[Path] = (), sweep: Sweep | None = None) -> None:
-        self._groups, self._left_out, self._sweep = groups, left_out, sweep
+    def __init__(
+        self, groups: list[SettingGroup], left_out: Sequence[Path] = (), sweep: Sweep | None = None, marks: bool = True
+    ) -> None:
+        self._groups, self._left_out, self._sweep, self._marks = groups, left_out, sweep, marks
         self._entries, self._file_tables = list[Entry](), list[TextTable]()  # of an experiment file
         self.summaries: list[Summary] = [setting.summary for group in groups for setting in group.settings]
         self.failed: list[Stop] = sweep.failed if sweep else []  # settings, each with its `request` and `reason`
@@ -39,10 +41,10 @@ class Results:
         self.reused = sweep.reused if sweep else sum(len(summary.runs) for summary in self.summaries)
 
     @classmethod
-    def of_sweep(cls, sweep: Sweep) -> "Results":
+    def of_sweep(cls, sweep: Sweep, marks: bool = True) -> "Results":
         summaries = [row.summary for row in sweep.rows]
         runs = [run for summary in summaries for run in summary.runs]
-        return cls(group_settings(summaries, runs, sweep.metric), sweep=sweep)
+        return cls(group_settings(summaries, runs, sweep.metric), sweep=sweep, marks=marks)
 
     @classmethod
     def of_file(cls, file: ExperimentFile, entries: list[Entry], sweep: Sweep) -> "Results":
@@ -58,7 +60,7 @@ class Results:
         for group in group_settings(list(summaries.values()), runs, sweep.metric):
             settings = [replace(setting, name=names[setting.summary.files]) for setting in group.settings]
             groups.append(replace(group, settings=settings, name=headings[group.first.conditions]))
-        results = cls(groups, sweep=sweep)
+        results = cls(groups, sweep=sweep, marks=file.marks)
         results._entries, results._file_tables = entries, file_tables(file, entries)
         return results
 
@@ -106,21 +108,22 @@ class Results:
         write_figures(self._report(), user_path(folder))
 
     def _main_tables(self) -> list[TextTable]:
-        return self._file_tables or report_tables(self._groups)
+        return [table.with_marks(self._marks) for table in self._file_tables or report_tables(self._groups)]
 
     def _report(self, compare: Sequence[str] | None = None) -> Report:
-        return replace(make_report(self._groups, self._left_out, compare), tables=self._main_tables())
+        report = make_report(self._groups, self._left_out, compare)
+        return replace(report, tables=self._main_tables(), marks=self._marks)
 
     def __repr__(self) -> str:
         console = Console(width=1000, color_system=None, force_jupyter=False)
         with console.capture() as captured:
-            console.print(Group(in_terminal(self._main_tables()), terminal_tables(self._groups, self._notes())))
+            console.print(in_terminal(self._main_tables()), terminal_tables(self._groups, self._notes(), self._marks))
         return "\n".join(line.rstrip() for line in captured.get().splitlines()).strip()
 
     def _repr_html_(self) -> str:
         from rapf.report.page import render  # imports jinja2
 
-        tables = [*self._main_tables(), *map(results_table, self._groups)]
+        tables = [*self._main_tables(), *(results_table(group).with_marks(self._marks) for group in self._groups)]
         return render("notebook.html", tables=tables, notes=self._notes())
 
     def _notes(self) -> list[str]:
@@ -128,18 +131,22 @@ class Results:
         return [f"{what.capitalize()}: {len(these):,}." for what, these in counts.items() if these]
 
 
-def load_results(*places: PathLike, choose: str = "last") -> Results:
-    """Read the results in these files and folders, by default the runs folder. `choose` is the metric that ranks."""
-    return Results(*_read_groups(places or [runs_folder(None)], choose, whole=True))
+def load_results(*places: PathLike, choose: str = "last", marks: bool = True) -> Results:
+    """Read the results in these files and folders, by default the runs folder. The options are `rapf report`'s."""
+    return Results(*_read_groups(places or [runs_folder(None)], choose, whole=True), marks=marks)
 
 
 def gather_report(
-    places: Sequence[Path], compare: Sequence[str] | None = None, choose: str = "last", logs: Sequence[Path] = ()
+    places: Sequence[Path],
+    compare: Sequence[str] | None = None,
+    choose: str = "last",
+    logs: Sequence[Path] = (),
+    marks: bool = True,
 ) -> Report:
     """Return what `rapf report` lays out."""
     groups, left_out = _read_groups(places, choose, whole=False) if places else ([], [])
     groups, notes = with_logs(groups, logs)
-    report = Results(groups, left_out)._report(compare)
+    report = Results(groups, left_out, marks=marks)._report(compare)
     return replace(report, notes=report.notes + notes)
 
 

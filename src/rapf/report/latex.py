@@ -10,8 +10,8 @@ from pylatexenc.latexencode import get_builtin_uni2latex_dict
 
 from rapf.report.contents import Report
 from rapf.report.layout import describe_cache
-from rapf.report.measures import further_tables
-from rapf.report.tables import Cell, TextTable, class_tables, results_table
+from rapf.report.measures import group_tables
+from rapf.report.tables import Cell, TextTable, class_tables
 from rapf.terminal import plain
 
 _PREAMBLE = r"""\documentclass{article}
@@ -63,8 +63,7 @@ def latex(report: Report) -> str:
     blocks = [_PREAMBLE, *map(labelled, report.tables), *[r"\clearpage"] * bool(report.tables)]
     blocks += [rf"\noindent {escape(_without(paths, note))}" for note in report.notes]
     for chapter in report.chapters:
-        blocks.append(labelled(results_table(chapter.group)))
-        blocks += map(labelled, further_tables(chapter.group, chapter.compared.settings))
+        blocks += map(labelled, group_tables(chapter.group, report.marks, chapter.compared.settings))
         blocks += [labelled(table, f" ({chapter.group.title})") for table in class_tables(chapter).values()]
         blocks.append(r"\clearpage")
     return "\n\n".join([*blocks, r"\end{document}"]) + "\n"

@@ -10,6 +10,8 @@ from rapf.experiment.result import Source, Summary
 from rapf.experiment.statistics import margin_of_error
 from rapf.terminal import plain
 
+TOO_FEW = "the class orders or validation rows are too few to tell it from"
+
 
 def counted(number: int, thing: str) -> str:
     return f"{number:,} {thing}{'s' * (number != 1)}"

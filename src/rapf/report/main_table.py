@@ -16,17 +16,14 @@ from rapf.report.layout import assignments, columns, counted
 from rapf.report.logs import LoggedRun
 from rapf.report.results import method_notes
 from rapf.report.settings import SettingGroup, SettingRuns
-from rapf.report.tables import Cell, TextTable
+from rapf.report.tables import UNDECIDED, Cell, TextTable
 from rapf.terminal import plain
 
 Columns = Mapping[Column, Mapping[str, Summary]]  # in each, the runs of each row that has any
 
 _MOST_SCENARIOS = 6  # across a page
 _ABSENT = "\N{EN DASH}"
-_TIE = "*"
 _MARKS = {
-    _TIE: "Tied with the best: a paired t-test at 5% cannot tell them apart or, where the runs allow no test, "
-    "the gap is within the margin of error of the test rows.",
     "†": "Keeps exemplars: training rows of old classes.",
     "§": "Not incremental: a reference, never in bold.",
     "‡": "The rows of this column share no class order, so none is in bold.",
@@ -155,7 +152,7 @@ def _figures(summaries: Mapping[str, Summary], metric: str, comparable: bool) ->
         best = max(round(scores[row].mean, 2) for row in rivals)
         for row, tied in zip(rivals, tied_with_best([summaries[row] for row in rivals], metric), strict=True):
             is_best = round(scores[row].mean, 2) == best
-            cells[row] = Cell(cells[row].text, is_best, _TIE * (tied and not is_best))
+            cells[row] = Cell(cells[row].text, is_best, UNDECIDED * (tied and not is_best))
     return cells
 
 

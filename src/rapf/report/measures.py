@@ -6,7 +6,7 @@ import numpy as np
 
 from rapf.report.layout import counted
 from rapf.report.settings import SettingGroup, SettingRuns
-from rapf.report.tables import Cell, TextTable, shared_orders_table
+from rapf.report.tables import Cell, TextTable, results_table, shared_orders_table
 
 _MOST_TASKS = 12  # of a matrix
 
@@ -46,8 +46,8 @@ def matrix_table(group: SettingGroup, setting: SettingRuns) -> TextTable:
     return TextTable(f"Accuracy matrix of {setting.label} ({group.title})", columns, rows, notes=[note])
 
 
-def further_tables(group: SettingGroup, matrices: Sequence[SettingRuns] = ()) -> list[TextTable]:
-    """Return the tables that follow a group's results, with the accuracy matrices of these settings."""
-    tables = [shared_orders_table(group), measures_table(group) if group.settings else None]
+def group_tables(group: SettingGroup, marks: bool, matrices: Sequence[SettingRuns] = ()) -> list[TextTable]:
+    """Return a group's results and the tables that follow them, with the accuracy matrices of these settings."""
+    tables = [results_table(group), shared_orders_table(group), measures_table(group) if group.settings else None]
     tables += [matrix_table(group, setting) for setting in matrices]
-    return [table for table in tables if table]
+    return [table.with_marks(marks) for table in tables if table]

@@ -6,8 +6,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rapf.report.contents import Chapter, Report
-from rapf.report.measures import further_tables
-from rapf.report.tables import class_tables, results_table
+from rapf.report.measures import group_tables
+from rapf.report.tables import class_tables
 from rapf.terminal import plain
 
 
@@ -25,15 +25,15 @@ def render(template: str, **values: object) -> str:
 
 
 def page(report: Report) -> str:
-    chapters = [_parts(chapter) for chapter in report.chapters]
+    chapters = [_parts(chapter, report.marks) for chapter in report.chapters]
     return render("page.html", tables=report.tables, notes=report.notes, chapters=chapters)
 
 
-def _parts(chapter: Chapter) -> dict[str, Any]:
+def _parts(chapter: Chapter, marks: bool) -> dict[str, Any]:
     from rapf.report.figures import draw  # imports matplotlib
 
     images = [(plot, b64encode(files["svg"]).decode()) for plot, files in draw(chapter, ["svg"])]
     swept = any(plot.name.startswith("sensitivity") for plot, _ in images)
-    tables = {"table": results_table(chapter.group), "tables": class_tables(chapter)}
-    further = further_tables(chapter.group, chapter.compared.settings)
+    table, *further = group_tables(chapter.group, marks, chapter.compared.settings)
+    tables = {"table": table, "tables": class_tables(chapter)}
     return vars(chapter) | tables | {"further": further, "images": images, "swept": swept}

@@ -5,26 +5,27 @@ from rich.console import Group, RenderableType
 from rapf.experiment.paper.ablation import STEPS, Ablation
 from rapf.experiment.ranking import Row, Sweep, rank, tied_with_winner
 from rapf.experiment.result import Summary
-from rapf.report.layout import assignments, columns, counted, describe_margin, facts_table
+from rapf.report.layout import TOO_FEW, assignments, columns, counted, describe_margin, facts_table
 from rapf.report.results import method_notes, scenario_facts
 from rapf.report.settings import method_names
+from rapf.report.tables import UNDECIDED
 from rapf.terminal import plain
 
 _MOST_ROWS = 40
 
 
-def sweep_tables(sweep: Sweep) -> Group:
+def sweep_tables(sweep: Sweep, marks: bool) -> Group:
     """Show a ranked table for each cache and scenario, with the command for its best setting."""
     parts: list[RenderableType] = []
     for rows in rank(sweep.rows, sweep.metric):
-        parts += [*_ranking(rows, sweep), ""]
+        parts += [*_ranking(rows, sweep, marks), ""]
     counts = {"runs trained": sweep.trained, "runs reused": sweep.reused}
     counts |= {"settings pruned": len(sweep.pruned), "settings failed": len(sweep.failed)}
     done = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     return Group(*parts, plain(f"{done}. The results are in {sweep.rows[0].summary.files[0].parent}."))
 
 
-def _ranking(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
+def _ranking(rows: list[Row], sweep: Sweep, marks: bool) -> list[RenderableType]:
     best, check = rows[0].summary, rows[0].summary.runs[0].validation
     titles = [f"Validation {sweep.metric.title()}"] * bool(check) + ["Test Avg", "Test Last", *_also_scored(best)]
     names = method_names([row.summary.runs[0] for row in sweep.rows])
@@ -36,7 +37,7 @@ def _ranking(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
         summary, label = row.summary, " ".join(word for word in own if word not in common)
         figures = [*([summary.validation[sweep.metric]] if check else []), summary.avg, summary.last]
         cells = [figure.text(len(summary.runs)) for figure in figures] + list(_also_scored(summary).values())
-        mark = "*" * any(row is other for other in tied)
+        mark = UNDECIDED * (marks and any(row is other for other in tied))
         table.add_row(*[f"{place}{mark}"] * bool(check), plain(label), *cells)
 
     facts = [*scenario_facts(best), ("Every row", " ".join(common))]
@@ -50,8 +51,8 @@ def _ranking(rows: list[Row], sweep: Sweep) -> list[RenderableType]:
         facts.append(("Validation", f"{sum(check.rows):,} training rows an order, held out and not trained on"))
         notes.append(f"Ranked by validation {sweep.metric.title()}. Test accuracy plays no part in the choice.")
         if tied:
-            others = counted(len(tied), "setting")
-            notes.append(f"No clear winner: the first cannot be told from the {others} marked *.")
+            others = counted(len(tied), "other setting") + f", marked {UNDECIDED}" * marks
+            notes.append(f"No clear winner: the first leads, but {TOO_FEW} {others}.")
             notes.append(describe_margin(best, sweep.metric))
         if rows[-1].summary.runs[0].is_reference and not best.runs[0].is_reference:
             notes.append("joint is not incremental, so it is listed last.")

@@ -10,7 +10,7 @@ from rapf.experiment.ranking import gather, tied_with_winner
 from rapf.experiment.statistics import tied_with_best
 from rapf.report.comparison import Comparison, hinge_fates
 from rapf.report.contents import Chapter
-from rapf.report.layout import assignments, counted, describe_cache, describe_margin, describe_weights
+from rapf.report.layout import TOO_FEW, assignments, counted, describe_cache, describe_margin, describe_weights
 from rapf.report.results import method_notes
 from rapf.report.settings import SettingGroup, SettingRuns
 
@@ -22,9 +22,11 @@ _MARKS = {
     "‡": "Not over the same class orders as the unmarked rows, so not ranked among them, nor in bold.",
     "¶": "From another toolbox's log, with its own backbone and test images: neither ranked nor in bold.",
 }
-_TIE = (
-    "* Cannot be told from the column's best Avg or Last: by a paired t-test over the runs at the 5% level, or by the "
-    "margin of error of the rows."
+UNDECIDED = "*"
+_UNDECIDED_NOTE = (
+    f"{UNDECIDED} Below the column's best, but the class orders are too few to tell whether the gap is real (paired "
+    "t-test, 5% level). On validation rows, and where the runs allow no test, it also marks a gap within the margin of "
+    "error of the rows."
 )
 
 
@@ -54,6 +56,14 @@ class TextTable:
         below = [(heading, len(list(run))) for (_, heading), run in groupby(within)]
         return [row for row in (top, below) if any(heading for heading, _ in row)]
 
+    def with_marks(self, marks: bool) -> "TextTable":
+        """Return the table as it is shown: with a note on its undecided gaps, or without their marks."""
+        if not marks:
+            rows = [[replace(cell, marks=cell.marks.replace(UNDECIDED, "")) for cell in row] for row in self.rows]
+            return replace(self, rows=rows)
+        used = any(UNDECIDED in cell.marks for row in self.rows for cell in row)
+        return replace(self, notes=[*self.notes[:1], *[_UNDECIDED_NOTE] * used, *self.notes[1:]])
+
 
 def _cells(*values: object) -> list[Cell]:
     return [Cell(str(value)) for value in values]
@@ -72,14 +82,14 @@ def results_table(group: SettingGroup) -> TextTable:
         row = [Cell(setting.label, marks="".join(mark for mark, true in zip(_MARKS, applies, strict=True) if true))]
         row.append(Cell(_runs(setting)))
         for metric, score in setting.scores.items():
-            row.append(Cell(score.text(len(setting.runs)), setting in best[metric], "*" * (setting in tied[metric])))
+            mark = UNDECIDED * (setting in tied[metric])
+            row.append(Cell(score.text(len(setting.runs)), setting in best[metric], mark))
         weights = "n/a" if summary.trained_weights is None else f"{summary.trained_weights:,}"
         rows.append([*row, Cell(weights), Cell(f"{summary.seconds:.2f}")])
     rows += [_logged_row(setting, group, metrics) for setting in group.logged]
     scores = [(rows_scored, name) for rows_scored, name in map(str.split, metrics)]
     columns = [("", "Setting"), ("", "Runs"), *scores, ("", "Weights"), ("", "Seconds")]
     marks = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if any(mark in row[0].marks for row in rows)]
-    marks += [_TIE] * any(tied.values())
     learners = set(_learners(group))
     if idle := [setting.label for setting in group.ranked if setting not in learners]:
         marks.append(f"Learned too little for low forgetting to count: {some(idle)}.")
@@ -156,7 +166,7 @@ def _choice(group: SettingGroup) -> str:
             by = f"by validation {group.metric.title()}{among * (len(group.rankings) > 1)}: {rivals[0].label}"
             if tied := [setting.label for setting in tied_with_winner(rivals, group.metric)]:
                 margin = describe_margin(rivals[0].summary, group.metric)
-                winners += f"No clear winner {by} leads, but cannot be told from {some(tied)}. {margin} "
+                winners += f"No clear winner {by} leads, but {TOO_FEW} {some(tied)}. {margin} "
             else:
                 winners += f"Winner {by}. "
     return (

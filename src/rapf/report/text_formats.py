@@ -9,9 +9,9 @@ from rich.text import Text
 
 from rapf.report.contents import Report
 from rapf.report.layout import columns
-from rapf.report.measures import further_tables
+from rapf.report.measures import group_tables
 from rapf.report.settings import SettingGroup
-from rapf.report.tables import Cell, TextTable, class_tables, results_table
+from rapf.report.tables import Cell, TextTable, class_tables
 from rapf.terminal import plain
 
 # An underscore within a word is plain text. The last three would make a link or an emoji.
@@ -43,10 +43,10 @@ class _TerminalTable:
         return laid_out
 
 
-def terminal_tables(groups: list[SettingGroup], notes: list[str]) -> Group:
+def terminal_tables(groups: list[SettingGroup], notes: list[str], marks: bool = True) -> Group:
     parts: list[RenderableType] = []
     for group in groups:
-        for table in results_table(group), *further_tables(group):
+        for table in group_tables(group, marks):
             parts += [plain(table.title, "bold"), _TerminalTable(table), *map(plain, table.notes), ""]
     return Group(*parts, *map(plain, notes))
 
@@ -59,8 +59,9 @@ def markdown(report: Report) -> str:
         blocks += _markdown_table(replace(table, columns=names), "##")
     blocks += map(_escape, report.notes)
     for chapter in report.chapters:
-        blocks += _markdown_table(results_table(chapter.group), "##")
-        for table in *further_tables(chapter.group, chapter.compared.settings), *class_tables(chapter).values():
+        results, *further = group_tables(chapter.group, report.marks, chapter.compared.settings)
+        blocks += _markdown_table(results, "##")
+        for table in *further, *class_tables(chapter).values():
             blocks += _markdown_table(table, "###")
     return "\n\n".join(blocks) + "\n"
 
