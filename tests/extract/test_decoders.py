@@ -45,7 +45,9 @@ import signal, time, torch
 from rapf.cli import main
 from rapf.extract.encoders import clip
 
-def stall(*_, **__):
+def stall(_, images, **__):
+    if len(images) == 1:  # the trial before any decoder starts
+        return torch.ones(1, 32)
     print("encoding", flush=True)
     time.sleep(600)
 

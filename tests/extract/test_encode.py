@@ -1,23 +1,29 @@
 """Batch size, precision and memory, with encoders made for the purpose."""
 
+import sys
+import threading
 import tracemalloc
+import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms.functional import to_tensor
 
 from rapf import RapfError, devices, load_cache
-from rapf.extract import encode, shards
+from rapf.extract import encode, read, shards
 from rapf.extract.encode import Encoders
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
 from rapf.extract.encoders.loading import load_image_encoder
 from rapf.extract.extraction import extract
-from rapf.extract.images import ImageSet, Item
+from rapf.extract.images import ImageSet, Item, decode
 from rapf.extract.options import EncoderOptions
 
 CPU = torch.device("cpu")
@@ -135,3 +141,77 @@ def test_features_are_never_all_in_memory(monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < load_cache(path).train.features.nbytes / 4
+
+
+def test_decoding_on_threads_hides_no_later_warning(monkeypatch):
+    """The first thread to start on an image is the first to finish, while the second is still at work."""
+    first_in, second_in, first_out = threading.Event(), threading.Event(), threading.Event()
+    real_open, filters = Image.open, list(warnings.filters)
+    Image.new("RGB", (2, 2)).save("a.png")
+
+    def slow_open(path):
+        mine, awaited = (second_in, first_out) if first_in.is_set() else (first_in, second_in)
+        mine.set()
+        assert awaited.wait(30)
+        return real_open(path)
+
+    monkeypatch.setattr(Image, "open", slow_open)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(decode, Item("a", 0, "a.png"), False)
+        assert first_in.wait(30)
+        second = pool.submit(decode, Item("a", 0, "a.png"), False)
+        first.result()
+        first_out.set()
+        second.result()
+    assert warnings.filters == filters
+
+
+def test_on_cuda_no_convolution_runs_in_tf32_and_the_setting_is_put_back(monkeypatch):
+    allowed = []
+
+    def note(inputs):
+        allowed.append(torch.backends.cudnn.allow_tf32)
+        return torch.eye(len(inputs))
+
+    made = encoders(encoder(note), EXACT)
+    made.device, made.text = torch.device("cuda"), TextEncoder("mine", "0", note)
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor)
+    monkeypatch.setattr(encode, "read_ahead", lambda batches, *_: [batches[0]])
+    list(made.encode(items(2)))
+    made.encode_names(("ant", "bee"))
+    assert set(allowed) == {False}
+    assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="decoders are processes only on Linux")
+def test_memory_is_pinned_on_the_card_that_encodes(monkeypatch):
+    current, pinned_on = [0], []
+
+    @contextmanager
+    def select(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    class Loader:
+        def __init__(self, *_, **__):
+            pass
+
+        def __iter__(self):
+            pinned_on.append(current[-1])
+            return iter([])
+
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(torch.cuda, "Stream", id)
+    monkeypatch.setattr(read, "DataLoader", Loader)
+    list(read.read_ahead(read.ImageBatches(items(4), to_tensor, False, 2), torch.device("cuda:1"), 2, False))
+    assert pinned_on == [1]
+
+
+def test_a_model_that_stays_random_is_refused():
+    noisy = encoders(encoder(lambda images: torch.dropout(images.flatten(1), 0.5, True)), EXACT)
+    noisy.text = TextEncoder("mine", "0", lambda prompts: torch.rand(len(prompts), 4))
+    with pytest.raises(RapfError, match="same image other features each time"):
+        noisy.choose_precision([Item("unreadable", 0, "absent.png"), *items(2, side=8)])
+    with pytest.raises(RapfError, match="same prompt other features each time"):
+        noisy.encode_names(("ant", "bee"))

@@ -33,7 +33,7 @@ class ModelEncoders(Encoders):
     def image(self) -> ImageEncoder:
         if "model" not in self._given:
             _check_remembered(self.options.model, "--model")
-        encoder = super().image
+        encoder = self._load_image(self._header.backbone.preprocessing if self._header else None)
         if self._header and encoder.patch_embedding:
             encoder.patch_embedding.is_exact = self._header.exact_patches
         if self._header and encoder.load_with_gelu and activation(self._header.backbone) is None:

@@ -1,9 +1,11 @@
 """The second stage: running the encoders."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from torch.nn.functional import cosine_similarity
 from rapf.cache.embeddings import Backbone, Floats
 from rapf.devices import check_precision, has_bfloat16, pick_device
 from rapf.errors import RapfError, is_out_of_memory
-from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
+from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, check_repeatable
 from rapf.extract.encoders.loading import load_image_encoder, load_text_encoder
 from rapf.extract.images import Item
 from rapf.extract.options import EncoderOptions
@@ -26,6 +28,8 @@ from rapf.terminal import log
 LEAST_COSINE = 0.999  # between features in half precision and in float32
 
 Watch = Callable[[Shard], Shard]  # sees images' outcomes before they are kept, and may raise
+
+_cudnn_flags = Lock()  # they are the whole process's, and a worker encodes on several threads
 
 
 class Encoders:
@@ -44,11 +48,15 @@ class Encoders:
         self.batch_size = options.batch_size or (16 if on_cpu else 128)  # large batches slow a CPU down
         usual_decoders = max(1, cores() // 8) if on_cpu else min(cores(), 16)
         self._decoders = usual_decoders if options.decoders is None else options.decoders
+        self._is_repeatable = False
 
     @cached_property
     def image(self) -> ImageEncoder:
+        return self._load_image()
+
+    def _load_image(self, preprocessing: str | None = None) -> ImageEncoder:
         weights = self.options.weights
-        return load_image_encoder(self.options.model, Path(weights) if weights else None, self.device)
+        return load_image_encoder(self.options.model, Path(weights) if weights else None, self.device, preprocessing)
 
     @cached_property
     def text(self) -> TextEncoder:
@@ -75,10 +83,15 @@ class Encoders:
         return backbone
 
     def encode_names(self, names: tuple[str, ...]) -> Floats:
-        return encode_names(names, self.options.templates, self.text)
+        with _without_tf32(self.device):
+            return encode_names(names, self.options.templates, self.text)
 
     def choose_precision(self, samples: list[Item]) -> None:
-        """Turn from an automatic half precision to float32, if it would change the features of these images."""
+        """Turn from an automatic half precision to float32, if it would change the features of these images.
+
+        A model that gives one of them other features each time is refused.
+        """
+        self._check_repeatable(samples)
         if self.options.precision != "auto" or self.precision == "float32":
             return
         images, _ = ImageBatches(samples, self.image.transform, self.upright, len(samples))[0]
@@ -122,16 +135,38 @@ class Encoders:
                 yield start, shard
                 start += len(shard.faults)
 
+    def _check_repeatable(self, samples: list[Item]) -> None:
+        singly = ImageBatches(samples, self.image.transform, self.upright, 1)
+        for number in range(len(singly)):
+            if self._is_repeatable:
+                return
+            twice = (singly[number][0] for _ in range(2))
+            first, second = (None if image is None else self._features(image, "float32", 1) for image in twice)
+            if first is not None and second is not None:
+                check_repeatable(self.image.name, "image", first, second)
+                self._is_repeatable = True
+
     def _features(self, images: Tensor, precision: str, size: int) -> Tensor | None:
         """Return [images, width] on the CPU, encoded `size` at a time, or None if memory ran out."""
         mixed, encode = precision != "float32", self.image.encode
         dtype = getattr(torch, precision) if mixed else None
         try:
             # Not inference_mode, under which autocast keeps no weights.
-            with torch.no_grad(), torch.autocast(self.device.type, dtype, enabled=mixed):
+            with torch.no_grad(), _without_tf32(self.device), torch.autocast(self.device.type, dtype, enabled=mixed):
                 parts = [encode(part.to(self.device)) for part in images.split(size)]
             return torch.cat(parts).to("cpu", torch.float16 if mixed else torch.float32)
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
                 return None
             raise
+
+
+@contextmanager
+def _without_tf32(device: torch.device) -> Iterator[None]:
+    """By default, CUDA rounds a float32 convolution's inputs to TF32, which has no more digits than float16."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(_cudnn_flags)
+            with suppress(RuntimeError):  # the user's program has made its own choice, with `fp32_precision`
+                stack.enter_context(torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False))
+        yield

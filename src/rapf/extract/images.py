@@ -166,6 +166,22 @@ def decode(item: Item, upright: bool) -> Image.Image:
 
 
 @contextmanager
+def _pillow_quiet() -> Iterator[None]:
+    """Hide warnings of damaged metadata, and of sizes that are checked here.
+
+    Threads that overlap in `catch_warnings` restore each other's filters, so each adds and removes its own.
+    """
+    filters: Any = warnings.filters
+    quiet = "ignore", None, Warning, re.compile(r"PIL\b|pillow_heif\b|rapf\.extract\.images"), 0
+    filters.insert(0, quiet)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the program has reset its filters meanwhile
+            filters.remove(quiet)
+
+
+@contextmanager
 def _opened(item: Item) -> Iterator[ImageFile.ImageFile]:
     """Yield the image with only its header read, if it is within the limits."""
     if isinstance(item.source, str):
@@ -173,7 +189,7 @@ def _opened(item: Item) -> Iterator[ImageFile.ImageFile]:
             raise ValueError("it is not a plain file")
         limits.IMAGE_FILE.check(Path(item.source).stat().st_size, "it")
     with (
-        warnings.catch_warnings(action="ignore"),  # of damaged metadata, and of sizes that are checked here
+        _pillow_quiet(),
         Image.open(item.source if isinstance(item.source, str) else io.BytesIO(item.source.data)) as image,
     ):
         if image.format == "EPS":  # Pillow would run Ghostscript on it

@@ -11,6 +11,7 @@ from rapf.files import file_state, fingerprint, user_path
 
 DEFAULT_MODEL = "ViT-B-16:openai"
 DEFAULT_TEMPLATE = "a good photo of a {}."
+_ENCODERS_VERSION = 2  # raise it when a request comes to give other features or a refusal, so that it is looked at anew
 
 
 def local_path(model: str) -> Path | None:
@@ -56,7 +57,7 @@ class EncoderOptions:
         A model on disk counts with its files' sizes and times, and a model on the hub by its name.
         """
         models = [_identity(model) if model else None for model in (self.model, self.weights, self.text_model)]
-        return fingerprint([models, self.templates, self.precision, skip_unreadable])
+        return fingerprint([_ENCODERS_VERSION, models, self.templates, self.precision, skip_unreadable])
 
 
 def given_options(*, templates: Any = (), **keywords: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -67,7 +67,7 @@ def read_ahead(batches: ImageBatches, device: torch.device, decoders: int, threa
     elif threads or not _can_fork_decoders():
         decoded = _ahead(batches.__getitem__, range(len(batches)), decoders)
     else:
-        decoded = _in_processes(batches, decoders, cuda)
+        decoded = _in_processes(batches, decoders, device)
     return _ahead(partial(_upload, torch.cuda.Stream(device)), decoded, 1) if cuda else decoded
 
 
@@ -76,7 +76,8 @@ def _can_fork_decoders() -> bool:
     return sys.platform == "linux" and not multiprocessing.current_process().daemon and free_shared_memory() > 2**20
 
 
-def _in_processes(batches: ImageBatches, decoders: int, cuda: bool) -> Iterator[Decoded]:
+def _in_processes(batches: ImageBatches, decoders: int, device: torch.device) -> Iterator[Decoded]:
+    cuda = device.type == "cuda"
     if cuda and free_shared_memory() < 2**30:
         log.info("Shared memory is small, which may keep the GPU waiting. In Docker, add --shm-size 4g.")
     parent = os.getpid()
@@ -89,7 +90,9 @@ def _in_processes(batches: ImageBatches, decoders: int, cuda: bool) -> Iterator[
         collate_fn=partial(_for_sending, decoders, cuda),
         pin_memory=cuda,
     )
-    for images, faults in loader:
+    with torch.cuda.device(device) if cuda and device.index is not None else nullcontext():
+        started = iter(loader)  # it pins memory on the card that is current now
+    for images, faults in started:
         yield None if images is None else torch.as_tensor(images), faults
 
 
@@ -107,7 +110,8 @@ def _for_sending(decoders: int, cuda: bool, batch: Any) -> tuple[Tensor | Floats
 def _upload(stream: torch.cuda.Stream, batch: Decoded) -> Decoded:
     """Copy a batch to the GPU on a stream of its own, beside the encoder's work, and wait until it is there."""
     images, faults = batch
-    with suppress(torch.OutOfMemoryError), torch.cuda.stream(stream):  # a batch that does not fit goes in parts, later
+    # A new thread starts on card 0. A batch that does not fit goes in parts, later.
+    with suppress(torch.OutOfMemoryError), torch.cuda.device(stream.device), torch.cuda.stream(stream):
         images = None if images is None else images.to(stream.device)
     return images, faults
 

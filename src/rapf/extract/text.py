@@ -2,15 +2,18 @@
 
 import re
 
+import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Floats
 from rapf.errors import RapfError, brief, some
-from rapf.extract.encoders.encoder import TextEncoder
+from rapf.extract.encoders.encoder import TextEncoder, check_repeatable
 from rapf.terminal import log
 
 _PROMPTS_AT_ONCE = 256
+_ROUNDING = 1e-5  # the most by which one prompt's unit feature differs from batch to batch, in any column
 _CODE = re.compile(
     r"((class|label|category|cluster) ?|[a-z]{0,3})[_-]?\d[\d_.-]*[a-z]?"  # 7, c0, class_3, n01440764
     r"|[a-z]+[_-]?0\d+|(?=.*\d)[\da-f-]{8,}"  # item_003, or a hash
@@ -38,7 +41,22 @@ def encode_names(names: tuple[str, ...], templates: tuple[str, ...], encoder: Te
         raise RapfError(
             f"{encoder.name} gave NaN or infinite text features. Its weights are damaged: fetch them again."
         )
-    return normalize(features.mean(dim=1)).cpu().numpy()
+    check_repeatable(encoder.name, "prompt", encoder.encode(prompts[:1]), encoder.encode(prompts[:1]))
+    text = normalize(features.mean(dim=1)).cpu().numpy()
+    check_told_apart(names, text, encoder.name)
+    return text
+
+
+def check_told_apart(names: tuple[str, ...], text: Floats, encoder: str) -> None:
+    """Refuse one unit feature for two names. Classes may share a name, in any case: ImageNet has two cardigans."""
+    rows = list({" ".join(name.casefold().replace("_", " ").split()): row for row, name in enumerate(names)}.values())
+    distances, _ = KDTree(text[rows]).query(text[rows], k=[2], p=np.inf, distance_upper_bound=_ROUNDING)
+    if alike := [names[row] for row, distance in zip(rows, distances[:, 0], strict=True) if distance < _ROUNDING]:
+        raise RapfError(
+            f"{encoder} cannot tell these classes apart, since each gets the same text feature as another: "
+            f"{some(alike)}. Give them names in words that it knows with --class-file, check that its tokenizer is "
+            "its own, or choose another --text-model."
+        )
 
 
 def _check_prompts(names: tuple[str, ...], templates: tuple[str, ...], encoder: TextEncoder) -> None:

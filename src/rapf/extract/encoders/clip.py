@@ -17,20 +17,24 @@ from rapf.extract.encoders.encoder import (
     ImageEncoder,
     TextEncoder,
     TokenLimit,
+    check_tags_agree,
+    check_tokenizer,
     loading,
     weights_hash,
     with_weights,
 )
 from rapf.extract.options import DEFAULT_MODEL
 from rapf.files import file_hash
+from rapf.terminal import log
 
 OPENAI_VIT_B_16_SHA256 = "5806e77cd80f8b59890b7e101eabd078d9fb84e6937f9e85e4ecb61988df416f"
 
 _OPENAI_VIT_B_16 = f"https://openaipublic.azureedge.net/clip/models/{OPENAI_VIT_B_16_SHA256}/ViT-B-16.pt"
+_PREPROCESSING = "mean", "std", "interpolation", "resize_mode"
 _WEIGHT_ENDINGS = ".safetensors", ".bin", ".pt", ".pth"
 
 
-def load_named(model: str, weights: Path | None, device: torch.device) -> ImageEncoder:
+def load_named(model: str, weights: Path | None, device: torch.device, recorded: str | None = None) -> ImageEncoder:
     """Load `ARCHITECTURE[:TAG]`. The tag settles activation and preprocessing, even when `weights` is given."""
     architecture, _, tag = model.partition(":")
     architecture = architecture.replace("/", "-")  # OpenAI writes ViT-B/16
@@ -39,7 +43,7 @@ def load_named(model: str, weights: Path | None, device: torch.device) -> ImageE
             f"There is no model, file or folder '{model}'. Give --model an open_clip name (ViT-B-32:openai), a model "
             "on huggingface.co (timm/resnet18.a1_in1k, hf-hub:timm/ViT-B-16-SigLIP), or the path of a model's folder."
         )
-    tag = _settle_tag(architecture, tag, weights)
+    given_tag, tag = tag, _settle_tag(architecture, tag, weights)
     config = open_clip.get_pretrained_cfg(architecture, tag)
     quick_gelu = bool(config.get("quick_gelu")) or architecture.endswith("-quickgelu")
     name = architecture.removesuffix("-quickgelu") + (f":{tag}" if tag else "")
@@ -47,8 +51,9 @@ def load_named(model: str, weights: Path | None, device: torch.device) -> ImageE
     if weights is None:
         with loading(name, remedy):
             return _load(name, architecture, device, pretrained=tag, force_quick_gelu=quick_gelu)
-    preprocessing = {f"image_{key}": config.get(key) for key in ("mean", "std", "interpolation", "resize_mode")}
     with loading(name, remedy), _checkpoint(weights) as (file, is_openais):
+        settings = config if given_tag else _untagged_preprocessing(architecture, recorded)
+        preprocessing = {f"image_{key}": settings.get(key) for key in _PREPROCESSING}
         if is_openais and name != DEFAULT_MODEL:
             raise RapfError(f"{weights} holds OpenAI's ViT-B/16, not {name}. Leave out --model.")
         name = name if is_openais else with_weights(name, weights)
@@ -60,6 +65,25 @@ def load_described(location: str, device: torch.device) -> ImageEncoder:
     name = Path(location).name if location.startswith("local-dir:") else location
     with loading(location, "Check that it can be reached, and holds open_clip_config.json and a file of weights."):
         return _load(name, location, device)
+
+
+def _untagged_preprocessing(architecture: str, recorded: str | None) -> dict[str, Any]:
+    """Return what a classifier has `recorded`, or else what the architecture's tags agree on."""
+    by_tag = {
+        tag: {key: open_clip.get_pretrained_cfg(architecture, tag).get(key) for key in _PREPROCESSING}
+        for tag in open_clip.list_pretrained_tags_by_model(architecture)
+    }
+    if recorded is None:
+        check_tags_agree(architecture, ":", by_tag)
+        return next(iter(by_tag.values()), {})
+    settings = {key: json.loads(recorded)[key] for key in _PREPROCESSING}
+    if by_tag and settings not in json.loads(json.dumps(list(by_tag.values()))):
+        log.warning(
+            "The model was made with a preprocessing that no weights of %s have. It goes on with that, so that its "
+            "features stay alike. For the right ones, learn its images into a new file.",
+            architecture,
+        )
+    return settings
 
 
 def _remedy(name: str, architecture: str, config: dict[str, Any], weights: Path | None) -> str:
@@ -128,6 +152,13 @@ def _load(name: str, location: str, device: torch.device, **options: Any) -> Ima
     patch_embedding = None
     if isinstance(model.visual, open_clip.transformer.VisionTransformer):  # most of bfloat16's error would arise here
         patch_embedding = model.visual.conv1 = ExactLayer(model.visual.conv1)
+
+    def encode_text(prompts: list[str]) -> torch.Tensor:
+        if isinstance(tokenizer, open_clip.tokenizer.HFTokenizer):
+            check_tokenizer(name, tokenizer.tokenizer)
+        features: torch.Tensor = model.encode_text(tokenizer(prompts).to(device))
+        return features
+
     return ImageEncoder(
         name,
         sha256,
@@ -135,9 +166,7 @@ def _load(name: str, location: str, device: torch.device, **options: Any) -> Ima
         preprocessing=json.dumps(open_clip.get_model_preprocess_cfg(model), sort_keys=True),
         transform=transform,
         encode=lambda images: model.encode_image(images, normalize=False),
-        text=TextEncoder(
-            name, sha256, lambda prompts: model.encode_text(tokenizer(prompts).to(device)), _token_limit(tokenizer)
-        ),
+        text=TextEncoder(name, sha256, encode_text, _token_limit(tokenizer)),
         patch_embedding=patch_embedding,
     )
 

@@ -1,17 +1,17 @@
 """What extraction needs from a model, whichever library it comes from."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from rapf.errors import RapfError, reason
+from rapf.errors import RapfError, reason, some
 from rapf.files import canonical
 
 
@@ -75,6 +75,34 @@ def weights_hash(model: torch.nn.Module) -> str:
     return digest.hexdigest()
 
 
+def check_tags_agree(model: str, separator: str, preprocessing: Mapping[str, Any]) -> None:
+    """Refuse weights without a tag, unless all of the architecture's tags have the same `preprocessing`."""
+    if len({repr(settings) for settings in preprocessing.values()}) > 1:
+        raise RapfError(
+            f"A file of weights does not say which preprocessing {model} was trained with, and its tags differ. Write "
+            f"--model {model}{separator}TAG, with the one that your weights descend from: {some(preprocessing, 20)}."
+        )
+
+
+def check_tokenizer(name: str, tokenizer: Any) -> None:
+    """Where a tokenizer's files are missing, transformers makes up one that knows no word."""
+    vocabulary = tokenizer.get_vocab().keys() - {*tokenizer.all_special_tokens, *tokenizer.added_tokens_encoder}
+    if not any(character.isalnum() for token in vocabulary for character in token):
+        raise RapfError(
+            f"{name} has no tokenizer, so every class would get the same text feature. Copy the tokenizer's files "
+            "(tokenizer.json and tokenizer_config.json) into its folder, from the model that it descends from."
+        )
+
+
+def check_repeatable(name: str, what: str, first: Tensor, second: Tensor) -> None:
+    """Refuse two features of one input that differ by more than rounding."""
+    if (first - second).norm() > 1e-4 * first.norm():
+        raise RapfError(
+            f"{name} gives the same {what} other features each time, so it is random even in evaluation mode. "
+            "Turn off the random masking or sampling in its configuration, or choose another model."
+        )
+
+
 @contextmanager
 def loading(name: str, remedy: str) -> Iterator[None]:
     """Turn whatever a model library raises into one message."""
@@ -83,4 +111,9 @@ def loading(name: str, remedy: str) -> Iterator[None]:
     except RapfError:
         raise
     except Exception as error:
+        if "weights_only" in str(error):  # torch's own advice is to run the file's code
+            raise RapfError(
+                f"Could not load the model {name}: its file is no checkpoint, or holds more than torch can read "
+                "without running its code. Save its state dict alone, as safetensors or with a plain torch.save."
+            ) from error
         raise RapfError(f"Could not load the model {name}: {reason(error)}. {remedy}") from error

@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from rapf.errors import RapfError, missing_extra, some
-from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, TokenLimit, loading, weights_hash
+from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, TokenLimit, check_tokenizer, loading, weights_hash
 
 try:
     import transformers
@@ -18,6 +18,7 @@ try:
 except ImportError as error:
     raise missing_extra("A Hugging Face image model, or --text-model,", "hf") from error
 
+_SIGLIP = "siglip", "siglip2"
 _REMEDY = "Check the name and the connection, or give the path of a folder that holds the model."
 
 
@@ -26,28 +27,32 @@ def load_image_model(location: str, device: torch.device) -> ImageEncoder:
     with loading(location, _REMEDY):
         model = _trained(transformers.AutoModel, location)
         processor = transformers.AutoImageProcessor.from_pretrained(location)
-        two_towers = hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(location) if two_towers else None
+    two_towers = hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
     name, sha256 = _short(location), weights_hash(model)
+    text = None
+    if two_towers:
+        with loading(location, "Check that it has its tokenizer's files, and that their library is installed."):
+            text = _text_tower(name, sha256, model, transformers.AutoTokenizer.from_pretrained(location))
     model.eval().to(device)
-    length = model.config.text_config.max_position_embeddings if two_towers else 0
+    preprocessing = json.loads(processor.to_json_string())
+    if is_mae := model.config.model_type == "vit_mae":  # it hides and shuffles patches even in evaluation mode
+        model.config.mask_ratio = preprocessing["mask_ratio"] = 0.0
 
     def encode(images: Tensor) -> Tensor:
+        if is_mae:
+            patches = model.embeddings.patch_embeddings.num_patches
+            in_order = torch.arange(patches, dtype=images.dtype, device=images.device)
+            return _pooled(model(pixel_values=images, noise=in_order.expand(images.shape[0], -1)))
         return _pooled((model.get_image_features if two_towers else model)(pixel_values=images))
-
-    def encode_text(prompts: list[str]) -> Tensor:
-        # SigLIP was trained on padded prompts.
-        tokens = tokenizer(prompts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-        return _pooled(model.get_text_features(**tokens.to(device)))
 
     return ImageEncoder(
         name,
         sha256,
         activation=getattr(getattr(model.config, "vision_config", model.config), "hidden_act", None),
-        preprocessing=json.dumps(json.loads(processor.to_json_string()), sort_keys=True),
+        preprocessing=json.dumps(preprocessing, sort_keys=True),
         transform=partial(_pixels, processor),
         encode=encode,
-        text=TextEncoder(name, sha256, encode_text, _token_limit(tokenizer, length)) if two_towers else None,
+        text=text,
     )
 
 
@@ -59,9 +64,36 @@ def load_text_model(location: str, device: torch.device) -> TextEncoder:
         # sentence-transformers fills gaps in a checkpoint with random numbers, so look for gaps.
         inner = model.transformers_model
         checked = model if inner is None else _trained(type(inner), inner.name_or_path)
+    name, sha256 = _short(location), weights_hash(checked)
     encode = partial(model.encode, convert_to_tensor=True, show_progress_bar=False)
-    tokens = None if inner is None else _token_limit(model.tokenizer, model.max_seq_length)
-    return TextEncoder(_short(location), weights_hash(checked), encode, tokens)
+    if inner is None:
+        return TextEncoder(name, sha256, encode)
+    check_tokenizer(name, model.tokenizer)
+    if inner.config.model_type in _SIGLIP:  # sentence-transformers would pad its prompts only to the longest
+        return _text_tower(name, sha256, checked.eval().to(device), model.tokenizer)
+    return TextEncoder(name, sha256, encode, _token_limit(model.tokenizer, model.max_seq_length))
+
+
+def _text_tower(name: str, sha256: str, model: Any, tokenizer: Any) -> TextEncoder:
+    """SigLIP pools the last place. It was trained in lower case, padded to its full length, and saw the padding."""
+    length, is_siglip = model.config.text_config.max_position_embeddings, model.config.model_type in _SIGLIP
+    if not is_siglip:
+        length = min(length, tokenizer.model_max_length)  # RoBERTa has two more positions than it can use
+
+    def encode(prompts: list[str]) -> Tensor:
+        check_tokenizer(name, tokenizer)  # only now, since a method that uses no text needs none
+        tokens = tokenizer(
+            [prompt.lower() for prompt in prompts] if is_siglip else prompts,
+            padding="max_length",
+            padding_side="right",
+            max_length=length,
+            truncation=True,
+            return_attention_mask=not is_siglip,
+            return_tensors="pt",
+        )
+        return _pooled(model.get_text_features(**tokens.to(model.device)))
+
+    return TextEncoder(name, sha256, encode, _token_limit(tokenizer, length))
 
 
 def _token_limit(tokenizer: Any, most: int | None) -> TokenLimit | None:

@@ -9,7 +9,21 @@ import torch
 from timm.data import create_transform, resolve_model_data_config
 from timm.layers import QuickGELU
 
-from rapf.extract.encoders.encoder import ImageEncoder, loading, weights_hash, with_weights
+from rapf.extract.encoders.encoder import ImageEncoder, check_tags_agree, loading, weights_hash, with_weights
+
+_PREPROCESSING = "input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode"
+
+
+def check_needs_no_tag(location: str) -> None:
+    """Given `timm/NAME` without a tag, timm takes the first, whatever the user's weights descend from."""
+    architecture, _, tag = location.removeprefix("timm/").partition(".")
+    if not tag:
+        configs = {name: timm.get_pretrained_cfg(name).to_dict() for name in timm.list_pretrained(f"{architecture}.*")}
+        by_tag = {
+            name.partition(".")[2]: ([config[key] for key in _PREPROCESSING], _needs_quick_gelu(config))
+            for name, config in configs.items()
+        }
+        check_tags_agree(location, ".", by_tag)
 
 
 def load_timm(location: str, weights: Path | None, device: torch.device, *, as_named: bool = False) -> ImageEncoder:
