@@ -113,7 +113,13 @@ def test_a_model_gives_the_same_answers(method):
     assert method in command("info", path)
 
 
-@pytest.mark.parametrize("method", METHODS)
+def test_a_proof_model_goes_on_learning():
+    shutil.copy(STORED / "models/proof.h5", "model.h5")
+    estimate = rapf.learn("model.h5", "later.h5", device="cpu").estimate
+    assert estimate.correct >= MODELS["proof"]["estimate"]["correct"]
+
+
+@pytest.mark.parametrize("method", [method for method in METHODS if method != "proof"])  # its training was wrong
 def test_a_model_goes_on_learning_as_it_did(method):
     shutil.copy(STORED / "models" / f"{method}.h5", "model.h5")
     params = {"precision": "float32"} if method == "rapf" else {}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import splits
+from helpers import shared, splits
 from learners import new_learner, trained
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.metrics.pairwise import cosine_similarity
@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import rapf
 from rapf import RapfError
 from rapf.cache.catalog import SAMPLE
-from rapf.incremental.baselines import ranpac, ridge, tuning
+from rapf.incremental.baselines import proof, ranpac, ridge, tuning
 from rapf.incremental.baselines.attention import fused_products
 from rapf.incremental.baselines.gda import left_out_discriminants
 from rapf.incremental.baselines.ranpac import projection
@@ -205,17 +205,46 @@ def test_fused_products_equal_torchs_attention_on_each_image_alone():
     mixed = torch.nn.functional.scaled_dot_product_attention(*(sequences @ matrix for matrix in maps[:3]))
     fused = torch.nn.functional.layer_norm(sequences + mixed @ maps[3], (8,), *norm)
     expected = (fused[:, :1] * fused[:, 1:5]).sum(dim=2)
-    assert_close(fused_products(images, tokens, 4, maps, norm, lambda weights: weights), expected)
+    assert_close(fused_products(images, tokens, 4, maps, norm), expected)
+    in_training = fused_products(images, tokens, 4, maps, norm, drop=lambda values: values)
+    assert_close(in_training, fused[:, 0] @ fused[:, 1:5].mean(dim=0).T)
+
+
+def test_no_dropout_mask_is_shared_by_the_images_of_a_batch():
+    shapes = []
+
+    def drop(values):
+        shapes.append(tuple(values.shape))
+        return values
+
+    fused_products(torch.ones(5, 16), torch.ones(7, 16), 4, torch.ones(4, 16, 16), torch.ones(2, 16), drop)
+    assert shapes == [(5, 1 + 7), (5, 16)]
 
 
 def test_herding_keeps_the_mean_and_takes_no_row_twice():
     assert herd(torch.tensor([[-9.0], [-2.0], [1.0], [3.0], [7.0]]), 3).flatten().tolist() == [1, -2, 3]
 
 
-def test_proof_keeps_twenty_rows_a_class_and_counts_a_pair_of_maps_a_task():
-    learner = trained("proof", splits(rows=30)[0]).learner
-    assert learner.labels.bincount().tolist() == [20] * 6
-    assert learner.trained_weights() == 3 * (2 * 16 * 16 + 3 * 16) + 4 * 16 * 16 + 2 * 16
+def test_proofs_classes_share_its_memory_and_it_counts_a_pair_of_maps_a_task(monkeypatch):
+    monkeypatch.setattr(proof, "_MEMORY", 100)
+    train, _ = splits(rows=30)
+    trainer = new_learner("proof", epochs=1)
+    for first, each in (0, 30), (2, 25), (4, 16):
+        trainer.learn(train.select([first, first + 1]))
+        assert trainer.learner.labels.bincount().tolist() == [each] * (first + 2)
+    assert trainer.learner.trained_weights() == 3 * (2 * 17 * 16 + 3 * 16) + 4 * 16 * 16 + 2 * 16
+    assert trained("proof", train, exemplars=3, epochs=1).learner.labels.bincount().tolist() == [3] * 6
+
+
+def test_proof_does_not_collapse_in_its_second_task():
+    arrays = np.load(shared("data/cifar50-clip-b16.npz"))
+    cache = rapf.cache_from_arrays(**arrays)
+    first, second = np.split(np.random.RandomState(1993).permutation(50)[:10], 2)
+    trainer = new_learner("proof")
+    for classes in first, second:
+        trainer.learn(cache.train.select(classes))
+    test = cache.test.select([*first, *second])
+    assert np.mean(trainer.predict(test.features).numpy() == test.labels) > 0.85
 
 
 @pytest.mark.parametrize(

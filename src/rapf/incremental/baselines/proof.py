@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -15,10 +15,12 @@ from rapf.incremental.baselines.attention import fused_products
 from rapf.incremental.herding import herd
 from rapf.incremental.learner import CLIP_SCALE, Learner
 from rapf.incremental.moments import add_rows
-from rapf.incremental.task import Task
+from rapf.incremental.task import Task, split_by_class
 
 _CONTEXTS = 3  # added by each task
 _DROPOUT = 0.1
+_MEMORY = 2000  # exemplars in all
+_LENGTH = 10.0  # of CLIP's raw features. Length decides how much a map's bias counts, so all inputs get this one
 _SGD = {"momentum": 0.9, "weight_decay": 0.05, "dampening": 0.0, "nesterov": False, "maximize": False}
 
 
@@ -28,111 +30,133 @@ def contrastive_loss(images: Tensor, texts: Tensor) -> Tensor:
     return (cross_entropy(logits, pairs) + cross_entropy(logits.T, pairs)) / 2
 
 
+def _project(u: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return normalize(_LENGTH * u @ weight + bias)
+
+
+class _Weights(NamedTuple):
+    image_map: Tensor  # [image width, text width]
+    image_bias: Tensor  # [text width]
+    text_map: Tensor  # [text width, text width]
+    text_bias: Tensor  # [text width]
+    contexts: Tensor  # [3 x tasks, text width]
+    attention: Tensor  # [4, text width, text width]
+    norm: Tensor  # [2, text width]
+
+
 class Proof(Learner):
     """The tasks' maps are linear and their outputs are added, so only the maps' sums are kept."""
 
     keeps_rows = True
     uses_text = "always"
+    version = 2
 
-    exemplars: NonNegativeInt = 20
+    exemplars: NonNegativeInt | Literal["auto"] = "auto"  # a class. With auto, the classes so far share 2,000
     batch_size: PositiveInt = 64
     epochs: PositiveInt = 5
     lr: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1e-3
 
     def __init__(self) -> None:
-        self.image_map = torch.empty(0, device=self.device)  # [image width, text width]
-        self.text_map = torch.empty(0, device=self.device)  # [text width, text width]
-        self.contexts = torch.empty(0, device=self.device)  # [3 x tasks, text width]
-        self.attention = torch.empty(0, device=self.device)  # [4, text width, text width]
-        self.norm = torch.empty(0, device=self.device)  # [2, text width]
+        self.image_map, self.image_bias, self.text_map, self.text_bias = (
+            torch.zeros(1, device=self.device) for _ in range(4)
+        )
+        self.contexts, self.attention, self.norm = (torch.empty(0, device=self.device) for _ in range(3))
         self.text = torch.empty(0, device=self.device)  # [classes so far, text width], unit rows
         self.prototypes = torch.empty(0, device=self.device)  # [classes so far, image width]
         self.rows = torch.empty(0, device=self.device)  # [exemplars so far, image width], unit rows
         self.labels = torch.empty(0, dtype=torch.long, device=self.device)  # [exemplars so far]
 
+    def _weights(self) -> _Weights:
+        return _Weights(*(getattr(self, name) for name in _Weights._fields))
+
     def trained_weights(self) -> int:
-        maps = len(self.contexts) // _CONTEXTS * (self.image_map.numel() + self.text_map.numel())
-        return maps + self.contexts.numel() + self.attention.numel() + self.norm.numel()
+        sizes = [tensor.numel() for tensor in self._weights()]
+        return len(self.contexts) // _CONTEXTS * sum(sizes[:4]) + sum(sizes[4:])
 
     def caveat(self) -> str:
-        return f"Keeps up to {self.exemplars} training rows a class. Each test row is scored alone, not with its batch."
+        rows = (
+            f"{_MEMORY:,} training rows in all"
+            if self.exemplars == "auto"
+            else f"{self.exemplars} training rows a class"
+        )
+        return f"Keeps up to {rows}. Each test row is scored alone, not with its batch."
 
     def scores(self, x: Tensor) -> Tensor:
-        learned = self.image_map, self.text_map, self.contexts, self.attention, self.norm
-        images, texts, to_texts, to_prototypes = self._forward(normalize(x), *learned, lambda weights: weights)
+        images, texts, to_texts, to_prototypes = self._forward(normalize(x), self._weights())
         return images @ texts.T + to_texts + to_prototypes
 
     def text_scores(self, x: Tensor, text: Tensor) -> Tensor:
         """Unknown classes have no prototypes to attend to, so only the maps take part."""
-        return normalize(normalize(x) @ self.image_map) @ normalize(text @ self.text_map).T
+        return _project(normalize(x), self.image_map, self.image_bias) @ _project(text, self.text_map, self.text_bias).T
 
-    def _forward(
-        self,
-        u: Tensor,
-        image_map: Tensor,
-        text_map: Tensor,
-        contexts: Tensor,
-        attention: Tensor,
-        norm: Tensor,
-        drop: Callable[[Tensor], Tensor],
-    ) -> tuple[Tensor, ...]:
+    def _forward(self, u: Tensor, weights: _Weights, drop: Callable[[Tensor], Tensor] | None = None) -> list[Tensor]:
         """Return unit images and texts before attention, then the images' products with texts and prototypes after."""
-        images, texts = normalize(u @ image_map), normalize(self.text @ text_map)
-        tokens = torch.cat([texts, normalize(self.prototypes @ image_map), contexts])
-        return images, texts, *fused_products(images, tokens, 2 * len(texts), attention, norm, drop).chunk(2, dim=1)
+        projected = _project(torch.cat([u, self.prototypes]), weights.image_map, weights.image_bias)
+        images, prototypes = projected.tensor_split([len(u)])
+        texts = _project(self.text, weights.text_map, weights.text_bias)
+        tokens = torch.cat([texts, prototypes, weights.contexts])
+        products = fused_products(images, tokens, 2 * len(texts), weights.attention, weights.norm, drop)
+        return [images, texts, *products.chunk(2, dim=1)]
 
     def learn(self, task: Task) -> None:
-        u, labels = normalize(task.x), task.y
+        u = normalize(task.x)
         self.text = torch.cat([self.text, task.new_text()])
-        _, means, _ = add_rows(labels[:0], u[:0], u, labels - task.old_classes)
+        _, means, _ = add_rows(task.y[:0], u[:0], u, task.y - task.old_classes)
         self.prototypes = torch.cat([self.prototypes, means])
-        losses = self._train(task, torch.cat([self.rows, u]), torch.cat([self.labels, labels]))
-        kept = [herd(rows, self.exemplars) for rows in task.by_class(u)]
-        counts = labels.new_tensor([len(rows) for rows in kept])
-        self.rows = torch.cat([self.rows, *kept])
-        self.labels = torch.cat([self.labels, labels.new_tensor(task.classes).repeat_interleave(counts)])
+        u, labels = torch.cat([self.rows, u]), torch.cat([self.labels, task.y])
+        losses = self._train(task, u, labels)
+        each = _MEMORY // task.classes_so_far if self.exemplars == "auto" else self.exemplars
+        kept = [herd(rows, each) if each else rows[:0] for rows in split_by_class(u, labels, task.classes_so_far)]
+        self.rows = torch.cat(kept)
+        self.labels = labels.new_tensor([label for label, rows in enumerate(kept) for _ in range(len(rows))])
         task.figures |= {"loss": losses[-1], "losses": losses}
 
     def _train(self, task: Task, u: Tensor, labels: Tensor) -> list[float]:
         """Train the new image map and contexts, every text map, and the attention. Return each epoch's loss."""
-        trained = [tensor.clone().requires_grad_() for tensor in self._start(task, u.shape[1], self.text.shape[1])]
-        new_map, text_map, new_contexts, attention, norm = trained
-        old_map = self.image_map if task.number else 0.0
+        trained = _Weights(*(tensor.clone().requires_grad_() for tensor in self._start(task)))
         shuffle = task.random("shuffle")
         generator = torch.Generator(self.device).manual_seed(int(task.random("dropout").integers(2**63)))
 
-        def drop(weights: Tensor) -> Tensor:
-            kept = torch.rand(weights.shape, generator=generator, device=self.device) >= _DROPOUT
-            return weights * kept / (1 - _DROPOUT)
+        def drop(values: Tensor) -> Tensor:
+            kept = torch.rand(values.shape, generator=generator, device=self.device) >= _DROPOUT
+            return values * kept / (1 - _DROPOUT)
 
         momenta: list[Tensor | None] = [None] * len(trained)
         means = []
         for epoch in range(self.epochs):
             lr, losses = self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2, []
             for batch in torch.as_tensor(shuffle.permutation(len(u)), device=self.device).split(self.batch_size):
-                learned = old_map + new_map, text_map, torch.cat([self.contexts, new_contexts]), attention, norm
-                images, texts, *products = self._forward(u[batch], *learned, drop)
+                images, texts, *products = self._forward(u[batch], self._with_frozen(trained), drop)
                 loss = contrastive_loss(images, texts.index_select(0, labels[batch]))
                 loss = loss + sum(cross_entropy(logits, labels[batch]) for logits in products)
-                gradients = list(torch.autograd.grad(loss, trained))
-                gradients[1] *= task.number + 1  # each text map takes the step, so their sum takes them all
+                gradients = _Weights(*torch.autograd.grad(loss, trained))
+                for gradient in gradients.text_map, gradients.text_bias:
+                    gradient *= task.number + 1  # each text map takes the step, so their sum takes them all
                 with torch.no_grad():
-                    sgd(trained, gradients, momenta, lr=lr, **_SGD)  # type: ignore[arg-type]
+                    sgd(list(trained), list(gradients), momenta, lr=lr, **_SGD)  # type: ignore[arg-type]
                 losses.append(loss.detach())
             means.append(float(torch.stack(losses).mean()))
 
         if not all(tensor.norm().isfinite() for tensor in trained):
             raise RapfError("Training diverged: the weights are no longer finite. Lower lr.")
-        new_map, self.text_map, new_contexts, self.attention, self.norm = (tensor.detach() for tensor in trained)
-        self.image_map, self.contexts = old_map + new_map, torch.cat([self.contexts, new_contexts])
+        vars(self).update({name: tensor.detach() for name, tensor in self._with_frozen(trained)._asdict().items()})
         return means
 
-    def _start(self, task: Task, image_width: int, width: int) -> list[Tensor]:
+    def _with_frozen(self, trained: _Weights) -> _Weights:
+        """Add the earlier tasks' image maps and contexts."""
+        return trained._replace(
+            image_map=self.image_map + trained.image_map,
+            image_bias=self.image_bias + trained.image_bias,
+            contexts=torch.cat([self.contexts, trained.contexts]),
+        )
+
+    def _start(self, task: Task) -> _Weights:
         """Return the first values of what this task trains. New maps start as torch.nn.Linear does."""
-        random, tensor = task.random("start"), task.x.new_tensor
-        new_map, text_map = (tensor(random.uniform(-1, 1, (n, width)) / n**0.5) for n in (image_width, width))
+        random, tensor, width = task.random("start"), task.x.new_tensor, self.text.shape[1]
+        image, text = (tensor(random.uniform(-1, 1, (n + 1, width)) / n**0.5) for n in (task.x.shape[1], width))
+        maps = image[:-1], image[-1], self.text_map + text[:-1], self.text_bias + text[-1]
         contexts = tensor(random.standard_normal((_CONTEXTS, width)))
         if task.number:
-            return [new_map, self.text_map + text_map, contexts, self.attention, self.norm]
+            return _Weights(*maps, contexts, self.attention, self.norm)
         attention = tensor(random.standard_normal((4, width, width)) / width**0.5)
-        return [new_map, text_map, contexts, attention, tensor([[1.0], [0.0]]).repeat(1, width)]
+        return _Weights(*maps, contexts, attention, tensor([[1.0], [0.0]]).repeat(1, width))
