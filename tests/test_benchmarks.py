@@ -59,6 +59,19 @@ def test_features_of_ones_own_need_no_shared_folder_and_meet_no_recorded_figure(
     assert (own.scenario, own.recorded) == (sets.SETS["dtd"].scenario, sets.Recorded())
 
 
+def test_the_papers_table_needs_its_features_and_holds_rapf_and_proof_to_their_figures(script):
+    paper = script("paper", "--shared=absent")
+    assert "Nothing was measured" in status(paper)
+    for name, gaps, missed in [
+        ("RAPF", (3, -0.4), False),
+        ("RAPF", (-0.6, 0), True),
+        ("PROOF", (-1.9, 1.9), False),
+        ("PROOF", (0, 2.1), True),
+    ]:
+        published, ours = (paper.Entry("cifar100", 0, 10, name, 80 + avg, 70 + last) for avg, last in ((0, 0), gaps))
+        assert paper.is_missed(published, ours) == missed
+
+
 def test_a_table_with_no_figure_fails(script):
     rows, labels = np.eye(4), np.arange(4)
     np.savez("bare.npz", train_x=rows, train_y=labels, test_x=rows, test_y=labels)
