@@ -366,6 +366,7 @@ def test_any_arrays_come_back_from_the_cache_as_they_went_in(data):
 
     labels = {"train": [*data.draw(some_labels), *range(len(names))], "test": data.draw(some_labels)}
     features, text = {split: matrix(len(rows)) for split, rows in labels.items()}, matrix(len(names))
+    features = {"train": abs(features["train"]), "test": -abs(features["test"])}  # a copy would be left out
     content = {f"{split}_x": features[split] for split in labels} | {
         f"{split}_y": codes[labels[split]] for split in labels
     }

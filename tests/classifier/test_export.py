@@ -58,7 +58,7 @@ def test_every_built_in_method_answers_the_same_in_onnx(method):
 def test_a_model_with_a_named_class_answers_the_same_in_onnx(rows):
     kept = np.concatenate([np.flatnonzero(ARRAYS["train_y"] == c)[:rows] for c in range(5)])
     x, y, classifier = ARRAYS["train_x"][kept], ARRAYS["train_y"][kept], Classifier()
-    classifier.learn(rapf.cache_from_arrays(x, y, x, y, text=ARRAYS["text"][:5], aligned=True))
+    classifier.learn(rapf.cache_from_arrays(x, y, x + 0.1, y, text=ARRAYS["text"][:5], aligned=True))
     classifier.learn(classes={"named": ARRAYS["text"][5]})
     assert "named" in {p.label for p in classifier.predict(ARRAYS["test_x"])}
     check_same_answers(classifier)

@@ -162,7 +162,7 @@ def test_workers_read_the_features_where_they_lie(make_cache, monkeypatch):
     monkeypatch.setattr(execution, "cores", lambda: 2)
     random, labels = np.random.default_rng(0), np.arange(100_000) % 20
     features = random.random((len(labels), 512), np.float32)
-    cache = rapf.cache_from_arrays(features, labels, features[:20], labels[:20])
+    cache = rapf.cache_from_arrays(features, labels, -features[:20], labels[:20])
     own = [task["own bytes"] for each in run(cache, method=Weighed, orders=2, increment=1).runs for task in each.tasks]
     assert max(own) < features.nbytes * 0.75
 

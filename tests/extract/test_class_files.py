@@ -12,6 +12,9 @@ from helpers import blobs, image_tree
 
 import rapf
 from rapf import RapfError
+from rapf.cache.class_file import read_class_names
+from rapf.extract.folders import read_folder
+from rapf.extract.splits import file_split
 
 CODES = "n00000011", "n00000022", "n00000033"
 
@@ -230,3 +233,51 @@ def test_accents_are_read_in_an_ascii_locale():
     locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | locale, text=True)
     assert printed.strip() == ascii([["café"], ["thé"]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "['heron',\n'newt',\n'otter']\n",
+        '[\r\n  "heron",\r\n  "newt",\r\n  "otter"\r\n]',
+        "['heron', 'newt', 'otter']",
+        "# ours\nCLASSES = (  # sorted\n    'heron', \"newt\",\n    u'otter',\n)\n",
+        "{0: 'heron',\n 1: 'newt',\n 2: 'otter'}",
+        '{"c": "otter",\n"a": "heron",\n"b": "newt"}',
+    ],
+)
+def test_a_python_or_json_literal_in_a_text_file(text):
+    Path("names.txt").write_text(text)
+    assert read_class_names(Path("names.txt"), ("a", "b", "c")) == ("heron", "newt", "otter")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "['heron',\n'newt',\n'otter'",
+        "['heron'\n 'newt'\n 'otter']",
+        "[heron,\nnewt,\notter]",
+        "'heron',\n'newt',\n'otter'",
+    ],
+)
+def test_a_broken_literal_gives_no_names(text):
+    Path("names.txt").write_text(text)
+    with pytest.raises(RapfError, match=r"Python or JSON list|names 1 classes"):
+        read_class_names(Path("names.txt"), ("a", "b", "c"))
+
+
+@pytest.mark.parametrize("heading", ["path,label,split", "Split;Class;File", ",path,category,fold", "set\tpath\tlabel"])
+def test_a_split_table_may_have_classes_called_train_and_test(heading):
+    images = read_folder(image_tree(Path("set"), {"train": 2, "test": 2, "bus": 2}), adding=True)
+    mark = next(mark for mark in ",;\t" if mark in heading)
+    lines = [heading]
+    for item in images.train:
+        label, side = item.key.split("/")[0], "test" if item.key.endswith("1.png") else "train"
+        cells = {"": "7", "path": item.key, "file": item.key} | dict.fromkeys(("split", "set", "fold"), side)
+        lines.append(mark.join(cells.get(title, label) for title in heading.lower().split(mark)))
+    Path("split.csv").write_text("\n".join(lines))
+    assert [item.key for item in file_split(images, Path("split.csv")).test] == [
+        "bus/1.png",
+        "test/1.png",
+        "train/1.png",
+    ]

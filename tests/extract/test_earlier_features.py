@@ -51,7 +51,7 @@ def as_version_0_1_wrote_it(path):
 
 @pytest.mark.parametrize(("mode", "reused"), [("RGB", True), ("L", True), ("P", False), ("RGBA", False)])
 def test_old_features_are_reused_only_if_the_pictures_were_the_same(extract, photos, caplog, mode, reused):
-    save_image(photos / "test/bee/named.jpg", mode=mode, format="PNG")
+    save_image(photos / "test/bee/named.jpg", seed=9, mode=mode, format="PNG")
     as_version_0_1_wrote_it(extract())
     caplog.set_level("INFO", "rapf")
     extract()

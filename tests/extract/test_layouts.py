@@ -1,12 +1,10 @@
-"""Folders that hold more than they seem to: other systems' files, deeper classes, and images on both sides."""
+"""Folders that hold more than they seem to: other systems' files, and deeper classes."""
 
-import shutil
 from pathlib import Path
 
 import pytest
-from helpers import image_tree, save_image
+from helpers import image_tree
 
-import rapf
 from rapf.extract.folders import read_folder
 
 
@@ -38,23 +36,3 @@ def test_classes_that_may_lie_deeper_get_a_warning(caplog, folders, named):
     assert read_folder(image_tree(Path("set"), dict.fromkeys(folders.split(), 1))).ids == ("a", "b")
     assert f"taken to be a, b, although their images lie in further folders: {named}." in caplog.text or not named
     assert named or not caplog.text
-
-
-def test_an_image_in_both_parts_is_named_by_extract_and_by_every_run(cli, photos, tiny_clip):
-    def warnings():
-        extracted = cli("extract", "--dataset", photos, "--model", tiny_clip, "--decoders", 0)
-        return extracted.err, cli("run", "--dataset", photos, "--method", "ncm", "--base", 1, "--increment", 1).err
-
-    original = save_image(photos / "train/ant/large.bmp", size=(200, 200))
-    (photos / "test/ant/alike.bmp").write_bytes(original.read_bytes()[:-1] + b"!")  # the same size and start
-    assert not any("in both" in text for text in warnings())
-    shutil.copy(original, photos / "test/bee/copy.bmp")
-    for text in warnings():
-        assert "1 of the 7 test images are duplicates, such as bee/copy.bmp (as ant/large.bmp)." in text
-
-
-def test_copies_that_a_seeded_split_parts_get_the_warning(tiny_clip, caplog):
-    folder = image_tree(Path("set"), {"a": 1, "b": 2})
-    shutil.copy(folder / "a/0.png", folder / "a/0 (1).png")
-    rapf.extract_features(folder, model=tiny_clip, decoders=0)
-    assert "1 of the 2 test images are duplicates" in caplog.text

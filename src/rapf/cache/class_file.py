@@ -1,5 +1,6 @@
 """Files that give each class the name to put in its prompt, in the forms that docs/class-files.md states."""
 
+import ast
 import json
 import re
 from collections import Counter
@@ -16,6 +17,9 @@ from rapf.terminal import log
 Rows = list[list[str]]
 
 _CODE = re.compile(r"n?\d+")  # a number, or a WordNet id
+# What stands before a list, a tuple or a dict of Python or JSON: any comments, and a name that it is given.
+_LITERAL = re.compile(r"""\A(\s*+#.*+)*+\s*+(\w+(: *\S+)? *= *)?(?=([\[({](\s|#.*+)*+)++(u?['"]|\d+ *[:,]))""")
+_PART_OF_LITERAL = re.compile(r"""(.*= *)?[\[{]|[\]}],?|\[[^\]]*,.*|(\d+: *)?'[^']*' *[,\]}]""")
 _EMPTY_LAST_CELL = re.compile(r'[\t,;]("")? *\r?$', re.MULTILINE)
 _HEADING = re.compile(r"(((class|label|category)[ _]?)?names?|class(es)?|labels?|categor(y|ies)):?", re.IGNORECASE)
 _LIKE_HEADING = re.compile(rf"(.*[\W_])?({_HEADING.pattern}|species|id|type|title|folder)|.*:", re.IGNORECASE)
@@ -38,8 +42,8 @@ def read_class_names(path: Path, ids: tuple[str, ...], *, spare: bool = False) -
 def read_rows(path: Path, ids: tuple[str, ...] = ()) -> Rows:
     """Return a row for each class, with no heading: any number, then any of the folders `ids`, then the name."""
     limits.TEXT_FILE.check_file(path)
-    parse = _entries if path.suffix.lower() in (".json", ".yaml", ".yml") else _columns
     text = composed(read_text(path, "class file"))
+    parse = _entries if path.suffix.lower() in (".json", ".yaml", ".yml") or _LITERAL.match(text) else _columns
     if not (rows := parse(text, set(ids), path)):
         raise _refusal(path, "is empty")
     if uneven := [" ".join(row) for row in rows if len(row) != len(rows[0]) or len(row) > 3 or not all(row)]:
@@ -65,10 +69,11 @@ def _refusal(path: Path, fault: str) -> RapfError:
 
 def _entries(text: str, known: set[str], path: Path) -> Rows:
     """Return the rows of a list of names, or of a mapping from a folder or a number to a name."""
+    form = {".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower(), "one Python or JSON list")
     try:
-        content = json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text.expandtabs(), yaml.BaseLoader)
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise _refusal(path, f"is not {path.suffix[1:].upper()}: {reason(error)}") from error
+        content = _parse(text, form)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, yaml.YAMLError) as error:
+        raise _refusal(path, f"is not {form}: {reason(error)}") from error
     if isinstance(content, dict):
         lists = [key for key in content if isinstance(content[key], list | dict) and not _is_key(key, known)]
         if chosen := [key for key in lists if _HEADING.fullmatch(key) or len(content) == 1]:
@@ -84,6 +89,14 @@ def _entries(text: str, known: set[str], path: Path) -> Rows:
     return _key_first([[composed(str(cell).strip()) for cell in row] for row in rows], known)
 
 
+def _parse(text: str, form: str) -> object:
+    if form == "YAML":
+        return yaml.load(text.expandtabs(), yaml.BaseLoader)
+    if form != "JSON":  # the literal is read, and no code is run
+        text = json.dumps(ast.literal_eval(_LITERAL.sub("", text).rstrip().removesuffix(";")))
+    return json.loads(text)
+
+
 def _columns(text: str, known: set[str], path: Path) -> Rows:
     """Split lines into columns. A comma or a space may be part of a name, so they divide only beside a key."""
     text = re.sub(r"^(\d+)[.,]0+(?=[\t;])|^(\d+)\.0+(?=,)", r"\1\2", text, flags=re.MULTILINE)  # 7.0 is 7
@@ -92,6 +105,8 @@ def _columns(text: str, known: set[str], path: Path) -> Rows:
     lines = [line for line in text.splitlines() if line.strip().strip(',;"\t ') and not re.match(r"\s*#|sep=.$", line)]
     if {line.strip() for line in lines} <= known:
         return [[line.strip()] for line in lines]
+    if code := [line for line in lines if _PART_OF_LITERAL.fullmatch(line.strip())]:
+        raise _refusal(path, f"looks like a part of a Python or JSON list, as in `{brief(code[0].strip())}`")
     marks = "\t" if any("\t" in line.strip() for line in lines) else ",;|: "
     tables = {mark: _split(lines, mark, known) for mark in marks}
     mark, rows = max(tables.items(), key=lambda table: sum(_keyed(table[1], known)))

@@ -9,6 +9,7 @@ import numpy as np
 
 from rapf.cache import limits
 from rapf.cache.compatibility import check_same_encoders
+from rapf.cache.copies import is_published, originals, rows_to_keep
 from rapf.cache.embeddings import Cache, Embeddings, Provenance
 from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
 from rapf.errors import RapfError, some
@@ -34,6 +35,8 @@ def concatenate(caches: Sequence[Cache], out: Path) -> Path:
     starts = np.cumsum([0, *sizes[:-1]])
     dtype = np.result_type(*(split.features for cache in caches for split in (cache.train, cache.test)))
 
+    trains = [_without_tested_rows(cache, caches) for cache in caches]
+
     def joined(splits: list[Embeddings]) -> Rows:
         labels = np.concatenate([split.labels + start for split, start in zip(splits, starts, strict=True)])
         return Rows(labels, (split.features.astype(dtype, copy=False) for split in splits))
@@ -47,14 +50,24 @@ def concatenate(caches: Sequence[Cache], out: Path) -> Path:
         caveats={f"{each.dataset}: {topic}": text for each in origins for topic, text in each.caveats.items()},
         versions={"rapf": version("rapf")},
         parts=tuple(part for its in parts for part in its),
+        copies_left_out=sum(
+            (cache.provenance.copies_left_out or 0) + len(cache.train.labels) - len(train.labels)
+            for cache, train in zip(caches, trains, strict=True)
+        ),
     )
     ids = tuple(f"{number}:{c}" for number, cache in enumerate(caches, start=1) for c in cache.train.ids)
     names = tuple(name for cache in caches for name in cache.train.names)
     texts = [cache.train.text for cache in caches if cache.train.text is not None]
     backbone = replace(first.backbone, aligned=all(cache.train.backbone.aligned for cache in caches))
-    splits = {"train": joined([cache.train for cache in caches]), "test": joined([cache.test for cache in caches])}
+    splits = {"train": joined(trains), "test": joined([cache.test for cache in caches])}
     write_cache(out, splits, ids, names, np.concatenate(texts) if texts else None, backbone, provenance)
     return out
+
+
+def _without_tested_rows(cache: Cache, caches: Sequence[Cache]) -> Embeddings:
+    """Leave out the training rows that any of the caches tests on, but for those of a named dataset's own split."""
+    tested = np.concatenate([each.test.features for each in caches if each is not cache or not is_published(cache)])
+    return rows_to_keep(cache.train, originals(cache.train.features, tested) < len(tested))
 
 
 def _warn_of_shared_names(caches: Sequence[Cache]) -> None:

@@ -51,6 +51,7 @@ class Provenance:
     folder_state: str | None = None  # a hash of the names, sizes and times of the images in `source`
     files: dict[str, str] = field(default_factory=dict)  # a stamp of each class, split or imported file, by path
     parts: tuple[tuple[str, int], ...] = ()  # of a concatenation: each dataset's name, and its number of classes
+    copies_left_out: int | None = None  # training rows that were copies of test rows; None if they were not looked for
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +106,7 @@ class Cache:
             self.provenance,
             dataset=self.provenance.dataset.removesuffix(_CHANGED) + _CHANGED,
             caveats=self.provenance.caveats | {"changed": "The cache was changed in memory, after it was made."},
+            copies_left_out=None,
         )
         return replace(self, sha256=sha256, provenance=provenance, in_memory=True)
 

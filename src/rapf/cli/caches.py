@@ -9,6 +9,7 @@ from typer import Argument, Option
 from rapf import api
 from rapf.cache.catalog import cache_folder, latest_cache_of, list_caches
 from rapf.cache.container import has_format
+from rapf.cache.hdf5 import read_header, read_rows
 from rapf.classifier.model import MODEL, read_model
 from rapf.cli.common import (
     BatchSize,
@@ -25,6 +26,7 @@ from rapf.cli.common import (
 )
 from rapf.extract.options import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from rapf.files import user_path
+from rapf.incremental.scenario import BY_DATASET, Scenario, seeded_order, task_sizes
 from rapf.report.caches import cache_table, catalog_table
 from rapf.report.models import model_table
 from rapf.terminal import log
@@ -135,4 +137,13 @@ def info(
 
 def _announce(path: Path) -> None:
     print(path)
-    log.info("Next: rapf run --cache %s", shlex.quote(str(path)))
+    header, words = read_header(path), ["rapf", "run", "--cache", str(path)]
+    if not header.backbone.aligned:  # RAPF needs text features, and many rows unless they share the images' space
+        words += ["--method", "auto"]
+    classes, tested = len(header.ids), set(read_rows(path, "test").labels.tolist())
+    tasks = Scenario(*task_sizes(classes, None, None), seeded_order(classes, 0)).tasks()
+    if header.provenance.parts:
+        words += ["--tasks", BY_DATASET]
+    elif any(tested.isdisjoint(task) for task in tasks):  # which could not be scored
+        words += ["--increment", str(classes)]
+    log.info("Next: %s", shlex.join(words))

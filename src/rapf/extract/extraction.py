@@ -18,6 +18,7 @@ from rapf.errors import RapfError, some
 from rapf.extract.encode import Encoders
 from rapf.extract.images import DECODER_VERSION, ImageSet, decodes_as_in_version_1
 from rapf.extract.options import EncoderOptions
+from rapf.extract.overlap import without_test_images
 from rapf.extract.pipeline import encode_to_shards, samples
 from rapf.extract.remote import RemoteEncoders
 from rapf.extract.shards import Shards
@@ -36,9 +37,8 @@ def extract(
     cluster: Cluster | None,
 ) -> Path:
     """Return the path of a cache of these images: `out`, or else a name in `folder` that is this request's own."""
-    images_digest = images.digest()
     request_key = fingerprint(
-        [images_digest, DECODER_VERSION, images.ids, images.names, images.benchmark, options.digest(skip_unreadable)]
+        [images.digest(), DECODER_VERSION, images.ids, images.names, images.benchmark, options.digest(skip_unreadable)]
     )
     if out is None:
         out = folder / cache_name(images.dataset, Path(options.model).name, request_key[:8])
@@ -47,7 +47,8 @@ def extract(
 
     def is_up_to_date(header: CacheHeader) -> bool:
         made = header.provenance
-        return (made.request_key, made.folder_state, made.files) == (request_key, images.folder_state, images.files)
+        is_same = (made.request_key, made.folder_state, made.files) == (request_key, images.folder_state, images.files)
+        return is_same and (made.copies_left_out is not None or images.benchmark is not None)
 
     if _first_whole([out], is_up_to_date):
         log.info("%s is up to date, so there is nothing to encode.", out)
@@ -55,6 +56,10 @@ def extract(
             os.utime(out)  # it is now the one made last
         return out
 
+    copies = None
+    if images.benchmark is None:  # a named dataset's split stays as published
+        listed, images = images, without_test_images(images)
+        copies = len(listed.train) - len(images.train)
     items = [*images.train, *images.test]
     upright = images.benchmark is None  # the paper's loaders ignore EXIF rotation, so it is for users' folders alone
     encoders = Encoders(options, upright=upright) if cluster is None else RemoteEncoders(options, cluster, upright)
@@ -70,7 +75,7 @@ def extract(
     write = partial(write_cache, out, ids=images.ids, names=images.names, text=text, backbone=backbone)
 
     may_skip = skip_unreadable or images.benchmark is None
-    inputs = [images_digest, (*encoders.image.identity, encoders.precision), may_skip]
+    inputs = [images.digest(), (*encoders.image.identity, encoders.precision), may_skip]
     images_key = fingerprint([*inputs, DECODER_VERSION])
     provenance = Provenance(
         images.dataset,
@@ -85,6 +90,7 @@ def extract(
         source=images.source,
         folder_state=images.folder_state,
         files=images.files,
+        copies_left_out=copies,
     )
     others = [out, *list_caches(out.parent), *list_caches(folder)]
 

@@ -12,31 +12,35 @@ from rapf.cache.sources import is_image
 from rapf.errors import RapfError, brief, reason, some
 from rapf.extract.folders import TEST_WORDS, TRAIN_WORDS, words_in
 from rapf.extract.images import ImageSet, Item
+from rapf.extract.overlap import first_of_same_bytes
 from rapf.files import canonical, composed, read_text
 from rapf.terminal import log
 
 _SIDES = dict.fromkeys(TRAIN_WORDS, "train") | {word: "test" if "test" in word else "val" for word in TEST_WORDS}
+_SPLIT_TITLE = re.compile(r"(data[ _]?)?(split|subset|set|part(ition)?|phase|usage)([ _]?name)?")
+_LABEL_TITLE = re.compile(r"(label|class|category|target)([ _]?name)?|name")
 _REMEDY = "List image paths under the lines `train` and `test`, as `path,split`, or in a train.txt and a test.txt."
 
 
 def seeded_split(images: ImageSet, test_fraction: float, seed: int) -> ImageSet:
-    """Hold out a share of each class. A class with two or more images is on both sides.
+    """Hold out a share of each class. A class with two or more images is on both sides, and equal files on one.
 
     Images are ranked by a hash of seed and name, so the split is the same on any system and with any library.
     """
     if not 0 < test_fraction < 1:
         raise RapfError(f"The test fraction cannot be {test_fraction}. Give a share between 0 and 1, such as 0.2.")
-    keys = defaultdict(list)
+    keys, first = defaultdict(list), first_of_same_bytes(images.train)
     for item in images.train:
-        keys[item.label].append(item.key)
+        if first[item.key] == item.key:
+            keys[item.label].append(item.key)
     held_out = set()
     for members in keys.values():
         members.sort(key=lambda key: hashlib.sha256(f"{seed}/{key}".encode()).digest())
         held_out.update(members[: min(max(round(test_fraction * len(members)), 1), len(members) - 1)])
     return replace(
         images,
-        train=[item for item in images.train if item.key not in held_out],
-        test=[item for item in images.train if item.key in held_out],
+        train=[item for item in images.train if first[item.key] not in held_out],
+        test=[item for item in images.train if first[item.key] in held_out],
         split=f"{test_fraction:.0%} of each class held out, seed {seed}",
     )
 
@@ -85,11 +89,16 @@ def _read_split_file(path: Path) -> list[tuple[str, str]]:
     text = composed(read_text(path, "split file"))
     if re.match(r'\s*[{[]\s*\[?\s*"', text):
         return _from_json(text, path)
-    named, heading, listed, stray = _side_in_name(path), "", [], []
+    named, heading, listed, stray = _side_in_name(path), "", list[tuple[str, str]](), []
+    titles: list[str] = []
     for line in filter(None, map(str.strip, text.splitlines())):
         cells = _cells(line)
         sides = [_SIDES[word] for cell in cells if (word := cell.lower().strip("[]#: ")) in _SIDES]
         images = [cell for cell in cells if is_image(cell)]
+        if not (images or listed) and len(cells) > 1:
+            titles = [title.lower().strip("# ") for title in _columns(line)]
+        elif images and len(titles) == len(_columns(line)):
+            sides = _titled_sides(dict(zip(titles, _columns(line), strict=True)))
         if len(sides) == len(cells) == 1:
             heading = sides[0]
         elif not cells or (line.startswith("#") and "/" not in line.partition(" ")[0]):
@@ -109,6 +118,13 @@ def _read_split_file(path: Path) -> list[tuple[str, str]]:
     if stray:
         log.info("These lines of %s name no image and are passed over: %s.", path, some(stray))
     return listed
+
+
+def _titled_sides(row: dict[str, str]) -> list[str]:
+    """Under a heading, only the split's column gives the side, since a class may be called `train` or `test`."""
+    splits = [cell for title, cell in row.items() if _SPLIT_TITLE.fullmatch(title)]
+    cells = splits or [cell for title, cell in row.items() if not _LABEL_TITLE.fullmatch(title)]
+    return [_SIDES[cell.lower()] for cell in cells if cell.lower() in _SIDES]
 
 
 def _side_in_name(path: Path) -> str:
@@ -134,11 +150,14 @@ def _from_json(text: str, path: Path) -> list[tuple[str, str]]:
     return [(side, composed(str(entry[0] if entry and isinstance(entry, list) else entry))) for side, entry in pairs]
 
 
+def _columns(line: str) -> list[str]:
+    return [cell.strip().strip('"') for cell in re.split(r'[\t,;](?=(?:[^"]*"[^"]*")*[^"]*$)', line)]
+
+
 def _cells(line: str) -> list[str]:
     """Split a spreadsheet's line. A comma or a semicolon may be in a file's name, so a path is looked for first."""
     line = re.sub(r"(?<=\.\w{3})\s+\d+$|(?<=\.\w{4})\s+\d+$", "", line)  # `path 3`: the folder gives the label
     whole = line.strip(',;"\t ')
-    cells = [cell.strip().strip('"') for cell in re.split(r'[\t,;](?=(?:[^"]*"[^"]*")*[^"]*$)', line)]
-    cells = [cell for cell in cells if cell]
+    cells = [cell for cell in _columns(line) if cell]
     has_columns = cells and (cells[0].lower() in _SIDES or cells[0].isdecimal() or is_image(cells[0]))
     return [whole] if is_image(whole) and not has_columns else cells

@@ -14,6 +14,7 @@ from rapf.terminal import plain
 def cache_table(cache: Cache) -> Table:
     """Describe a cache that has been verified."""
     train, origin, backbone = cache.train, cache.provenance, cache.train.backbone
+    copies = origin.copies_left_out
     space = "in the images' space" if backbone.aligned else "not in the images' space"
     names = ", ".join(train.names[:8]) + (", ..." if len(train.names) > 8 else "")
     return facts_table(
@@ -26,6 +27,7 @@ def cache_table(cache: Cache) -> Table:
             ("Train", _rows(train)),
             ("Test", _rows(cache.test)),
             ("Split", origin.split),
+            ("Left out", f"{copies:,} training rows, as copies of test rows" if copies else None),
             ("Features", f"{train.features.shape[1]} wide, {train.features.dtype}"),
             ("Text", "none" if train.text is None else f"{train.text.shape[1]} wide, {space}"),
             *(("Template", template) for template in origin.templates),

@@ -8,9 +8,20 @@ from pathlib import Path
 import numpy as np
 
 from rapf.cache.catalog import cache_name, source_name
-from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Provenance, check_splits, splits_hash
+from rapf.cache.copies import originals, without_test_rows
+from rapf.cache.embeddings import (
+    Backbone,
+    Cache,
+    Embeddings,
+    Floats,
+    Provenance,
+    check_finite,
+    check_splits,
+    splits_hash,
+)
 from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
 from rapf.cache.imports.features import is_transposed, read_features, read_text_features, zero_shot_accuracy
+from rapf.cache.imports.fit import describe_misfit
 from rapf.cache.imports.labels import Labels, find_classes, read_labels, read_names, same_kind
 from rapf.cache.imports.roles import find_arrays, is_tip_adapter
 from rapf.cache.imports.stored import StoredArray, memory_entry
@@ -36,7 +47,7 @@ def import_arrays(
         check_replaceable(out)
     arrays = find_arrays(source, keys)
     _check_fraction(source, "x" in arrays, test_fraction)
-    train, test = _checked_splits(arrays, source, aligned, test_fraction)
+    train, test, provenance = _checked_splits(arrays, source, aligned, test_fraction)
 
     path = Path(source_name(source))
     is_one_of_several = any(entry.file != source for entry in arrays.values())  # Tip-Adapter's keys stand for a folder
@@ -48,7 +59,7 @@ def import_arrays(
         check_replaceable(out)
     split = "as imported" if test_fraction is None else f"{test_fraction:.0%} of each class held out"
     files = {source_name(place): stamp(place) for place in places}
-    provenance = Provenance(dataset, split=split, versions={"rapf": version("rapf")}, source=str(path), files=files)
+    provenance = replace(provenance, dataset=dataset, split=split, source=str(path), files=files)
     splits = {name: Rows(rows.labels, [rows.features]) for name, rows in (("train", train), ("test", test))}
     write_cache(out, splits, train.ids, train.names, train.text, train.backbone, provenance)
     return out
@@ -57,21 +68,31 @@ def import_arrays(
 def import_values(values: Mapping[str, object], aligned: bool | None, dataset: str) -> Cache:
     """Return a cache in memory of copies of these arrays, by role. Its hash is that of an imported file of them."""
     arrays = {role: memory_entry(role, value) for role, value in values.items()}
-    train, test = (
-        replace(split, features=split.features.copy()) for split in _checked_splits(arrays, dataset, aligned, None)
-    )
-    provenance = Provenance(dataset, split="as given", versions={"rapf": version("rapf")})
+    train, test, provenance = _checked_splits(arrays, dataset, aligned, None)
+    train, test = (replace(split, features=split.features.copy()) for split in (train, test))
     return Cache(Path("(in memory)"), splits_hash(train, test), train, test, provenance, in_memory=True)
 
 
 def _checked_splits(
     arrays: dict[str, StoredArray], source: object, aligned: bool | None, test_fraction: float | None
-) -> tuple[Embeddings, Embeddings]:
+) -> tuple[Embeddings, Embeddings, Provenance]:
     train, test = _read_splits(arrays, test_fraction)
     if train.text is None:
         log.warning("%s has no text features, so only methods that need none will run.", source)
     backbone = Backbone("imported", aligned=bool(aligned) and train.text is not None)
     check_splits(replace(train, backbone=backbone), test)
+    given, train = len(train.labels), without_test_rows(train, test)
+    caveats = {}
+    if misfit := describe_misfit(train, test):
+        log.warning("%s", misfit)
+        caveats["test labels"] = misfit
+    provenance = Provenance(
+        str(source),
+        split="as given",
+        caveats=caveats,
+        versions={"rapf": version("rapf")},
+        copies_left_out=given - len(train.labels),
+    )
     if untested := [test.names[c] for c in np.flatnonzero(test.counts() == 0)]:
         log.warning("These classes have no test rows, so no accuracy will count them: %s.", some(untested))
     text = _upright_text(train)
@@ -79,7 +100,7 @@ def _checked_splits(
         backbone = Backbone("imported", aligned=_looks_aligned(train, text))
     if text is not None:
         text = np.array(text, np.float32, order="C")
-    return replace(train, text=text, backbone=backbone), replace(test, text=text, backbone=backbone)
+    return replace(train, text=text, backbone=backbone), replace(test, text=text, backbone=backbone), provenance
 
 
 def _check_fraction(source: Path, unsplit: bool, test_fraction: float | None) -> None:
@@ -126,9 +147,14 @@ def _read_splits(arrays: dict[str, StoredArray], test_fraction: float | None) ->
     ]
     if test_fraction is None:
         return splits[0], splits[1]
-    held_out, everyone = _held_out(splits[0].labels, test_fraction), range(len(classes.ids))
+    check_finite(splits[0].features, "features")
+    distinct, group = np.unique(originals(splits[0].features, splits[0].features), return_inverse=True)
+    held_out, everyone = _held_out(splits[0].labels[distinct], test_fraction)[group], range(len(classes.ids))
     if not held_out.any():
-        raise RapfError("Every class has a single row, so none is left to test on. Check that these are the labels.")
+        raise RapfError(
+            "Every class has a single row, or only copies of one, so none is left to test on. "
+            "Check that these are the features and the labels."
+        )
     return splits[0].select(everyone, ~held_out), splits[0].select(everyone, held_out)
 
 

@@ -13,7 +13,6 @@ from rapf.extract.datasets.cub import read_cub200
 from rapf.extract.datasets.imagenet import read_imagenet1k, read_imagenet100, read_imagenet_r
 from rapf.extract.folders import read_folder
 from rapf.extract.images import ImageSet
-from rapf.extract.overlap import describe_overlap
 from rapf.extract.splits import file_split, seeded_split
 from rapf.files import user_path
 from rapf.terminal import log
@@ -70,11 +69,6 @@ def list_images(
     if images.benchmark is not None:
         images = replace(images, caveats=images.caveats | _differences(images, BENCHMARKS[images.benchmark]))
     _check_classes(images)
-    if images.split != "official" and (overlap := describe_overlap(images)):
-        if images.benchmark is None:
-            images = replace(images, caveats=images.caveats | {"overlap": overlap})
-        else:  # a named dataset's caveats say how it differs from the paper's, which may have these too
-            log.warning("%s", overlap)
     for caveat in images.caveats.values():
         log.warning("%s", caveat)
     return images
@@ -119,6 +113,8 @@ def _check_classes(images: ImageSet) -> None:
     if untrained := without({item.label for item in images.train}):
         raise RapfError(f"These classes have no training images: {some(untrained)}. Add some, or remove the classes.")
     if not images.test:
-        raise RapfError("No image is left to test on. Give some class two images or more, or add a test folder.")
+        raise RapfError(
+            "No image is left to test on. Give some class two different images or more, or add a test folder."
+        )
     if untested := without({item.label for item in images.test}):
         log.warning("These classes have no test images, so no accuracy will count them: %s.", some(untested))
