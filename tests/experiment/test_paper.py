@@ -4,9 +4,11 @@ import csv
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from helpers import blobs, shared
 from learners import new_learner
 
@@ -14,8 +16,12 @@ import rapf
 from rapf.cache.embeddings import Backbone, Provenance
 from rapf.cache.hdf5 import Rows, write_cache
 from rapf.experiment.paper.tables import TITLES, differences, entries
+from rapf.extract import encode
+from rapf.extract.datasets import cifar
+from rapf.extract.encoders.encoder import TextEncoder
 from rapf.incremental.rapf import presets
 
+PAPERS_NAMES = tuple(Path(cifar.__file__).with_name("cifar100-classes.txt").read_text().split())
 PAPERS_BACKBONE = Backbone("ViT-B-16:openai", "0" * 64, aligned=True)
 PAPERS_ORIGIN = Provenance("cifar100", "cifar100", "official", templates=("a good photo of a {}.",))
 
@@ -73,8 +79,21 @@ def test_every_entry_runs_a_real_method_or_is_one_that_trains_the_backbone():
     ],
 )
 def test_each_difference_from_the_papers_data_is_named(backbone, origin, words):
-    (found,) = differences("cifar100", replace(PAPERS_BACKBONE, **backbone), replace(PAPERS_ORIGIN, **origin))
+    (found,) = differences(
+        "cifar100", PAPERS_NAMES, replace(PAPERS_BACKBONE, **backbone), replace(PAPERS_ORIGIN, **origin)
+    )
     assert words in found
+
+
+@pytest.mark.parametrize(
+    ("dataset", "file"), [("imagenet-r", "imagenet_R"), ("imagenet100", "imagenet100"), ("cub200", "cub200")]
+)
+def test_only_the_authors_class_names_are_the_papers(dataset, file):
+    names = [line.split("\t")[-1] for line in shared(f"official/{file}_classes.txt").read_text().splitlines()]
+    origin = replace(PAPERS_ORIGIN, dataset=dataset, benchmark=dataset)
+    assert differences(dataset, names, PAPERS_BACKBONE, origin) == []
+    (found,) = differences(dataset, [*names[:-1], "another"], PAPERS_BACKBONE, origin)
+    assert "class names" in found
 
 
 @pytest.fixture
@@ -82,11 +101,11 @@ def as_the_papers(monkeypatch):
     """Write a made-up cache whose header says that it is the paper's CIFAR-100, or differs from it as given."""
     monkeypatch.setitem(presets.PRESETS["cifar100-b0-inc10"].parameters, "epochs", 1)
 
-    def write(name, **changes):
+    def write(name, names=PAPERS_NAMES, **changes):
         a, ids = blobs(classes=100, rows=3), tuple(map(str, range(100)))
         splits = {split: Rows(a[f"{split}_y"], [a[f"{split}_x"]]) for split in ("train", "test")}
         write_cache(
-            Path("cache", name), splits, ids, ids, a["text"], replace(PAPERS_BACKBONE, **changes), PAPERS_ORIGIN
+            Path("cache", name), splits, ids, names, a["text"], replace(PAPERS_BACKBONE, **changes), PAPERS_ORIGIN
         )
 
     return write
@@ -120,3 +139,78 @@ def test_reproduce_lists_the_missing_caches(cli):
     for dataset in "cifar100", "imagenet100", "imagenet-r --split-file", "cub200", "imagenet1k":
         assert done.out.count(f"rapf extract --dataset {dataset}") == 1
     assert "Choose from: 1, 2" in cli("reproduce", "99").err
+
+
+def table_1(cli, *options):
+    (table,) = json.loads(cli("reproduce", "1", *options, "--json").out)["tables"]
+    return table
+
+
+def test_weighted_avg_counts_each_task_by_its_classes(make_cache):
+    summary = rapf.run(make_cache(arrays=blobs(noise=2)), method="ncm", tasks=[3, 1, 2], orders=2, save=False)
+    curves = np.array([run.accuracy for run in summary.runs])
+    weighted = curves @ [3, 1, 2] / 6
+    assert weighted != pytest.approx(curves.mean(axis=1))
+    printed = summary.to_dict()
+    assert [run["weighted_avg"] for run in printed["runs"]] == pytest.approx(weighted)
+    assert printed["weighted_avg"]["mean"] == pytest.approx(weighted.mean())
+    assert printed["avg"]["mean"] == pytest.approx(curves.mean())
+
+
+def test_one_cell_is_run_and_its_weighted_avg_stands_beside_the_papers(as_the_papers, cli, monkeypatch):
+    monkeypatch.setitem(presets.PRESETS["cifar100-b50-inc10"].parameters, "epochs", 1)
+    as_the_papers("papers.h5")
+    cell = "--base", 50, "--increment", 10, "--method", "rapf"
+    (row,) = table_1(cli, *cell)["rows"]
+    weighted, last = (row["ours"][name]["mean"] for name in ("weighted_avg", "last"))
+    assert row["weighted_avg_difference"] == pytest.approx(weighted - 84.73)
+    assert abs(weighted - row["ours"]["avg"]["mean"]) > 0.1
+    assert f"B50 Inc10 RAPF {weighted:.2f} {last:.2f} 84.73 79.36" in " ".join(cli("reproduce", "1", *cell).out.split())
+
+
+def test_imported_features_get_the_authors_settings_and_are_not_compared(as_the_papers, make_cache, cli):
+    cache = make_cache(arrays=blobs(classes=100, rows=3, noise=0.1))
+    table = table_1(cli, "--cache", cache, "--base", 0, "--increment", 10, "--method", "rapf", "--method", "zero-shot")
+    zero_shot, ours = table["rows"]
+    assert (ours["ours"]["preset"], ours["ours"]["params"]["alpha"]) == ("cifar100-b0-inc10", 0.55)
+    assert (zero_shot["ours"]["method"], zero_shot["last_difference"]) == ("zero-shot", None)
+    assert "the cache's own text features" in table["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [(("--base", 7), "B50 Inc10"), (("--method", "rapf", "--method", "RanPAC"), "one of: proof, zero-shot, rapf")],
+)
+def test_a_cell_that_the_table_lacks_is_refused(cli, options, words):
+    assert words in cli("reproduce", "1", *options).err
+
+
+def test_a_cache_with_other_class_names_is_not_the_papers(as_the_papers, cli):
+    as_the_papers("renamed.h5", names=tuple(name.replace("_", " ") for name in PAPERS_NAMES))
+    (table,) = json.loads(cli("reproduce", "8", "--json").out)["tables"]
+    assert not table["comparable"]
+    assert "class names" in table["differences"][0]
+
+
+def test_continual_clip_gets_its_own_prompt_or_is_not_run(as_the_papers, cli, monkeypatch):
+    as_the_papers("papers.h5")
+    test = rapf.load_cache("cache/papers.h5").test
+    text = np.roll(test.text, 1, axis=1) / 2 + test.text
+    known = {f"a bad photo of a {name}.": row for name, row in zip(PAPERS_NAMES, torch.tensor(text), strict=True)}
+    tower = TextEncoder("clip", "0" * 64, lambda prompts: torch.stack([known[prompt] for prompt in prompts]))
+    model = SimpleNamespace(name="clip", weights_sha256="0" * 64, text=tower)
+    monkeypatch.setattr(encode, "load_image_encoder", lambda *_: model)
+    options = "--base", 0, "--increment", 20, "--method", "zero-shot"
+
+    (row,) = table_1(cli, *options)["rows"]
+    with_its_prompt, with_the_caches = (
+        100 * np.mean((test.features @ (t / np.linalg.norm(t, axis=1, keepdims=True)).T).argmax(axis=1) == test.labels)
+        for t in (text, test.text)
+    )
+    assert with_its_prompt != with_the_caches
+    assert row["last_difference"] == pytest.approx(with_its_prompt - 66.68)
+
+    model.weights_sha256 = "1" * 64
+    (row,) = table_1(cli, *options)["rows"]
+    assert (row["ours"], row["last_difference"]) == (None, None)
+    assert "other weights" in row["failure"]

@@ -167,6 +167,11 @@ def test_each_dataset_extracts_and_runs_and_says_that_its_counts_differ(cli, tin
     assert counts in done.err
 
 
+def test_the_names_in_imagenet_rs_readme_are_said_not_to_be_the_papers():
+    make_imagenet_r(Path("data"))
+    assert "--class-file" in listed("imagenet-r").caveats["names"]
+
+
 def test_a_download_needs_no_flock(server, no_flock):
     server("cub200")
     assert len(listed("cub200", "data").train) == 4

@@ -37,7 +37,7 @@ def paper_dict(parts: Sequence[Part]) -> dict[str, Any]:
                         "published": asdict(line.entry),
                         "quoted_only": line.entry.recipe is None,
                         "ours": line.ours and line.ours.to_dict(),
-                        "last_difference": _gap(line) if part.comparable else None,
+                        **{f"{name}_difference": gap if part.comparable else None for name, gap in _gaps(line).items()},
                         "failure": line.failure,
                     }
                     for line in part.lines
@@ -63,7 +63,7 @@ def _part(part: Part) -> list[RenderableType]:
         tables = [_table(part.lines, ours=True, published=quotable)]
     elif part.cache:
         own = {(line.entry.name, _scenario(line, ours=True)): line for line in part.lines if line.entry.recipe}
-        tables = ["\nOurs, on this cache. These cannot be compared with the paper's figures."]
+        tables = ["\nOurs, on this cache's test rows. These cannot be compared with the paper's figures."]
         tables += [_table(list(own.values()), ours=True, published=False)]
     if quotable and not part.comparable:
         tables += ["\nQuoted from the paper, on its own features.", _table(part.lines, ours=False, published=True)]
@@ -71,24 +71,26 @@ def _part(part: Part) -> list[RenderableType]:
     notes = [f"{line.entry.name} did not run. {line.failure}" for line in part.lines if line.failure]
     notes += [f"In the paper, {line.entry.name}: {line.entry.note}." for line in part.lines if line.entry.note]
     notes += [*method_notes(summary.runs[0] for summary in ours), *part.notes]
+    if ours:
+        notes.append("Avg is weighted, as in the paper: each task counts by the classes that it brought.")
     if not quotable:
         notes.append("The paper plots this curve, so no figure is quoted.")
     return [plain(TITLES[part.table], "bold"), facts_table(facts), *tables, *map(plain, dict.fromkeys(notes))]
 
 
 def _table(lines: Sequence[Line], *, ours: bool, published: bool) -> Table:
-    titles = ["Our test Avg", "Our test Last"] * ours + ["Paper's Avg", "Paper's Last"] * published
+    titles = ["Our weighted Avg", "Our Last"] * ours + ["Paper's Avg", "Paper's Last"] * published
     table = columns(["Scenario", "Method"], titles + ["Last, ours less paper's"] * (ours and published))
     scenarios = list(dict.fromkeys(_scenario(line, ours) for line in lines))
     for line in sorted(lines, key=lambda line: scenarios.index(_scenario(line, ours))):
         cells = []
         if ours and line.ours:
-            cells += [figure.text(len(line.ours.runs)) for figure in (line.ours.avg, line.ours.last)]
+            cells += [figure.text(len(line.ours.runs)) for figure in (line.ours.weighted_avg, line.ours.last)]
         elif ours:
             cells += ["failed" if line.failure else "quoted only", ""]
         if published:
             cells += ["" if figure is None else f"{figure:.2f}" for figure in (line.entry.avg, line.entry.last)]
-        if ours and published and (gap := _gap(line)) is not None:
+        if ours and published and (gap := _gaps(line)["last"]) is not None:
             cells.append(f"{gap:+.2f}")
         table.add_row(_scenario(line, ours), line.entry.name, *cells)
     return table
@@ -100,5 +102,10 @@ def _scenario(line: Line, ours: bool) -> str:
     return f"B{sizes.base} Inc{sizes.increment}{noise}"
 
 
-def _gap(line: Line) -> float | None:
-    return line.ours.last.mean - line.entry.last if line.ours and line.entry.last is not None else None
+def _gaps(line: Line) -> dict[str, float | None]:
+    """Return ours less the paper's."""
+    published = {"weighted_avg": line.entry.avg, "last": line.entry.last}
+    return {
+        name: getattr(line.ours, name).mean - figure if line.ours and figure is not None else None
+        for name, figure in published.items()
+    }

@@ -1,6 +1,7 @@
 """The paper's published figures, what each of its tables runs, and whether a cache is fit to be compared with them."""
 
 import csv
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from rapf.cache.embeddings import Backbone, Provenance
 from rapf.errors import RapfError
 from rapf.experiment.paper.ablation import STEPS
 from rapf.experiment.result import Summary
+from rapf.extract.class_names import has_papers_names
 from rapf.extract.options import DEFAULT_MODEL, DEFAULT_TEMPLATE
 
 TITLES = {
@@ -46,7 +48,7 @@ class Entry:
     base: int
     increment: int
     name: str
-    avg: float | None = None
+    avg: float | None = None  # weighted, as `Result.weighted_avg` is
     last: float | None = None
     label_noise: float = 0.0
     note: str = ""
@@ -55,6 +57,11 @@ class Entry:
     def recipe(self) -> tuple[str, dict[str, str]] | None:
         """The method and parameters that run it."""
         return _RECIPES.get(self.name)
+
+    @property
+    def template(self) -> str | None:
+        """The prompt that its published figures match, where that is known to be another than RAPF's."""
+        return "a bad photo of a {}." if (self.dataset, self.name) == ("cifar100", "Continual-CLIP") else None
 
 
 @dataclass(frozen=True)
@@ -117,16 +124,22 @@ def extract_command(dataset: str) -> str:
     return f"rapf extract --dataset {dataset}{files.get(dataset, '')}"
 
 
-def differences(dataset: str, backbone: Backbone, provenance: Provenance) -> list[str]:
+def is_papers_model(backbone: Backbone) -> bool:
+    return backbone.model == DEFAULT_MODEL and backbone.aligned
+
+
+def differences(dataset: str, names: Sequence[str], backbone: Backbone, provenance: Provenance) -> list[str]:
     """Say how a cache differs from the paper's data. Nothing that is unknown is taken to be the same."""
     found = []
-    if (backbone.model, backbone.aligned) != (DEFAULT_MODEL, True):
+    if not is_papers_model(backbone):
         text = "" if backbone.aligned or not backbone.text_model else f" with text from {backbone.text_model}"
         found.append(f"Its features are not known to be those of OpenAI's ViT-B/16: they are {backbone.model}{text}.")
     if provenance.benchmark != dataset:
         found.append(f"Its images, classes and split are {provenance.dataset}, and were not read as {dataset}.")
     elif dataset != "imagenet-r" and not (provenance.split or "").startswith(("official", "the folders")):
         found.append(f"Its split is not the official one, but {provenance.split}.")
+    if provenance.benchmark == dataset and not has_papers_names(dataset, names):
+        found.append(f"Its class names are not the paper's, which `{extract_command(dataset)}` gives.")
     if provenance.templates != (DEFAULT_TEMPLATE,):
         found.append(f"Its prompt is not known to be the paper's, '{DEFAULT_TEMPLATE}'")
-    return [*found, *provenance.caveats.values()]
+    return [*found, *(text for topic, text in provenance.caveats.items() if topic != "names")]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rapf.cache.sources import image_files, is_image, subfolders
 from rapf.errors import RapfError, reason, some
+from rapf.extract.class_names import has_papers_names
 from rapf.extract.datasets.imagenet_labels import validation_labels
 from rapf.extract.download import Archive, fetch, places
 from rapf.extract.folders import class_items, read_folder
@@ -19,7 +20,7 @@ R_ARCHIVE = Archive(
 )
 
 _OTHER_NAMES = (
-    "ImageNet-R's README.txt is missing or names no classes, so they have ImageNet's names, which are not the paper's. "
+    "These names of ImageNet-R's classes are not the paper's, so its accuracies are not comparable with the paper's. "
     "Give the authors' imagenet_R_classes.txt with --class-file."
 )
 _WNID = re.compile(r"n\d{8}")
@@ -45,11 +46,11 @@ def read_imagenet_r(root: Path) -> ImageSet:
     folder = folder or fetch(R_ARCHIVE, root)
     images = read_folder(folder)
     readme = read_text(folder / "README.txt", "README") if (folder / "README.txt").is_file() else ""
-    names = dict(re.findall(r"^(n\d{8})[ \t]+(.*\S)", readme, re.MULTILINE))
-    if names.keys() >= set(images.ids):
-        return replace(images, names=tuple(names[wnid] for wnid in images.ids))
-    known = _clip_names()
-    return replace(images, names=tuple(known.get(wnid, wnid) for wnid in images.ids), caveats={"names": _OTHER_NAMES})
+    listed = dict(re.findall(r"^(n\d{8})[ \t]+(.*\S)", readme, re.MULTILINE))
+    known = listed if listed.keys() >= set(images.ids) else _clip_names()
+    names = tuple(known.get(wnid, wnid) for wnid in images.ids)
+    caveats = {} if has_papers_names("imagenet-r", names) else {"names": _OTHER_NAMES}
+    return replace(images, names=names, caveats=images.caveats | caveats)
 
 
 def _clip_names() -> dict[str, str]:
