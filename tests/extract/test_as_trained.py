@@ -79,6 +79,32 @@ def test_names_that_get_one_feature_are_refused_unless_they_are_one_name():
     assert np.allclose(text[:2], text[2:], atol=1e-6)
 
 
+def test_a_tokenizer_or_processor_of_another_model_is_refused(extract):
+    saved(transformers.CLIPModel(transformers.CLIPConfig(text_config=TEXT, vision_config=VISION)), "tuned")
+    transformers.BertTokenizer(vocab=WORDS | {"photo": 9}).save_pretrained("tuned")
+    with pytest.raises(RapfError, match="cannot encode what its tokenizer gives"):
+        extract(model="tuned")
+    transformers.BertTokenizer(vocab=WORDS).save_pretrained("tuned")
+    transformers.ViTImageProcessor().save_pretrained("tuned")
+    with pytest.raises(RapfError, match="cannot encode what its image processor gives"):
+        extract(model="tuned")
+
+
+def test_a_text_model_with_no_padding_token_reads_each_prompt_as_if_alone():
+    transformers.GPT2Model(transformers.GPT2Config(vocab_size=5, n_embd=8, n_layer=1, n_head=1)).save_pretrained("gpt")
+    vocabulary = {"a": 0, "b": 1, "c": 2, "Ġ": 3, "<|endoftext|>": 4}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained("gpt")
+    together, alone = (text_of(names, text_model="gpt") for names in [("b", "ccc"), ("b",)])
+    assert np.allclose(together[0], alone[0], atol=1e-5)
+
+
+def test_a_timm_folder_that_does_not_give_its_normalisation_is_refused(extract):
+    timm.models._hub.save_for_hf(timm.create_model("test_vit", num_classes=0), "vit", safe_serialization=True)
+    Path("vit/config.json").write_text('{"architecture": "test_vit"}')
+    with pytest.raises(RapfError, match=r"normalised in training.*timm/test_vit\.TAG"):
+        extract(model="vit")
+
+
 @pytest.mark.parametrize("role", ["model", "text_model"])
 @torch.no_grad()
 def test_siglip_reads_lower_case_padded_on_the_right_with_no_mask(role):

@@ -76,7 +76,7 @@ def _untagged_preprocessing(architecture: str, recorded: str | None) -> dict[str
     if recorded is None:
         check_tags_agree(architecture, ":", by_tag)
         return next(iter(by_tag.values()), {})
-    settings = {key: json.loads(recorded)[key] for key in _PREPROCESSING}
+    settings = {key: json.loads(recorded).get(key) for key in _PREPROCESSING}
     if by_tag and settings not in json.loads(json.dumps(list(by_tag.values()))):
         log.warning(
             "The model was made with a preprocessing that no weights of %s have. It goes on with that, so that its "

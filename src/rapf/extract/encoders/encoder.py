@@ -86,6 +86,8 @@ def check_tags_agree(model: str, separator: str, preprocessing: Mapping[str, Any
 
 def check_tokenizer(name: str, tokenizer: Any) -> None:
     """Where a tokenizer's files are missing, transformers makes up one that knows no word."""
+    if tokenizer is None:
+        raise RapfError(f"{name} has no tokenizer, since it does not read text. Choose another --text-model.")
     vocabulary = tokenizer.get_vocab().keys() - {*tokenizer.all_special_tokens, *tokenizer.added_tokens_encoder}
     if not any(character.isalnum() for token in vocabulary for character in token):
         raise RapfError(

@@ -1,6 +1,8 @@
 """Image and text models in Hugging Face's own formats. These need the `hf` extra."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from rapf.errors import RapfError, missing_extra, some
+from rapf.errors import RapfError, missing_extra, reason, some
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, TokenLimit, check_tokenizer, loading, weights_hash
 
 try:
@@ -38,6 +40,7 @@ def load_image_model(location: str, device: torch.device) -> ImageEncoder:
     if is_mae := model.config.model_type == "vit_mae":  # it hides and shuffles patches even in evaluation mode
         model.config.mask_ratio = preprocessing["mask_ratio"] = 0.0
 
+    @_fitting(name, "image processor")
     def encode(images: Tensor) -> Tensor:
         if is_mae:
             patches = model.embeddings.patch_embeddings.num_patches
@@ -65,11 +68,13 @@ def load_text_model(location: str, device: torch.device) -> TextEncoder:
         inner = model.transformers_model
         checked = model if inner is None else _trained(type(inner), inner.name_or_path)
     name, sha256 = _short(location), weights_hash(checked)
-    encode = partial(model.encode, convert_to_tensor=True, show_progress_bar=False)
+    encode = _fitting(name, "tokenizer")(partial(model.encode, convert_to_tensor=True, show_progress_bar=False))
     if inner is None:
         return TextEncoder(name, sha256, encode)
     check_tokenizer(name, model.tokenizer)
-    if inner.config.model_type in _SIGLIP:  # sentence-transformers would pad its prompts only to the longest
+    if model.tokenizer.pad_token is None:  # as in GPT-2. The padding is masked, so any token serves
+        model.tokenizer.pad_token = model.tokenizer.eos_token
+    if inner.config.model_type in (*_SIGLIP, "clip"):  # sentence-transformers does not know their prompts' length
         return _text_tower(name, sha256, checked.eval().to(device), model.tokenizer)
     return TextEncoder(name, sha256, encode, _token_limit(model.tokenizer, model.max_seq_length))
 
@@ -80,6 +85,7 @@ def _text_tower(name: str, sha256: str, model: Any, tokenizer: Any) -> TextEncod
     if not is_siglip:
         length = min(length, tokenizer.model_max_length)  # RoBERTa has two more positions than it can use
 
+    @_fitting(name, "tokenizer")
     def encode(prompts: list[str]) -> Tensor:
         check_tokenizer(name, tokenizer)  # only now, since a method that uses no text needs none
         tokens = tokenizer(
@@ -94,6 +100,18 @@ def _text_tower(name: str, sha256: str, model: Any, tokenizer: Any) -> TextEncod
         return _pooled(model.get_text_features(**tokens.to(model.device)))
 
     return TextEncoder(name, sha256, encode, _token_limit(tokenizer, length))
+
+
+@contextmanager
+def _fitting(name: str, part: str) -> Iterator[None]:
+    """Nothing checks that the files in a folder belong together, until the model is given an input."""
+    try:
+        yield
+    except (IndexError, TypeError, ValueError) as error:
+        raise RapfError(
+            f"{name} cannot encode what its {part} gives: {reason(error)}. "
+            f"Save it with the {part} that it was trained with, or choose another model."
+        ) from error
 
 
 def _token_limit(tokenizer: Any, most: int | None) -> TokenLimit | None:

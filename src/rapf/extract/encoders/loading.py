@@ -53,10 +53,10 @@ def _load_image_encoder(model: str, weights: Path | None, device: torch.device, 
         raise RapfError(
             f"{model} comes with its own weights. Leave out --weights, or give --model an architecture's name."
         )
-    return _load_packaged(model, path, device)
+    return _load_packaged(model, path, device, recorded)
 
 
-def _load_packaged(model: str, path: Path | None, device: torch.device) -> ImageEncoder:
+def _load_packaged(model: str, path: Path | None, device: torch.device, recorded: str | None) -> ImageEncoder:
     """Load a folder or a hub repository, with the library that its configuration file is for."""
     from rapf.extract.encoders import clip, timm_models
 
@@ -68,7 +68,13 @@ def _load_packaged(model: str, path: Path | None, device: torch.device) -> Image
         return clip.load_named(DEFAULT_MODEL, path, device)  # bare weights are the default model's
     if path is not None:
         with loading(model, "Fetch its config.json again."):
-            is_timm = "architecture" in json.loads((path / "config.json").read_bytes())
+            config = json.loads((path / "config.json").read_bytes())
+            is_timm, has_mean = "architecture" in config, "mean" in config.get("pretrained_cfg", config)
+        if is_timm and not has_mean and recorded is None:  # timm would take ImageNet's, whatever the architecture
+            raise RapfError(
+                f"{path / 'config.json'} does not say how images were normalised in training. "
+                f"Write --model timm/{config['architecture']}.TAG, and give the file of weights with --weights."
+            )
         if is_timm:
             return timm_models.load_timm(f"local-dir:{path}", None, device)
     from rapf.extract.encoders.hugging_face import load_image_model
