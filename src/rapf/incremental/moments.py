@@ -22,6 +22,17 @@ def freedom_of(counts: Tensor) -> Tensor:
     return (counts - 1).clamp(min=0).sum()
 
 
+def class_sums(values: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Return the sum of each class's values. The CPU adds them, since a GPU would in another order each time."""
+    sums = torch.zeros(classes, *values.shape[1:], dtype=values.dtype)
+    return sums.index_add_(0, labels.cpu(), values.cpu()).to(values.device)
+
+
+def class_counts(labels: Tensor, weights: Tensor | None, classes: int) -> Tensor:
+    """Return each class's number of rows, or the sum of their weights."""
+    return labels.bincount(minlength=classes) if weights is None else class_sums(weights, labels, classes)
+
+
 def add_rows(
     counts: Tensor, means: Tensor, x: Tensor, labels: Tensor, weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,8 +45,8 @@ def add_rows(
     """
     classes = max(len(counts), len(labels.bincount()))
     counts, means = grown(counts, classes), grown(means, classes, x.shape[1])
-    added = labels.bincount(weights, minlength=classes)
-    sums = torch.zeros_like(means).index_add_(0, labels, x if weights is None else weights[:, None] * x)
+    added = class_counts(labels, weights, classes)
+    sums = class_sums(x if weights is None else weights[:, None] * x, labels, classes)
     added_means = sums / added.where(added > 0, 1)[:, None]
     old_share = (counts / (counts + added).where(counts > 0, 1))[:, None]
     # Measuring from this point adds the scatter between a class's old and added means to that of its added rows.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rapf.incremental.moments import add_rows, grown
+from rapf.incremental.moments import add_rows, class_sums, grown
 
 
 def other_classes(classes: list[int], total: int) -> list[int]:
@@ -13,7 +13,7 @@ def other_classes(classes: list[int], total: int) -> list[int]:
 def remove_rows(counts: Tensor, means: Tensor, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Undo `add_rows`. Return the counts and means without the rows, and D, such that the scatter falls by D'D."""
     left = counts - labels.bincount(minlength=len(counts))
-    shifts = torch.zeros_like(means).index_add_(0, labels, means[labels] - x) / left.clamp(min=1)[:, None]
+    shifts = class_sums(means[labels] - x, labels, len(means)) / left.clamp(min=1)[:, None]
     means = (means + shifts) * (left > 0)[:, None]
     return left, means, add_rows(left, means, x, labels)[2]
 

@@ -15,7 +15,7 @@ from rapf.incremental.auto.forgetting import with_rows_moved, without_classes, w
 from rapf.incremental.auto.shapes import MOST_DIRECTIONS, Shapes, Whitened, direction_counts
 from rapf.incremental.class_sizes import ClassSizes, are_unequal, fitted_share
 from rapf.incremental.learner import History, Learner
-from rapf.incremental.moments import add_rows, freedom_of, grown
+from rapf.incremental.moments import add_rows, class_counts, freedom_of, grown
 from rapf.incremental.task import Task
 from rapf.incremental.unlearning import other_classes
 
@@ -56,7 +56,7 @@ class Auto(Learner):
 
         # Ranks follow the full counts in every fold, so that the folds' classes are like the final ones.
         counts = grown(self.counts, classes)
-        ranks = direction_counts(counts + labels.bincount(task.weights, minlength=classes))
+        ranks = direction_counts(counts + class_counts(labels, task.weights, classes))
         directions = self.shapes().directions if len(self.counts) else self.directions
         known = Shapes(counts, grown(self.means, classes, width), grown(directions, classes, int(ranks.max()), width))
         # Only the task's own classes change. `own` numbers them from 0.
