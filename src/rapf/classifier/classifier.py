@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from rapf.cache.embeddings import Cache, Floats
+from rapf.classifier.memory import explaining_memory
 from rapf.classifier.model import (
     Model,
     check_writable,
@@ -75,6 +76,7 @@ class Classifier:
         """
         return self._update(self._training_data(source, labels, classes, class_file, None, relabel), relabel, dry_run)
 
+    @explaining_memory()
     def predict(
         self, inputs: "GivenImage | Iterable[GivenImage] | Cache | Floats", *, top: int = 1, reject: float | None = None
     ) -> list[Prediction]:
@@ -88,6 +90,7 @@ class Classifier:
             self._predictor = Predictor(self._learned(), self._options, self._loader)
         return self._predictor.predict(inputs, top, reject or 0)
 
+    @explaining_memory()
     def evaluate(
         self, source: "Source", labels: Iterable[Any] | None = None, *, class_file: PathLike | None = None
     ) -> Score:
@@ -100,6 +103,7 @@ class Classifier:
             read = replace(read, train=read.test or read.train, test=[])
         return score(model, self._encoded(read, class_file, only_new=False), self._options)
 
+    @explaining_memory()
     def forget(
         self, source: "Source | GivenImage | None" = None, *, classes: str | int | Iterable[str | int] = ()
     ) -> Forgotten:
@@ -118,12 +122,14 @@ class Classifier:
         self._model, forgotten = forget(model, data, labels, self._options)
         return forgotten
 
+    @explaining_memory()
     def rename(self, old: str, new: str, *, merge: bool = False) -> None:
         """Give a class another label or, with `merge`, make it part of the class `new`."""
         from rapf.classifier.corrections import rename
 
         self._model = rename(self._learned(), str(old), str(new), merge, self._options)
 
+    @explaining_memory()
     def undo(self) -> str:
         """Take back the last `learn`, `forget` or `rename`, and say what that was."""
         change = last_change(self._learned())
@@ -134,6 +140,7 @@ class Classifier:
         """Erase what the model keeps from before its last change."""
         self._model = without_undo(self._learned())
 
+    @explaining_memory()
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the model atomically. It takes `overwrite` to replace a model other than the one that this read."""
         file, model = user_path(path), self._learned()
@@ -149,6 +156,7 @@ class Classifier:
                 )
             self._revisions[real_path(file)] = write_model(file, model)
 
+    @explaining_memory()
     def export(self, path: PathLike) -> None:
         """Write the encoder and the head as one ONNX file, which needs neither rapf nor torch to run."""
         from rapf.classifier.export.onnx_file import export_model
@@ -161,6 +169,7 @@ class Classifier:
 
         return EncoderLoader(self._options.encoder)
 
+    @explaining_memory()
     def _training_data(
         self,
         source: "Source | None",
@@ -198,6 +207,7 @@ class Classifier:
             return from_cache(read, class_file)
         return from_images(read, class_file, self._model, self._options, self._loader, scratch, only_new)
 
+    @explaining_memory()
     def _update(self, data: "TrainingData | Names", relabel: bool, dry_run: bool) -> Lesson:
         from rapf.classifier.learning import update
         from rapf.classifier.naming import add_names
@@ -217,6 +227,7 @@ class Classifier:
             raise RapfError("The classifier has no classes yet. Call its learn first.")
         return self._model
 
+    @explaining_memory()
     def _read(self, path: Path) -> None:
         """Take up the model that is at `path` now."""
         if self._model is None or stored_revision(path) != self._revisions.get(real_path(path)):
@@ -224,6 +235,7 @@ class Classifier:
             self._revisions[real_path(path)] = revision(self._model.header)
 
 
+@explaining_memory()
 def learn(
     path: PathLike,
     source: "Source | None" = None,
@@ -264,7 +276,7 @@ def editing(path: PathLike, **options: Any) -> Iterator[Classifier]:
     file = user_path(path)
     classifier = Classifier.load(file, **options)
     check_writable(file)
-    with locked(file):
+    with locked(file), explaining_memory():
         classifier._read(file)
         yield classifier
         write_model(file, classifier._learned())

@@ -1,6 +1,8 @@
 """A scikit-learn estimator over any of the methods. It needs the `sklearn` extra."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from rapf.cache.embeddings import Backbone, Embeddings, Floats, Integers, check_finite
 from rapf.cache.imports.stored import as_array
 from rapf.classifier.learners import blank_trainer, log_confidences
+from rapf.classifier.memory import explaining_memory
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
-from rapf.errors import RapfError, missing_extra, some
+from rapf.errors import RapfError, is_out_of_memory, missing_extra, some
 from rapf.incremental.learner import Learner
+from rapf.incremental.trainer import Trainer
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin
@@ -43,16 +47,35 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Forget everything, and learn these rows as the first task."""
-        self.__dict__.pop("classes_", None)
-        return self.partial_fit(X, y, sample_weight=sample_weight)
+        with self._restored_on_error():
+            self.__dict__.pop("classes_", None)
+            return self.partial_fit(X, y, sample_weight=sample_weight)
 
     def partial_fit(
         self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
         """Learn one more task. A class in `classes` has probability 0 until it has rows.
 
-        A row counts as `sample_weight` rows.
+        A row counts as `sample_weight` rows. After an error, nothing has changed.
         """
+        with self._restored_on_error() as before:
+            if hasattr(self, "classes_"):
+                before["_trainer"] = _backup(self._trainer)
+            self._learn(X, y, classes, sample_weight)
+        return self
+
+    @contextmanager
+    def _restored_on_error(self) -> Iterator[dict[str, Any]]:
+        """Yield the attributes that an error brings back."""
+        before = dict(vars(self))
+        try:
+            with explaining_memory():
+                yield before
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _learn(self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None, sample_weight: ArrayLike | None) -> None:
         first = not hasattr(self, "classes_")
         X, y = _plain(X), _plain(y)
         rows, targets = validate_data(self, X, y, reset=first, dtype=np.float32, order="C", force_writeable=True)
@@ -73,8 +96,8 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         backbone = Backbone("imported", aligned=self.aligned and text is not None)
         self._trainer.learn(Embeddings(rows, labels.astype(np.int64), ids, ids, text, backbone), row_weights)
         self._numbers, self.classes_ = numbers, every
-        return self
 
+    @explaining_memory()
     def predict_log_proba(self, X: ArrayLike) -> Floats:
         """Return the logarithms of `predict_proba`, which stay finite where a confidence rounds to 0."""
         check_is_fitted(self, "classes_")
@@ -132,6 +155,16 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if text.ndim != 2 or (self.aligned and text.shape[1] != self.n_features_in_):
             raise RapfError(f"The text features have the shape {text.shape}. Aligned, each is as wide as a row of X.")
         return text
+
+
+def _backup(trainer: Trainer) -> Trainer:
+    """Return a copy, since a method may learn in place. A user's own that cannot be copied goes without."""
+    try:
+        return deepcopy(trainer)
+    except (TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        return trainer
 
 
 def _checked_weights(given: ArrayLike | None, rows: int) -> Floats:
