@@ -6,6 +6,7 @@ equal:   auto's Last and calibration error with all rows, beside the release's L
 shots:   1, 2 or 5 rows for every class, beside zero-shot: the accuracy after the first task and after the last.
 tail:    long-tailed sets, beside zero-shot: Last, and the accuracy on the third of the classes with the fewest rows.
 unknown: 30 known classes against the others: the AUROC of familiarity, and what --reject 0.05 turns away.
+named:   what it turns away with 25 classes, and after 5 more are added by name or with images.
 """
 
 import argparse
@@ -63,6 +64,24 @@ class Draw:
         answers = np.array([p.label for p in self.classifier(method, small_rows).predict(test.features)])
         each = [100 * np.mean(answers[test.labels == n] == f"class {c}") for n, c in enumerate(self.classes)]
         return np.mean(each), np.mean(each[LARGE:])
+
+    def rejections(self, method: str) -> list[list[float]]:
+        """Return the % rejected of old, added and unknown classes: before the 5 are added, by name, and with rows."""
+        old, added, labels = self.classes[:LARGE], self.classes[LARGE:], self.test.labels
+        groups = np.isin(labels, old), np.isin(labels, added), ~np.isin(labels, self.classes)
+        classifier = rapf.Classifier(method=method, device="cpu")
+
+        def percentages() -> list[float]:
+            rejected = np.array([p.rejected for p in classifier.predict(self.test.features, reject=REJECT)])
+            return [100 * rejected[group].mean() for group in groups]
+
+        self.teach(classifier, old, self.most_rows)
+        found = [percentages()]
+        for rows in 0, self.most_rows:
+            self.teach(classifier, added, rows)
+            found.append(percentages())
+            classifier.undo()
+        return found
 
 
 def row(*cells) -> None:
@@ -181,6 +200,17 @@ def unknown(args) -> bool:
     return passed and (aurocs.keys() != AUROC_SETS or np.mean([*aurocs.values()]) >= LEAST_AUROC)
 
 
+def named(args) -> bool:
+    row("Set", "Method", "Before: % of old / added / unknown", "By name", "With images")
+    passed = True
+    for (name, cache), method in product(drawable(args, with_text=True).items(), ["auto", "zero-shot"]):
+        found = [Draw(cache, seed, with_text=True).rejections(method) for seed in args.seeds]
+        before, by_name, with_images = np.mean(found, axis=0)
+        row(name, method, *map(pair, (before, by_name, with_images)))
+        passed &= bool(by_name[2] >= with_images[2])
+    return passed
+
+
 def on_validation_rows(cache):
     """Return a cache in which a fifth of each class's training rows takes the place of the test rows."""
     train = cache.train
@@ -188,13 +218,13 @@ def on_validation_rows(cache):
     return replace(cache, train=train.select(classes, ~held), test=train.select(classes, held))
 
 
-PARTS = {part.__name__: part for part in (small, text, equal, shots, tail, unknown)}
+PARTS = {part.__name__: part for part in (small, text, equal, shots, tail, unknown, named)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
-    parser.add_argument("--draws", type=positive, default=5, help="of classes and rows, for small, text and unknown")
+    parser.add_argument("--draws", type=positive, default=5, help="of classes and rows, for the parts that draw them")
     parser.add_argument("--validation", action="store_true", help="score held-out training rows, to tune a rule on")
     args = parse(parser, SETS)
     args.seeds = range(args.draws)

@@ -119,3 +119,13 @@ def test_calibrated_takes_enough_held_out_rows_and_some_of_every_class():
     assert not classifier.calibrated
     classifier.learn(lesson([2], rows=5))
     assert classifier.calibrated
+
+
+@pytest.mark.parametrize("method", ["auto", "gda", "zero-shot"])
+def test_unknown_rows_are_rejected_whether_classes_are_named_or_taught(method):
+    named, with_rows = taught(lesson(range(5)), method=method), taught(lesson(range(5)), lesson([5, 6]), method=method)
+    named.learn(classes={ROWS.names[c]: ROWS.text[c] for c in (5, 6)})
+    by_name, by_rows = (familiarities(classifier) < 0.05 for classifier in (named, with_rows))
+    assert min(by_name[NEW.labels > 6].mean(), by_rows[NEW.labels > 6].mean()) > 0.98
+    assert by_name[np.isin(NEW.labels, [5, 6])].mean() < 0.2
+    assert by_name[NEW.labels < 5].mean() < 0.1

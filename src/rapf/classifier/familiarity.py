@@ -16,14 +16,16 @@ from rapf.incremental.auto.blend import held_out_folds
 from rapf.incremental.auto.method import Auto
 from rapf.incremental.auto.shapes import Whitening, shared_covariance
 from rapf.incremental.baselines.gda import Gda
+from rapf.incremental.baselines.zero_shot import ZeroShot
 from rapf.incremental.class_sizes import row_noise
 from rapf.incremental.learner import Learner
-from rapf.incremental.moments import centre_of, freedom_of
+from rapf.incremental.moments import centre_of, class_sums, freedom_of
 from rapf.incremental.task import random_stream
 from rapf.incremental.unlearning import remove_rows
 
 _DISTANCE_WEIGHT = 0.1
 _USUAL_SPREAD = 0.15  # of the margins. It orders rows between two held-out ones, and stands in where there is none
+_TEXT_SPREAD = 0.175  # of a row's cosine to its own text, as a fraction of the usual lead over the other texts
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,29 +86,48 @@ class Resemblance:
         return self._whiten(u - self._centre) if self._whiten else u - self._centre
 
 
+class TextMatch:
+    """Compares a row's cosine to a class's text with that of the learned rows to their own (eq. 13)."""
+
+    def __init__(self, statistics: Statistics, text: Tensor) -> None:
+        with_rows, is_own = statistics.counts > 0, torch.eye(len(text), dtype=torch.bool)
+        cosines, is_own = statistics.means[with_rows] @ text.T, is_own[with_rows]
+        self._text, self._usual = text, cosines[is_own].mean()
+        self._spread = _TEXT_SPREAD * (self._usual - cosines[~is_own].mean()).clamp(min=1e-6)
+
+    def __call__(self, u: Tensor, classes: Tensor) -> Tensor:
+        cosines = (u * self._text[classes]).sum(dim=1)
+        shares: Tensor = torch.special.ndtr((cosines - self._usual).double() / self._spread)
+        return shares
+
+
 class Familiarity:
     """Ranks a row's resemblance among those of the learned rows, as they scored while held out (eq. 12)."""
 
-    def __init__(self, model: Model, statistics: Statistics) -> None:
+    def __init__(self, model: Model, statistics: Statistics, learner: Learner) -> None:
         self._resemblance = Resemblance(statistics)
         held, usual = model.seen[np.isfinite(model.seen["margin"])], self._resemblance.usual
         self._known = (torch.tensor(held["margin"].copy()) + usual[held["class"].astype(np.int64)]).sort().values
         self._with_rows = statistics.counts > 0
         self._usual = usual[self._with_rows].mean()
         self.held_out_rows = len(held)
+        self._text_match = None
+        if isinstance(learner, Auto | Gda | ZeroShot) and not self._with_rows.all():
+            self._text_match = TextMatch(statistics, learner.text.cpu())
 
     @staticmethod
     def of(model: Model, learner: Learner) -> "Familiarity | None":
         """Return None if the model has no record of what its classes' images are like."""
         statistics = Statistics.of(model, learner)
-        return Familiarity(model, statistics) if statistics and statistics.counts.any() else None
+        return Familiarity(model, statistics, learner) if statistics and statistics.counts.any() else None
 
     def __call__(self, x: Tensor, confidences: Tensor) -> Tensor:
-        """With no images of the likeliest class to compare a row with, its confidence stands in."""
-        scores, likeliest = self._resemblance(normalize(x)), confidences.max(dim=1)
+        """With no images of the likeliest class to compare a row with, that class's text stands in."""
+        u, likeliest = normalize(x), confidences.argmax(dim=1)
+        scores = self._resemblance(u)
         between = torch.special.ndtr((scores - self._usual).double() / _USUAL_SPREAD)
         shares: Tensor = (torch.searchsorted(self._known, scores) + between) / (self.held_out_rows + 1)
-        return shares.where(self._with_rows[likeliest.indices], likeliest.values)
+        return shares.where(self._with_rows[likeliest], self._text_match(u, likeliest)) if self._text_match else shares
 
 
 @one_thread()
@@ -114,7 +135,7 @@ def with_familiarity(model: Model, before: Model, learner: Learner, features: Fl
     """Return the model with what familiarity needs of its last lesson, whose rows are the last in its record."""
     classes, u, y = len(model.header.classes), _unit(features), torch.tensor(labels)
     if not _keeps_statistics(learner) and (before.sums is not None or not before.header.classes):
-        sums = torch.zeros(classes, u.shape[1]).index_add_(0, y, u).numpy()
+        sums = class_sums(u, y, classes).numpy()
         if before.sums is not None:
             sums[: len(before.sums)] += before.sums
         model = replace(model, sums=sums)

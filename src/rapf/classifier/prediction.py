@@ -23,7 +23,7 @@ from rapf.classifier.learners import log_confidences, restored_trainer
 from rapf.classifier.model import Model
 from rapf.classifier.options import ClassifierOptions
 from rapf.classifier.outcomes import Prediction
-from rapf.errors import RapfError, reason, some
+from rapf.errors import RapfError, reason
 from rapf.extract.folders import folder_items
 from rapf.extract.images import IMAGE_TYPES, GivenImage, Item, as_item
 from rapf.extract.pipeline import encode_batches
@@ -69,8 +69,6 @@ class Predictor:
                 "away may be far off. Teach it more images.",
                 *(held_out, share, needed),
             )
-        if named := [c.label for c in self.model.header.classes if not c.rows]:
-            log.warning("These classes have no images, so what is taken for them is seldom rejected: %s.", some(named))
 
     def _predict_any(self, inputs: Any, top: int) -> Iterator[Prediction]:
         if isinstance(inputs, Cache):
