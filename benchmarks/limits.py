@@ -30,7 +30,7 @@ MOST_SECONDS = 5
 MOST_GB = 1
 MOST_GROWTH = 20  # for ten times the input, where work in proportion gives 10 and quadratic work 100
 
-SMALL = {"train_x": np.eye(2), "train_y": np.arange(2), "test_x": np.eye(2), "test_y": np.arange(2)}
+SMALL = {"train_x": np.eye(2), "train_y": np.arange(2), "test_x": np.eye(2) + 1, "test_y": np.arange(2)}
 DECODE = """
 import sys
 from rapf.extract.images import Item, decode
@@ -141,7 +141,7 @@ def readers(classes: int, rows: int) -> dict[str, Callable[[], object]]:
     order.write_text(f"class_order: {list(range(classes))}")
     random, labels = np.random.default_rng(0), np.arange(classes * rows) % classes
     x = random.normal(size=(len(labels), 512)).astype(np.float16)
-    file = npz(f"{name}.npz", train_x=x, train_y=labels, test_x=x[:classes], test_y=labels[:classes], text=x[:classes])
+    file = npz(f"{name}.npz", train_x=x, train_y=labels, test_x=-x[:classes], test_y=labels[:classes], text=x[:classes])
     cache = rapf.import_features(file)
     return {
         "list a folder": lambda: read_folder(folder).digest(),

@@ -74,7 +74,7 @@ def test_the_papers_table_needs_its_features_and_holds_rapf_and_proof_to_their_f
 
 def test_a_table_with_no_figure_fails(script):
     rows, labels = np.eye(4), np.arange(4)
-    np.savez("bare.npz", train_x=rows, train_y=labels, test_x=rows, test_y=labels)
+    np.savez("bare.npz", train_x=rows, train_y=labels, test_x=-rows, test_y=labels)
     assert "Nothing was measured" in status(script("methods", "--cache=bare=bare.npz", "--methods", "zero-shot"))
 
 

@@ -21,7 +21,7 @@ RELEASE = REPOSITORY / "tests/release/stored"
 
 def lesson(classes, rows=40, start=0):
     part = ROWS.select(classes, np.isin(RANKS, range(start, rows)))
-    arrays = part.features, part.labels, part.features[:1], part.labels[:1]
+    arrays = part.features, part.labels, -part.features[:1], part.labels[:1]
     return rapf.cache_from_arrays(*arrays, names=part.names, text=part.text, aligned=True)
 
 
