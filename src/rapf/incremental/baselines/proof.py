@@ -61,6 +61,7 @@ class Proof(Learner):
             torch.zeros(1, device=self.device) for _ in range(4)
         )
         self.contexts, self.attention, self.norm = (torch.empty(0, device=self.device) for _ in range(3))
+        self.scale = 1.0  # of the product before attention. Learning sets it, and models of version 1 have none
         self.text = torch.empty(0, device=self.device)  # [classes so far, text width], unit rows
         self.prototypes = torch.empty(0, device=self.device)  # [classes so far, image width]
         self.rows = torch.empty(0, device=self.device)  # [exemplars so far, image width], unit rows
@@ -83,7 +84,7 @@ class Proof(Learner):
 
     def scores(self, x: Tensor) -> Tensor:
         images, texts, to_texts, to_prototypes = self._forward(normalize(x), self._weights())
-        return images @ texts.T + to_texts + to_prototypes
+        return self.scale * images @ texts.T + to_texts + to_prototypes
 
     def text_scores(self, x: Tensor, text: Tensor) -> Tensor:
         """Unknown classes have no prototypes to attend to, so only the maps take part."""
@@ -105,6 +106,7 @@ class Proof(Learner):
         self.prototypes = torch.cat([self.prototypes, means])
         u, labels = torch.cat([self.rows, u]), torch.cat([self.labels, task.y])
         losses = self._train(task, u, labels)
+        self.scale = CLIP_SCALE  # as its loss had it. At 1, it is lost beside the products after layer norm
         each = _MEMORY // task.classes_so_far if self.exemplars == "auto" else self.exemplars
         kept = [herd(rows, each) if each else rows[:0] for rows in split_by_class(u, labels, task.classes_so_far)]
         self.rows = torch.cat(kept)
