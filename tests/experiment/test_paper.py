@@ -117,6 +117,7 @@ def test_reproduce_compares_on_the_papers_cache_and_prefers_it_to_a_later_one(as
     (table,) = json.loads(cli("reproduce", "8", "--json").out)["tables"]
     assert (table["cache"], table["comparable"]) == ("cache/papers.h5", True)
     assert [row["ours"]["params"]["sampler"] for row in table["rows"]] == ["pass", "napa", "gaussian"]
+    assert [row["ours"]["params"]["replay_classes"] for row in table["rows"]] == ["all", 2, 2]
     last = rapf.run("cache/papers.h5", save=False).last.mean
     assert table["rows"][2]["last_difference"] == pytest.approx(last - 79.04)
     lines = [line.split() for line in cli("reproduce", "Table 8").out.splitlines()]

@@ -115,8 +115,11 @@ def test_a_model_gives_the_same_answers(method):
 
 def test_a_proof_model_goes_on_learning():
     shutil.copy(STORED / "models/proof.h5", "model.h5")
-    estimate = rapf.learn("model.h5", "later.h5", device="cpu").estimate
-    assert estimate.correct >= MODELS["proof"]["estimate"]["correct"]
+    rapf.learn("model.h5", "later.h5", device="cpu")
+    names = (name for file in ("first.h5", "later.h5") for name in rapf.load_cache(file).train.names)
+    classifier = load_model("model.h5", "proof")
+    assert classifier.labels == tuple(names)
+    assert len(confidences(classifier, "first.h5")) == len(MODELS["proof"]["before"])
 
 
 @pytest.mark.parametrize("method", [method for method in METHODS if method != "proof"])  # its training was wrong

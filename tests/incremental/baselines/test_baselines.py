@@ -236,6 +236,14 @@ def test_proofs_classes_share_its_memory_and_it_counts_a_pair_of_maps_a_task(mon
     assert trained("proof", train, exemplars=3, epochs=1).learner.labels.bincount().tolist() == [3] * 6
 
 
+def test_proof_scores_with_the_three_products_as_its_losses_scale_them():
+    train, test = splits()
+    learner, x = trained("proof", train, epochs=1).learner, torch.tensor(test.features)
+    images, texts, to_texts, to_prototypes = learner._forward(x / x.norm(dim=1, keepdim=True), learner._weights())
+    assert_close(learner.scores(x), 100 * images @ texts.T + to_texts + to_prototypes)
+    assert_close(learner.scores(x[:1]), learner.scores(x)[:1], atol=1e-3, rtol=0)
+
+
 def test_proof_does_not_collapse_in_its_second_task():
     arrays = np.load(shared("data/cifar50-clip-b16.npz"))
     cache = rapf.cache_from_arrays(**arrays)

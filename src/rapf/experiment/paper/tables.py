@@ -33,7 +33,7 @@ _RECIPES: dict[str, tuple[str, dict[str, str]]] = {
     "PROOF": ("proof", {}),
     "RanPAC": ("ranpac", {}),
     "RanPAC*": ("ranpac-star", {}),
-    "PASS sampling": ("rapf", {"sampler": "pass"}),
+    "PASS sampling": ("rapf", {"sampler": "pass", "replay_classes": "all"}),  # PASS mixes them in every step
     "NAPA-VQ sampling": ("rapf", {"sampler": "napa"}),
     **{name: ("rapf", params) for name, params in STEPS.items()},
     **{f"alpha {alpha}": ("rapf", {"alpha": alpha}) for alpha in _THRESHOLDS},
