@@ -18,6 +18,6 @@ with SummaryWriter("logs") as writer:
         writer.add_scalar("accuracy", figures["accuracy"], task)
         writer.add_histogram("adapter", learner.adapter.weight, task)
 
-    summary = rapf.run(alpha="auto", on_task=log)
+    summary = rapf.run(on_task=log)
 
 print(f"Last: {summary.last.mean:.2f}")

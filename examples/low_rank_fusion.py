@@ -2,7 +2,7 @@
 
 Only `fuse` is overridden, so this trains on the accelerator, as stock RAPF does.
 
-rapf sweep --method rapf,low_rank_fusion.py:LowRank --set LowRank.rank=2,16 --alpha auto
+rapf sweep --method rapf,low_rank_fusion.py:LowRank --set LowRank.rank=2,16
 """
 
 import torch

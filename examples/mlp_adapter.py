@@ -1,6 +1,6 @@
 """An adapter with a hidden layer, in place of the paper's one matrix. RAPF trains, fuses and saves each parameter.
 
-rapf sweep --method rapf,mlp_adapter.py:MLP --set MLP.hidden=128,512 --alpha auto
+rapf sweep --method rapf,mlp_adapter.py:MLP --set MLP.hidden=128,512
 """
 
 import torch

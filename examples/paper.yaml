@@ -17,16 +17,16 @@ datasets:
 rows:
   Zero-shot CLIP: zero-shot
   GDA: gda
-  RAPF: {method: rapf, set: {alpha: auto}}
-  Averaged (ours): {method: ideas.py:Averaged, set: {alpha: auto}}
+  RAPF: {method: rapf}
+  Averaged (ours): {method: ideas.py:Averaged}
 
 ablation:
   datasets: DTD
   rows:
-    No fusion: {method: rapf, set: {alpha: auto, fusion: none}}
-    RAPF's fusion: {method: rapf, set: {alpha: auto}}
-    Averaging: {method: ideas.py:Averaged, set: {alpha: auto}}
-    Averaging, tuned: {method: ideas.py:Averaged, set: {alpha: auto, keep: [0.2, 0.4, 0.8]}}
+    No fusion: {method: rapf, set: {fusion: none}}
+    RAPF's fusion: {method: rapf}
+    Averaging: {method: ideas.py:Averaged}
+    Averaging, tuned: {method: ideas.py:Averaged, set: {keep: [0.2, 0.4, 0.8]}}
 
 out: [paper/results.tex, paper/results.html]
 figures: paper/figures

@@ -1,6 +1,6 @@
 """A loss that replaces RAPF's own: replayed rows weigh more than real ones in the cross-entropy.
 
-rapf sweep --method weighted_loss.py:Weighted --set replay_weight=1,4 --alpha auto
+rapf sweep --method weighted_loss.py:Weighted --set replay_weight=1,4
 """
 
 import torch

@@ -2,6 +2,7 @@ import errno
 import logging
 import os
 import sys
+from importlib import import_module
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -13,6 +14,7 @@ from hypothesis import settings
 import rapf
 from rapf.cli import main
 from rapf.extract import download
+from rapf.incremental import methods
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
@@ -23,6 +25,14 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "RAPF_CACHE_DIR", "RAPF_RUNS_DIR":
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process():
+    """One test's own method must not send the next test's built-in ones to other processes."""
+    for name in methods.METHODS:  # before a test can patch them
+        import_module(f"rapf.incremental.{methods.METHODS[name].partition(':')[0]}")
+    vars(methods).get("_loaded", set()).clear()
 
 
 @pytest.fixture(autouse=True)

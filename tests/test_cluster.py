@@ -144,13 +144,19 @@ def test_an_ablation_is_the_same_and_a_bad_parameter_gets_its_own_message(cli, c
     assert cli("sweep", "--set", "x=1", "--scheduler", dask.address).err == cli("sweep", "--set", "x=1").err
 
 
-def test_what_other_hardware_resolved_is_not_used(cli, cache, dask):
-    command = "sweep", "--method", "ncm", "--scheduler", dask.address
-    assert cli(*command).code == 0
-    assert not Path("runs/.settings").exists()
-    next(Path("runs/.clusters").glob("*/hardware")).write_text("other")
-    assert "other hardware than last time" in cli(*command, "--seed", 1).err
-    assert cli(*command, "--seed", 1).code == 0
+def test_a_stock_method_is_not_spoilt_by_what_a_users_method_did_on_the_worker(cache, dask):
+    class Spoils(rapf.RAPF):
+        def learn(self, task):
+            import rapf.incremental.baselines.ncm as ncm
+
+            ncm.NearestClassMean.scores = lambda self, x: x.new_zeros(len(x), len(self.means))
+            super().learn(task)
+
+    rapf.sweep(cache, method=Spoils, epochs=1, orders=4, scheduler=dask.address)
+    try:
+        assert rapf.sweep(cache, method="ncm", orders=2, scheduler=dask.address).best.last.mean == 100
+    finally:
+        dask.client.restart()
 
 
 def test_an_extraction_is_the_same_when_a_worker_is_killed(extract, photos, dask, monkeypatch):

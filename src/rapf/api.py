@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from rapf.cache.catalog import cache_folder, find_cache, list_caches
 from rapf.cache.concat import concatenate
+from rapf.cache.copies import without_copies
 from rapf.cache.embeddings import Cache
 from rapf.cache.hdf5 import read_cache
 from rapf.cache.imports import import_arrays, import_values
@@ -188,6 +189,7 @@ def sweep(
     trials: int | None = None,
     prune: bool = True,
     large: bool = False,
+    reuse: bool = False,
     out: PathLike | Iterable[PathLike] = (),
     figures: PathLike | None = None,
     marks: bool | None = None,
@@ -204,6 +206,7 @@ def sweep(
 
     Where the command takes several values, give a list, or the command's own text, such as "0.4:0.7". Other keywords
     are as for `run`. By default, rapf runs with the seed 0, and Last on 0.1 of the training rows chooses.
+    Stored runs of a method of your own are trained again, unless `reuse` trusts them.
     """
     scenario: dict[str, object] = {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise}
     scenario |= {name: keywords.pop(name, None) for name in protocol_options()}
@@ -232,7 +235,7 @@ def sweep(
     if file:
         with within(path):
             entries = plan_entries(file, path.parent, cache_folder(cache_dir), device, large)
-        with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task) as runner:
+        with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task, reuse) as runner:
             results = Results.of_file(file, entries, run_entries(runner, entries, file.choose))
     else:
         metric = ranking_metric(repeats.get("choose", "last"))
@@ -252,7 +255,7 @@ def sweep(
         )
         names = parse_list("--dataset", dataset)
         caches = [_cache(each, name, cache_dir) for each in _listed_caches(cache) for name in names]
-        with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task) as runner:
+        with open_runner(runs_folder(runs_dir), workers, scheduler, device, on_task, reuse) as runner:
             done = run_sweep(runner, caches, grid, metric, trials, large, prune)
         results = Results.of_sweep(done, repeats.get("marks", True))
 
@@ -282,7 +285,8 @@ def _listed_caches(given: Caches | None) -> list[Cache | PathLike | None]:
 
 
 def _cache(given: Cache | PathLike | None, dataset: str | None = None, cache_dir: PathLike | None = None) -> Cache:
-    return given.identified() if isinstance(given, Cache) else load_cache(given, dataset=dataset, cache_dir=cache_dir)
+    cache = given.identified() if isinstance(given, Cache) else load_cache(given, dataset=dataset, cache_dir=cache_dir)
+    return without_copies(cache)
 
 
 def _joined(params: Mapping[str, object] | None, keywords: Mapping[str, object]) -> dict[str, object]:

@@ -20,11 +20,16 @@ Call = tuple[Callable[[Advance], T], int]  # a function, and how many threads it
 _inherited: tuple[Sequence[Call[Any]], Any] = ((), None)  # in a forked worker: the calls, and each one's count
 
 
-def map_in_processes(calls: Sequence[Call[T]], workers: int, advance: Advance) -> Iterator[tuple[int, T]]:
+def map_in_processes(
+    calls: Sequence[Call[T]], workers: int, advance: Advance, fresh: bool = False
+) -> Iterator[tuple[int, T]]:
     """Yield each call's number and result as it finishes. When this ends, in whatever way, so do the workers.
 
-    If a worker is killed, it raises `concurrent.futures.BrokenExecutor`.
+    `fresh` workers inherit nothing from this process. If one is killed, it raises `concurrent.futures.BrokenExecutor`.
     """
+    if fresh:
+        multiprocessing.current_process().daemon = False  # Dask's workers are daemons; ours end with their parent
+        return _map_spawned(calls, workers, advance, fresh)
     if workers == 1 or multiprocessing.current_process().daemon:  # a daemon may not have children
         return ((number, _call(call, advance)) for number, call in enumerate(calls))
     return (_map_forked if can_fork() else _map_spawned)(calls, workers, advance)
@@ -80,15 +85,23 @@ def _call_inherited(number: int) -> Any:
         return fresh.submit(_call, calls[number], advance).result()
 
 
-def _map_spawned(calls: Sequence[Call[T]], workers: int, advance: Advance) -> Iterator[tuple[int, T]]:
+def _map_spawned(
+    calls: Sequence[Call[T]], workers: int, advance: Advance, fresh: bool = False
+) -> Iterator[tuple[int, T]]:
     """joblib starts its workers without running the user's script again, and maps large arrays from one file."""
     from joblib import Parallel, delayed
 
     options = {"return_as": "generator_unordered", "batch_size": 1, "mmap_mode": "c", "backend": "loky"}
-    with Parallel(workers, initializer=serve_parent, initargs=(os.getpid(),), **options) as parallel:
+    # With one job, joblib would stay in this process. It keeps its workers for later calls with the same `initargs`.
+    options |= {"n_jobs": max(workers, 2), "pre_dispatch": workers, "initargs": (os.getpid(), fresh)}
+    with Parallel(initializer=_start_worker, **options) as parallel:
         for number, result, counted in parallel(delayed(_call_counting)(*each) for each in enumerate(calls)):
             advance(counted)
             yield number, result
+
+
+def _start_worker(parent: int, _fresh: bool) -> None:
+    serve_parent(parent)
 
 
 def _call_counting(number: int, call: Call[T]) -> tuple[int, T, int]:

@@ -85,6 +85,7 @@ def test_a_cache_that_was_never_searched_is_trained_on_without_its_copies():
     assert len(old.train.labels) == 180
     assert np.array_equal(without_copies(old).train.features, blobs()["train_x"])
     assert without_copies(old).sha256 != old.sha256  # so no stored result of the leaky rows is reused
+    assert sum(rapf.run("old.h5", method="ncm").runs[0].train_rows) == 120
     assert without_copies(official) is official
     searched = rapf.cache_from_arrays(**blobs())
     assert len(without_copies(replace(searched, train=old.train).identified()).train.labels) == 120

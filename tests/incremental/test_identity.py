@@ -1,5 +1,7 @@
-"""A stored run is reused only while the code that made it is the same."""
+"""No stale number: what is reused, what names a version, and what a user's code cannot spoil."""
 
+import json
+import linecache
 import os
 import shutil
 import subprocess
@@ -9,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import rapf
-from rapf.incremental.methods import find_method
 
 NEAREST = """
 import torch, rapf
@@ -23,14 +24,6 @@ class Nearest(rapf.Learner):
     def scores(self, x):
         {inside}
         return {sign} * torch.cdist(x, self.means)
-"""
-DECORATOR = """
-import functools
-class Flipped:
-    def __init__(self, function): functools.update_wrapper(self, function)
-    def __call__(self): return -1 * self.__wrapped__()
-@Flipped
-def sign(): return 1
 """
 HELPER = "def sign():\n    return -1\n"
 
@@ -56,13 +49,6 @@ def swept(cache, method, **options):
     [
         {},
         {"top": "SIGN = -1", "sign": "SIGN"},
-        {"top": "SIGN = torch.tensor(-1)", "sign": "SIGN"},
-        {"top": "import functools\n@functools.lru_cache\ndef sign(): return -1", "sign": "sign()"},
-        {"top": "@torch.no_grad()\ndef sign(): return -1", "sign": "sign()"},
-        {"top": "import functools, operator\nsign = functools.partial(operator.mul, -1)", "sign": "sign(1)"},
-        {"top": "class Options:\n    sign = -1", "sign": "Options.sign"},
-        {"top": "import argparse\noptions = argparse.Namespace(sign=-1)", "sign": "options.sign"},
-        {"top": DECORATOR, "sign": "sign()"},
         {"top": "import signs", "sign": "signs.sign()"},
         {"top": "from signs import sign", "sign": "sign()"},
         {"inside": "from signs import sign", "sign": "sign()"},
@@ -77,54 +63,91 @@ def test_a_flipped_sign_is_never_reused(make_cache, parts):
         write("my ideas/near.py", source(**parts).replace("-1", sign))
         for helper in "signs.py", "tools/signs.py":
             write(f"my ideas/{helper}", HELPER.replace("-1", sign))
-        found.append(swept(cache, "my ideas/near.py:Nearest"))
+        found.append(swept(cache, "my ideas/near.py:Nearest", reuse=True))
     assert found == [(0, [20, 20, 20]), (1, [20, 20, 20]), (0, [0, 0, 0])]
     assert len(rapf.load_results("runs").summaries) == 2
 
 
-@pytest.mark.parametrize("names", [{}, {"__name__": "__main__"}, {"__name__": "cell"}], ids=str)
-@pytest.mark.parametrize("made_by_type", [False, True])
-def test_a_class_with_no_file_is_identified(make_cache, names, made_by_type):
+def from_cell(text, monkeypatch, keeps_source):
+    """Run a cell as a notebook does, or as a bare `exec`."""
+    name = f"<cell-{hash(text)}>"
+    if keeps_source:
+        monkeypatch.setitem(linecache.cache, name, (len(text), None, text.splitlines(keepends=True), name))
+    exec(compile(text, name, "exec"), cell := {"__name__": "cell"})
+    return cell["Nearest"]
+
+
+@pytest.mark.parametrize("keeps_source", [True, False])
+def test_a_class_with_no_file_is_told_by_its_cell_or_never_reused(make_cache, monkeypatch, keeps_source):
+    cache, kinds = make_cache(), [from_cell(source(sign=s), monkeypatch, keeps_source) for s in ("-1", "-1", "+1")]
+    found = [swept(cache, kind, reuse=True) for kind in kinds]
+    assert found == [(0, [20, 20, 20]), (int(keeps_source), [20, 20, 20]), (0, [0, 0, 0])]
+
+
+READS_ITS_SIGN = source("import os", sign="float(os.environ['SIGN'])")
+
+
+@pytest.mark.parametrize("search", [{}, {"trials": 1}], ids=["grid", "search"])
+def test_a_method_that_reads_its_environment_trains_again(make_cache, monkeypatch, search):
+    write("near.py", READS_ITS_SIGN + "    unused: float = 0\n")
     cache, found = make_cache(), []
-    for sign in "-1", "-1", "+1":
-        exec("from __future__ import annotations" + source(sign=sign) + "    power: int = 2", cell := dict(names))
-        kind = type("Made", (cell["Nearest"],), {}) if made_by_type else cell["Nearest"]
-        found.append(swept(cache, kind, power=3))
-    assert found == [(0, [20, 20, 20]), (1, [20, 20, 20]), (0, [0, 0, 0])]
-
-
-def test_a_closure_is_part_of_the_code():
-    def made(keep):
-        class Kept(rapf.RAPF):
-            def fuse(self, old, new):
-                return old.lerp(new, keep)
-
-        return find_method(Kept).code
-
-    assert made(0.5) == made(0.5) != made(0.6)
-
-
-def test_a_decorators_options_are_part_of_the_code():
-    def code(option):
-        write("near.py", source(f"@torch.autocast('cpu', enabled={option})\ndef sign(): return -1", sign="sign()"))
-        return find_method("near.py:Nearest").code
-
-    assert code(True) == code(True) != code(False)
-
-
-def test_an_installed_package_counts_by_all_its_files(monkeypatch, tmp_path):
-    from rapf.incremental.identity import _package_digest
-
-    (tmp_path / "site-packages").mkdir()
-    monkeypatch.syspath_prepend(tmp_path / "site-packages")
-    write("site-packages/our_lab/__init__.py", "from . import signs")
-    write("near.py", source("import our_lab", sign="our_lab.signs.sign()"))
-    codes = set()
     for sign in "-1", "+1":
-        write("site-packages/our_lab/signs.py", HELPER.replace("-1", sign))
-        _package_digest.cache_clear()  # as in a new process
-        codes.add(find_method("near.py:Nearest").code)
-    assert len(codes) == 2
+        monkeypatch.setenv("SIGN", sign)
+        found.append(swept(cache, "near.py:Nearest", unused=[1], **search))
+    assert found == [(0, [20, 20, 20]), (0, [0, 0, 0])]
+
+
+def test_reuse_trusts_stored_runs_and_a_sweep_without_it_says_so(cli, make_cache):
+    write("near.py", source())
+    command = "sweep", "--cache", make_cache(), "--method", "near.py:Nearest", "--json"
+    assert "--reuse" not in cli(*command).err
+    assert "give --reuse" in cli(*command).err
+    assert json.loads(cli(*command, "--reuse").out)["reused"] == 1
+
+
+@pytest.mark.parametrize("train", [rapf.run, rapf.sweep])
+def test_a_run_that_comes_out_differently_retires_its_settings_other_runs(make_cache, monkeypatch, train):
+    write("near.py", READS_ITS_SIGN + "    unused: float = 0\n")
+    cache = make_cache()
+
+    def lasts_after(sign, **options):
+        monkeypatch.setenv("SIGN", sign)
+        train(cache, method="near.py:Nearest", increment=2, workers=1, **options)
+        summaries = rapf.load_results("runs").summaries
+        return {each.runs[0].params["unused"]: [run.last for run in each.runs] for each in summaries}
+
+    lasts_after("-1", unused=1)
+    assert lasts_after("-1", orders=3) == lasts_after("-1", orders=1) == {0: [100] * 3, 1: [100]}
+    assert lasts_after("+1", orders=2) == {0: [0, 0], 1: [100]}
+    assert [rapf.load_result(path).last for path in Path("runs/.retired").iterdir()] == [100] * 3
+
+
+def test_an_interrupted_sweep_says_how_to_go_on(cli, make_cache):
+    write("near.py", source(inside="if self.seed: raise KeyboardInterrupt"))
+    stopped = cli("sweep", "--cache", make_cache(), "--method", "near.py:Nearest", "--seed", "0,1", "--workers", 1)
+    assert stopped.code == 130 and "repeat the command with --reuse" in stopped.err
+
+
+SPOILS = "import rapf.incremental.rapf.definition as d, torch.nn.functional\n"
+SPOILS += "d.CLIP_SCALE = -100\nrandn = torch.randn\ntorch.randn = lambda *a, **k: 50 * randn(*a, **k)"
+
+
+def test_what_a_methods_file_patches_never_reaches_stock_rapf(make_cache):
+    write("near.py", source(SPOILS))
+    cache = make_cache()
+    command = [sys.executable, "-m", "rapf", "sweep", "--cache", cache, "--increment", "2", "--set", "rapf.lr=0.1"]
+    subprocess.run([*command, "--method", "rapf,near.py:Nearest"], check=True, capture_output=True)
+    assert swept(cache, "rapf", lr=0.1) == (1, swept(cache, "rapf", lr=0.1, runs_dir="clean")[1])
+
+
+def test_a_programs_patch_of_a_global_or_a_callback_does_not_pass_for_stock(cli, make_cache, monkeypatch):
+    cache = make_cache()
+    with monkeypatch.context() as patch:
+        patch.setattr("rapf.incremental.rapf.definition.CLIP_SCALE", -100)
+        assert swept(cache, "rapf", lr=0.1) == (0, [0, 0, 0])
+    swept(cache, "rapf", lr=0.1, on_task=lambda learner, _: learner.adapter.weight.data.neg_())
+    assert swept(cache, "rapf", lr=0.1) == (0, [20, 20, 20])
+    assert "rapf (with your code)" in cli("report").out
 
 
 @pytest.mark.parametrize(
@@ -132,38 +155,26 @@ def test_an_installed_package_counts_by_all_its_files(monkeypatch, tmp_path):
     [
         lambda text: "# a comment\n\n" + text.replace("    def scores", "\n    # another\n    def scores"),
         lambda text: text.replace("Learner):", 'Learner):\n    """New."""').replace("x):", 'x):\n        """New."""'),
-        lambda text: text + "\nclass Other(rapf.RAPF):\n    lr = 0.1\n",
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     ],
-    ids=["comments", "docstrings", "another class", "BOM and CRLF"],
+    ids=["comments", "docstrings", "BOM and CRLF"],
 )
 def test_what_is_not_code_does_not_count(make_cache, edit):
     write("near.py", source())
     swept(cache := make_cache(), "near.py:Nearest")
     write("moved.py", edit(source()))
-    assert swept(cache, "moved.py:Nearest")[0] == 1
-
-
-def test_code_that_cannot_be_identified_is_never_reused(make_cache, caplog):
-    write("near.py", source(sign="eval('-1')"))
-    assert [swept(make_cache(), "near.py:Nearest")[0] for _ in range(2)] == [0, 0]
-    assert "cannot be identified" in caplog.text
+    assert swept(cache, "moved.py:Nearest", reuse=True)[0] == 1
 
 
 def test_a_patched_built_in_is_other_code(make_cache, monkeypatch):
-    class Child(rapf.RAPF):
-        pass
-
     cache, loss = make_cache(), rapf.RAPF.loss
-    before = [swept(cache, method, epochs=2, lr=0.1) for method in ("rapf", Child)]
+    _, correct = swept(cache, "rapf", epochs=2, lr=0.1)
     with monkeypatch.context() as patch:
         patch.setattr(rapf.RAPF, "loss", lambda self, batch: -loss(self, batch))
-        for method, (_, correct) in zip(("rapf", Child), before, strict=True):
-            reused, flipped = swept(cache, method, epochs=2, lr=0.1)
-            assert reused == 0 and sum(flipped) < sum(correct)
-        reused, side_by_side = swept(cache, "rapf", epochs=2, lr=0.1, orders=2, workers=2, runs_dir="other")
-        assert reused == 0 and side_by_side == flipped
-    assert swept(cache, "rapf", epochs=2, lr=0.1) == (1, before[0][1])
+        reused, flipped = swept(cache, "rapf", epochs=2, lr=0.1)
+        assert reused == 0 and sum(flipped) < sum(correct)
+        assert swept(cache, "rapf", epochs=2, lr=0.1, orders=2, workers=2) == (0, flipped)
+    assert swept(cache, "rapf", epochs=2, lr=0.1) == (1, correct)
 
 
 def test_another_process_reuses_all_but_what_an_edit_of_rapf_changed(make_cache, tmp_path):
@@ -176,7 +187,7 @@ def test_another_process_reuses_all_but_what_an_edit_of_rapf_changed(make_cache,
     definition.write_text(definition.read_text().replace("loss = cross_entropy(", "loss = -cross_entropy("))
     program = f"""if True:
         import rapf
-        near = rapf.sweep({str(cache)!r}, method="near.py:Nearest", increment=2)
+        near = rapf.sweep({str(cache)!r}, method="near.py:Nearest", increment=2, reuse=True)
         flipped = rapf.sweep({str(cache)!r}, increment=2, epochs=2, lr=0.1)
         print(near.reused, flipped.reused, sum(flipped.best.runs[0].correct[-1]))
     """

@@ -145,7 +145,7 @@ def test_every_style_gives_the_same_here_and_on_workers(cache, styles):
     there = rapf.sweep(cache, method=styles, increment=2, workers=2, runs_dir="there")
     assert (here.trained, there.trained) == (4, 4)
     assert by_method(here) == by_method(there)
-    assert rapf.sweep(cache, method=styles, increment=2).reused == 4
+    assert rapf.sweep(cache, method=styles, increment=2, reuse=True).reused == 4
 
 
 def test_a_scripts_own_classes_run_on_workers(cache):
@@ -157,7 +157,7 @@ def made():
 
 if __name__ == "__main__":
     methods = [Prototypes, made(), type("Typed", (Prototypes,), {{}})]
-    print(*(rapf.sweep({str(cache)!r}, method=methods, workers=workers).reused for workers in (1, None)))
+    print(*(rapf.sweep({str(cache)!r}, method=methods, workers=workers, reuse=True).reused for workers in (1, None)))
 """
     Path("script.py").write_text(Path("ideas.py").read_text() + script)
     ran = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
@@ -203,7 +203,7 @@ def test_a_search_and_an_ablation_take_a_class(cli, cache):
     results = rapf.sweep(cache, **options)
     assert results.to_frame("run")["keep"].between(0.1, 0.9).sum() == 3
     assert "Averaged" in results.save_report("paper.tex").read_text()
-    assert rapf.sweep(cache, **options).reused == 3
+    assert rapf.sweep(cache, **options, reuse=True).reused == 3
     ablated = cli(
         "ablate", "--cache", cache, "--method", "ideas.py:Averaged", "--set", "epochs=1", "--runs-dir", "ablated"
     )

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rapf.cache.embeddings import Backbone, Floats
+from rapf.cache.embeddings import Backbone, Embeddings, Floats
 from rapf.classifier.model import KnownClass, Model, ModelHeader
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.devices import pick_device
-from rapf.errors import RapfError, reason, some
+from rapf.errors import RapfError, is_out_of_memory, reason, some
 from rapf.extract.options import EncoderOptions
 from rapf.incremental.methods import METHODS, Method, find_method
+from rapf.incremental.rapf.defaults import DataProfile, defaults_for
 from rapf.incremental.state import Saved
 from rapf.incremental.trainer import Trainer
 from rapf.terminal import log
@@ -60,10 +61,29 @@ def saved_parameters(trainer: Trainer) -> dict[str, Any]:
     return {name: value for name, value in trainer.params.items() if name != "precision" or not trainer.method.is_rapf}
 
 
-def first_header(
-    options: ClassifierOptions, backbone: Backbone, encoder: EncoderOptions | None, width: int, text_width: int | None
-) -> ModelHeader:
+def first_trainer(options: ClassifierOptions, task: Embeddings | None) -> Trainer:
+    """Return a new model's learner. RAPF's defaults follow its first task."""
     trainer = blank_trainer(None, options)
+    if task is None or not trainer.method.is_rapf:
+        return trainer
+    given = {name.removeprefix(f"{trainer.method}."): value for name, value in options.params.items()}
+    counts = task.counts()
+    profile = DataProfile.of(task, float(np.median(counts[counts > 0])))
+    defaults = defaults_for(profile, trainer.method.own_defaults() | given)
+    if defaults:
+        log.info("Defaults that follow the data: %s.", ", ".join(f"{name}={value}" for name, value in defaults.items()))
+    return Trainer(trainer.method, defaults | given, trainer.seed, trainer.device)
+
+
+def first_header(
+    options: ClassifierOptions,
+    backbone: Backbone,
+    encoder: EncoderOptions | None,
+    width: int,
+    text_width: int | None,
+    task: Embeddings | None = None,
+) -> ModelHeader:
+    trainer = first_trainer(options, task)
     return ModelHeader(
         method=trainer.method.name,
         method_version=trainer.learner.version,
@@ -119,7 +139,7 @@ def restored_trainer(model: Model, options: ClassifierOptions) -> Trainer:
         if not trainer.scores(np.ones((1, header.width), np.float32)).isfinite().any():
             raise ValueError("it does not give a score for each class")
     except (LookupError, ValueError, TypeError, RuntimeError, ArithmeticError, AttributeError, RapfError) as error:
-        if method.source:  # the fault is as likely to be in the user's code
+        if method.source or is_out_of_memory(error):  # the file may well be whole
             raise
         raise RapfError(
             f"The model is damaged: its arrays do not fit the method {method} ({reason(error)}). "

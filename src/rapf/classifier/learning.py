@@ -112,12 +112,14 @@ def _first_header(data: TrainingData, options: ClassifierOptions, loader: Encode
     if data.backbone is None or not len(data.train.labels):
         raise RapfError("The model was deleted while the images were read. Run the command again.")
     method, text = method_of(None, options).name, None
+    ids, names = tuple(c.id for c in data.classes), tuple(c.name for c in data.classes)
     if uses_text(options, data.backbone.aligned, bool(data.cache) or "text_model" in options.encoder):
-        text = data.cache.train.text if data.cache else loader.get(None).encode_names(("thing",))
+        text = data.cache.train.text if data.cache else loader.get(None).encode_names(names)
     elif "text_model" in options.encoder:
         log.warning("The method %s makes no use of a separate text model, so --text-model has no effect.", method)
+    task = Embeddings(data.train.features, data.train.labels, ids, names, text, data.backbone)
     text_width = None if text is None else text.shape[1]
-    return first_header(options, data.backbone, data.encoder, data.train.features.shape[1], text_width)
+    return first_header(options, data.backbone, data.encoder, data.train.features.shape[1], text_width, task)
 
 
 def _text_features(

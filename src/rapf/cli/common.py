@@ -38,6 +38,9 @@ ClassFile = Annotated[Path | None, Option(metavar="FILE", help="Gives each class
 Precision = Annotated[str, Option(metavar="P", help="auto, float32, bfloat16 or float16.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Images encoded at once.  [default: 16 on a CPU, else 128]")]
 Decoders = Annotated[int | None, Option(metavar="N", help="Processes that decode images.  [default: by the cores]")]
+Reuse = Annotated[
+    bool, Option("--reuse", help="Trust the stored runs of a method of your own, and train only the rest.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
 
 

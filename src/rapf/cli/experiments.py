@@ -8,8 +8,20 @@ from typer import Argument, Option
 
 from rapf import api
 from rapf.cache.catalog import cache_folder
+from rapf.cache.copies import without_copies
 from rapf.cache.embeddings import Cache, Floats
-from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show, with_protocols
+from rapf.cli.common import (
+    CacheDir,
+    Device,
+    Json,
+    Reuse,
+    RunsDir,
+    Scheduler,
+    Workers,
+    parse_settings,
+    show,
+    with_protocols,
+)
 from rapf.errors import RapfError
 from rapf.experiment.grid import own_params
 from rapf.experiment.paper.ablation import Ablation, step_requests
@@ -128,6 +140,7 @@ def ablate(
     runs_dir: RunsDir = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
+    reuse: Reuse = False,
     **protocol: Any,
 ) -> None:
     """Run the paper's Table 5 on any cache: RAPF's parts, added one at a time."""
@@ -145,8 +158,8 @@ def ablate(
             {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise, **protocol}
         ),
     )
-    features = api.load_cache(cache, dataset=dataset, cache_dir=cache_dir)
-    with open_runner(runs_folder(runs_dir), workers, scheduler, device) as runner:
+    features = without_copies(api.load_cache(cache, dataset=dataset, cache_dir=cache_dir))
+    with open_runner(runs_folder(runs_dir), workers, scheduler, device, reuse=reuse) as runner:
         ablation = Ablation(runner.complete(features, step_requests(request)))
     if as_json:
         print(json.dumps(ablation.to_dict()))
@@ -177,7 +190,7 @@ def reproduce(
     tables = list(TITLES) if table is None else [table_key(table)]
     common = Request(orders=orders, order_files=paths(order_file), seeds=(seed,), device=device)
     cells = Cells(dataset, base, increment, method or ())
-    features = api.load_cache(cache) if cache else None
+    features = without_copies(api.load_cache(cache)) if cache else None
     with open_runner(runs_folder(runs_dir), workers, scheduler, device) as runner:
         parts = reproduce_tables(runner, tables, cells, common, cache_folder(cache_dir), features, _encode_names)
     if as_json:

@@ -7,7 +7,18 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from rapf import api
-from rapf.cli.common import CacheDir, Device, Json, RunsDir, Scheduler, Workers, parse_settings, show, with_protocols
+from rapf.cli.common import (
+    CacheDir,
+    Device,
+    Json,
+    Reuse,
+    RunsDir,
+    Scheduler,
+    Workers,
+    parse_settings,
+    show,
+    with_protocols,
+)
 from rapf.cli.experiments import METHOD_NAMES, AlsoScore, Orders
 from rapf.cli.report import MARKS_HELP
 from rapf.errors import RapfError
@@ -57,6 +68,7 @@ def sweep(
     trials: Annotated[int | None, Option(metavar="N", help="Search with N trials, in place of the grid.")] = None,
     prune: Annotated[bool, Option(help="Stop a trial that falls below the median of the finished ones.")] = True,
     large: Annotated[bool, Option("--large", help=f"Allow more than {MOST_RUNS:,} runs.")] = False,
+    reuse: Reuse = False,
     out: Annotated[
         list[Path] | None, Option(metavar="FILE", help="Write a report: .html, .md, .csv or .tex. Repeat for several.")
     ] = None,
@@ -94,6 +106,7 @@ def sweep(
         trials=trials,
         prune=prune,
         large=large,
+        reuse=reuse,
         out=out or (),
         figures=figures,
         marks=marks,

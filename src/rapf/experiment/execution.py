@@ -1,13 +1,11 @@
 """Where jobs are trained, and which of them are trained together."""
 
 import math
-import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from rapf.cache.embeddings import Cache
@@ -15,8 +13,7 @@ from rapf.cluster import Cluster
 from rapf.errors import RapfError
 from rapf.experiment.request import Job, Pruned, Setting
 from rapf.experiment.result import Result
-from rapf.files import publish
-from rapf.incremental.methods import Method, is_patched
+from rapf.incremental.methods import Method, has_users_code
 from rapf.machine import cores, free_memory
 from rapf.terminal import log
 
@@ -44,7 +41,7 @@ class Executor:
 
     def __init__(self, workers: int | None = None, on_task: OnTask | None = None, gpus: Cluster | None = None) -> None:
         """`workers` limits the processes. `gpus` has one for each GPU, and starts only if it is needed."""
-        self._workers, self._on_task, self._gpus = workers, on_task, gpus
+        self._workers, self.on_task, self._gpus = workers, on_task, gpus
 
     def resolve(self, method: Method, params: Mapping[str, object], device: str) -> Setting:
         from rapf.experiment.training import resolve
@@ -56,36 +53,47 @@ class Executor:
         on_cpu = runs[0][1].setting.device == "cpu"
         if self._gpus and not on_cpu:
             yield from ClusterExecutor(self._gpus).run(runs, advance)
-        elif self._on_task:  # it is given each live learner, which it may change, so nothing is shared
+        elif self.on_task:  # it is given each live learner, which it may change, so nothing is shared
             alone = [Group(cache, [job], [number]) for number, (cache, job) in enumerate(runs)]
             yield from self._run_groups(alone, 1, advance)
         else:
             workers = _fit_in_memory(runs, self._workers or cores()) if on_cpu else 1
             waiting = groups(runs, workers)
-            with ExitStack() as sharing:
-                _share_statistics(waiting, sharing)
-                yield from self._run_groups(waiting, workers, advance)
+            if stock := [group for group in waiting if _needs_fresh_process(group.jobs[0])]:
+                yield from self._run_groups(stock, workers, advance)
+            if others := [group for group in waiting if not _needs_fresh_process(group.jobs[0])]:
+                with ExitStack() as sharing:
+                    _share_statistics(others, sharing)
+                    yield from self._run_groups(others, workers, advance)
 
     def _run_groups(self, waiting: list[Group], workers: int, advance: Advance) -> Iterator[tuple[int, Outcome]]:
         from rapf.pool import can_fork, map_in_processes
 
-        if workers > 1 and not can_fork() and is_patched():  # a new process would lack the patch
+        if not can_fork() and any(_is_altered(group.jobs[0].method) for group in waiting):
             workers = 1
         workers, calls = min(workers, len(waiting)), []
         for place, group in enumerate(waiting):
             beside = min(workers, len(waiting) - place // workers * workers)  # the last few share all the cores
-            calls.append(
-                (partial(run_group, group.jobs, group.cache, on_task=self._on_task), max(cores() // beside, 1))
-            )
+            calls.append((partial(run_group, group.jobs, group.cache, on_task=self.on_task), max(cores() // beside, 1)))
         unfinished = dict(enumerate(waiting))
         try:
-            for place, outcomes in map_in_processes(calls, workers, advance):
+            for place, outcomes in map_in_processes(calls, workers, advance, _needs_fresh_process(waiting[0].jobs[0])):
                 yield from zip(unfinished.pop(place).numbers, outcomes, strict=True)
         except BrokenExecutor:
             if workers == 1:  # a pool of the method's own
                 raise
             log.warning("A worker was killed, most likely for lack of memory. Going on with %d.", workers // 2)
             yield from self._run_groups(list(unfinished.values()), workers // 2, advance)
+
+
+def _needs_fresh_process(job: Job) -> bool:
+    """A stock method never trains where a user's code may have changed what it rests on."""
+    return job.method.is_stock and has_users_code()
+
+
+def _is_altered(method: Method) -> bool:
+    """Say whether this program has patched a built-in method, which a new process would know nothing of."""
+    return method.source is None and not method.is_stock
 
 
 def _fit_in_memory(runs: Runs, workers: int) -> int:
@@ -119,16 +127,14 @@ def _share_statistics(waiting: Sequence[Group], sharing: ExitStack) -> None:
 class ClusterExecutor(Executor):
     """Resolves and trains on workers, so device and precision are theirs. Results come back to this process."""
 
-    def __init__(self, cluster: Cluster, notes: Path | None = None) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         super().__init__()
-        self._cluster, self._unchecked = cluster, notes
+        self._cluster = cluster
 
     def resolve(self, method: Method, params: Mapping[str, object], device: str) -> Setting:
-        self._check_hardware()
         return self._cluster.call(partial(Executor().resolve, method, params, device))
 
     def run(self, runs: Runs, advance: Advance) -> Iterator[tuple[int, Outcome]]:
-        self._check_hardware()
         waiting = groups(runs, self._cluster.connect())
         codes = {method: method.built_in_code() for method in {job.method for _, job in runs}}
         for cache in dict.fromkeys(group.cache for group in waiting):
@@ -138,36 +144,18 @@ class ClusterExecutor(Executor):
                 yield from zip(its[place].numbers, outcomes, strict=True)
                 advance(sum(job.tasks for job in its[place].jobs))
 
-    def _check_hardware(self) -> None:
-        """Before the first work, see that what was resolved at this address was resolved by workers like today's."""
-        notes, self._unchecked = self._unchecked, None
-        if notes is None:
-            return
-        path, hardware = notes / "hardware", self._cluster.call(_hardware)
-        if path.exists() and path.read_bytes() != hardware:
-            shutil.rmtree(notes)
-            raise RapfError(
-                f"The workers at {self._cluster.address} have other hardware than last time. "
-                "Run the same command again, which plans the runs for them."
-            )
-        with suppress(RapfError), publish(path) as temporary:  # a folder that cannot be written is reported later
-            temporary.write_bytes(hardware)
-
-
-def _hardware() -> bytes:
-    from rapf.devices import has_bfloat16, pick_device
-
-    device = pick_device("auto")
-    return f"{device.type}, bfloat16: {has_bfloat16(device)}".encode()
-
 
 def _run_on_worker(code: list[str], jobs: Sequence[Job], cache: Cache) -> list[Outcome]:
-    if code != jobs[0].method.built_in_code():  # its results would be stored as those of the other code
+    from rapf.pool import map_in_processes
+
+    if code != jobs[0].method.built_in_code() or _is_altered(jobs[0].method):  # it would be stored as other code's
         raise RapfError(
             f"The workers' rapf has other code for {jobs[0].method} than this program's. Install the same rapf on "
             "both, and derive a class in place of changing a built-in one."
         )
-    return run_group(jobs, cache)
+    calls = [(partial(run_group, jobs, cache), cores())]
+    ((_, outcomes),) = map_in_processes(calls, 1, lambda _: None, _needs_fresh_process(jobs[0]))
+    return outcomes
 
 
 def groups(runs: Runs, workers: int) -> list[Group]:

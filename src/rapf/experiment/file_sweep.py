@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rapf.cache.catalog import find_cache
+from rapf.cache.copies import without_copies
 from rapf.cache.embeddings import Cache
 from rapf.cache.hdf5 import read_cache
 from rapf.errors import RapfError
@@ -26,7 +27,7 @@ def plan_entries(file: ExperimentFile, folder: Path, caches: Path, device: str, 
     columns: dict[Column, tuple[Cache, Request]] = {}
     for name, dataset in file.datasets.items():
         with within(name):
-            cache = _cache(name, dataset, folder, caches)
+            cache = without_copies(_cache(name, dataset, folder, caches))
             files = tuple(folder / user_path(path) for path in dataset.order_files)
             others = tuple(read_cache(folder / user_path(path)) for path in dataset.also_score)
             request = replace(common, orders=None if files else file.orders, order_files=files, also_score=others)

@@ -1,25 +1,23 @@
 """From a request to jobs: defaults, then the preset, then what the user set."""
 
 import itertools
-import os
-import platform
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import cache as memoised
-from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import TypeAdapter
+import numpy as np
 
 from rapf.cache.compatibility import check_same_encoders
 from rapf.cache.embeddings import Cache, Integers
 from rapf.errors import RapfError, some
 from rapf.experiment.request import Conditions, Job, OtherTest, Request, Setting
 from rapf.experiment.retention import distinct_names
-from rapf.files import file_hash, fingerprint, publish
 from rapf.incremental.methods import Method
-from rapf.incremental.rapf.presets import PRESETS, USUAL_INCREMENT, Preset, find_preset, usual_preset
+from rapf.incremental.protocols import Protocol, rows_kept
+from rapf.incremental.rapf.defaults import PAPER, DataProfile, defaults_for
+from rapf.incremental.rapf.presets import PRESETS, USUAL_INCREMENT, Preset, authors_preset, find_preset
+from rapf.incremental.rows import divide_rows
 from rapf.incremental.scenario import (
     BY_DATASET,
     Scenario,
@@ -32,8 +30,6 @@ from rapf.incremental.scenario import (
 from rapf.terminal import log
 
 Resolve = Callable[[Method, Mapping[str, object], str], Setting]  # from a method, some parameters and a device
-
-_RECORD = TypeAdapter(tuple[str, dict[str, Setting]])  # a checksum, and the settings by what was asked
 
 
 class _Shape(NamedTuple):
@@ -51,22 +47,28 @@ class Planner:
     def __init__(self, cache: Cache, resolve: Resolve) -> None:
         self.cache, self._resolve = cache, resolve
         self._scenarios, self._find_preset = memoised(self._make_scenarios), memoised(find_preset)
-        self._other_tests = memoised(self._make_other_tests)
+        self._other_tests, self._profile = memoised(self._make_other_tests), memoised(self._make_profile)
         for caveat in cache.provenance.caveats.values():
             log.warning("%s", caveat)
 
     def jobs(self, request: Request) -> list[Job]:
         """Return a job for each order and seed, or refuse the request."""
-        scenarios = self._scenarios(self._shape(request), request.orders, request.order_files, request.validation > 0)
+        shape = self._shape(request)
+        scenarios = self._scenarios(shape, request.orders, request.order_files, request.validation > 0)
         preset, method = self._preset(request, scenarios[0]), request.method
         own_defaults, from_preset = method.own_defaults(), preset.parameters if preset else {}
         params = {name: value for name, value in from_preset.items() if name not in own_defaults}
+        if method.is_rapf and preset is None:
+            params = defaults_for(self._profile(shape, request.protocols), {**own_defaults, **request.params})
+        paper_values = {} if preset else {name: PAPER[name] for name in params}
         setting = self._resolve(method, {**params, **request.params}, request.device)
         also_score = self._other_tests(request.also_score)
         jobs = []
         for scenario, seed in itertools.product(scenarios, request.seeds):
             conditions = Conditions(scenario, seed, request.label_noise, request.validation, request.protocols)
-            jobs.append(Job(method, setting, conditions, preset.name if preset else None, also_score=also_score))
+            jobs.append(
+                Job(method, setting, conditions, preset.name if preset else None, paper_values, also_score=also_score)
+            )
         return jobs
 
     def _shape(self, request: Request) -> _Shape:
@@ -104,6 +106,18 @@ class Planner:
             self._check_rows(scenarios, train.counts() - 1, fault)
         return scenarios
 
+    def _make_profile(self, shape: _Shape, protocols: tuple[Protocol, ...]) -> DataProfile:
+        """Describe the rows that order 0 trains on, so that all orders share their defaults."""
+        train, counts = self.cache.train, self.cache.train.counts()
+        order = seeded_order(len(counts), 0)
+        order = grouped_by_dataset(order, shape.datasets) if shape.datasets else order
+        scenario = Scenario(shape.base, shape.increment, order, shape.sizes)
+        kept = rows_kept(protocols, counts, scenario)
+        if protocols:
+            train = train.select(range(len(counts)), among=divide_rows(train.labels, kept, 0, order, 0, 0).learned)
+        in_poorest_task = min(float(np.median(kept[list(classes)])) for classes in scenario.tasks())
+        return DataProfile.of(train, in_poorest_task)
+
     def _make_other_tests(self, caches: tuple[Cache, ...]) -> tuple[OtherTest, ...]:
         names = distinct_names((cache.provenance.dataset, cache.sha256) for cache in caches)
         for cache in caches:
@@ -124,41 +138,13 @@ class Planner:
 
     def _preset(self, request: Request, scenario: Scenario) -> Preset | None:
         if request.method.is_rapf:
-            name = request.preset or usual_preset(self.cache)
-            if scenario.sizes and name in USUAL_INCREMENT:  # the authors have no settings for such tasks
-                return None
-            return self._find_preset(name, scenario.base, scenario.increment)
+            base, increment = (0, 0) if scenario.sizes else (scenario.base, scenario.increment)
+            if request.preset:
+                return self._find_preset(request.preset, base, increment)
+            # The authors' settings are for all of a dataset's rows.
+            return None if request.protocols else authors_preset(self.cache.provenance.benchmark, base, increment)
         if request.preset not in (None, "none"):
             raise RapfError(
                 f"Presets hold settings for rapf and its subclasses, not {request.method}. Leave out --preset."
             )
         return None
-
-
-class ResolvedSettings:
-    """Remembers what `resolve` answered on this machine. The defaults need torch, and a finished sweep should not."""
-
-    def __init__(self, folder: Path, resolve: Resolve) -> None:
-        devices = file_hash(Path(__file__).parents[1] / "devices.py")
-        self._machine = [devices, version("torch"), platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES")]
-        self._path, self._resolve = folder / ".settings", resolve
-        self._known: dict[str, Setting] = {}
-        with suppress(OSError, ValueError):  # absent or damaged: everything is resolved anew
-            checksum, known = _RECORD.validate_json(self._path.read_bytes())
-            self._known = known if checksum == self._checksum(known) else {}
-        self._saved = len(self._known)
-
-    def resolve(self, method: Method, params: Mapping[str, object], device: str) -> Setting:
-        asked = fingerprint([method.name, method.code, {name: repr(value) for name, value in params.items()}, device])
-        if asked not in self._known:
-            self._known[asked] = self._resolve(method, params, device)
-        return self._known[asked]
-
-    def save(self) -> None:
-        if len(self._known) > self._saved:
-            with suppress(RapfError), publish(self._path) as temporary:  # finished runs can be read from any folder
-                temporary.write_bytes(_RECORD.dump_json((self._checksum(self._known), self._known)))
-            self._saved = len(self._known)
-
-    def _checksum(self, known: dict[str, Setting]) -> str:
-        return fingerprint([self._machine, {asked: vars(setting) for asked, setting in known.items()}])

@@ -16,6 +16,8 @@ from rapf.incremental.scenario import Scenario
 
 Value = TypeVar("Value")
 
+MOST_ORDERS = 10_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -46,6 +48,10 @@ class Request:
             raise RapfError("--tasks gives every task's size. Leave out --base and --increment, or leave out --tasks.")
         if self.orders is not None and self.orders < 1:
             raise RapfError(f"There cannot be {self.orders} orders. Give --orders 1 or more.")
+        if self.orders is not None and self.orders > MOST_ORDERS:
+            raise RapfError(
+                f"{self.orders:,} orders are over the limit of {MOST_ORDERS:,}. Give fewer: 3 to 10 are usual."
+            )
         if self.order_files and self.orders not in (None, len(self.order_files)):
             raise RapfError(
                 f"--orders {self.orders} disagrees with the {len(self.order_files)} given by --order-file. "
@@ -133,6 +139,7 @@ class Job:
     setting: Setting
     conditions: Conditions
     preset: str | None
+    paper_values: dict[str, Any]  # of the parameters whose defaults followed the data away from them
     floors: tuple[float, ...] = ()  # in a search: after each task, the validation accuracy below which it is pruned
     also_score: tuple[OtherTest, ...] = ()
 

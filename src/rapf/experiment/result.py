@@ -104,6 +104,7 @@ class Result:
     group_accuracy: dict[str, float] = field(default_factory=dict, repr=False)  # final, on a protocol's sets of classes
     zero_shot: float | None = field(default=None, repr=False)  # its Last, if the text shares the images' space
     retention: dict[str, Retention] = field(default_factory=dict, repr=False)  # by dataset
+    paper_values: dict[str, Any] = field(default_factory=dict, repr=False)  # where defaults followed the data instead
 
     @property
     def accuracy(self) -> list[float]:
@@ -180,6 +181,12 @@ class Result:
             options = {"tasks": "+".join(map(str, self.task_sizes)) if self.base else BY_DATASET}
         options |= self.protocol | ({"label_noise": self.label_noise} if self.label_noise else {})
         return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+    @property
+    def defaults_note(self) -> str | None:
+        """Say where the defaults left the paper's."""
+        changes = [f"{name}={self.params[name]} (paper: {value})" for name, value in self.paper_values.items()]
+        return f"Defaults that follow the data: {', '.join(changes)}." if changes else None
 
     @property
     def is_reference(self) -> bool:
@@ -290,6 +297,7 @@ class Summary:
             "Scenario": f"{first.cache.dataset}, {first.scenario_name}",
             "Runs": str(len(self.runs)),
         }
+        rows |= {"Note": first.defaults_note} if first.defaults_note else {}
         rows |= {f"Validation {name.title()}": score.text(len(self.runs)) for name, score in self.validation.items()}
         for name in "avg", "last", "forgetting":
             rows[f"Test {name.title()}"] = getattr(self, name).text(len(self.runs))
@@ -311,7 +319,7 @@ class Summary:
             "device",
             "versions",
         )
-        setting += ("protocol",)
+        setting += "protocol", "paper_values"
         each: tuple[str, ...] = "seed", "accuracy", "avg", "weighted_avg", "last", "forgetting", "pairs", "seconds"
         each += ("warnings",)
         each += "matrix", "backward_transfer", "base_accuracy", "new_accuracy", "harmonic_mean", "group_accuracy"

@@ -1,14 +1,10 @@
 """Keeping each figure of --also-score with its cache. A run has one file, whichever caches it has scored."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
-from rapf.errors import RapfError
 from rapf.experiment.request import Job
 from rapf.experiment.result import Result
-from rapf.experiment.store import read_result
 
 _HASH_DIGITS = 8
 
@@ -43,11 +39,7 @@ def as_asked(result: Result, job: Job) -> Result | None:
     return replace(result, retention={test.name: scored[test.sha256] for test in job.also_score})
 
 
-def with_earlier_scores(result: Result, path: Path) -> Result:
-    """Add the caches that the same run scored when it was saved at `path`, if it has given the same answers again."""
-    with suppress(RapfError):  # absent or damaged
-        earlier = read_result(path)
-        if (earlier.correct, earlier.predictions) == (result.correct, result.predictions):
-            earlier, result = named_alike([earlier, result])
-            return replace(result, retention=earlier.retention | result.retention)
-    return result
+def with_earlier_scores(result: Result, earlier: Result) -> Result:
+    """Add the caches that the same run scored when it was saved before."""
+    earlier, result = named_alike([earlier, result])
+    return replace(result, retention=earlier.retention | result.retention)

@@ -20,7 +20,7 @@ from rapf.experiment.ranking import Metric, Row, Stop
 from rapf.experiment.request import Job, Pruned, Request
 from rapf.experiment.result import Result, Summary
 from rapf.experiment.runner import Runner
-from rapf.experiment.store import result_path
+from rapf.experiment.store import TRIALS, result_path
 from rapf.files import fingerprint, publish
 from rapf.terminal import log, progress
 
@@ -92,7 +92,6 @@ def _search(
     while done < trials:
         proposals = [study.ask(distributions) for _ in range(min(max(_LEAST_BATCH, done // 4), trials - done))]
         batch = [_planned(runner, cache, request, proposal.params) for proposal in proposals]
-        runner.settings.save()
         for number in range(max(len(trial.jobs) for trial in batch)):
             floors = median_floors([_curve(trial.runs[number]) for trial in finished] if prune else [])
             _run_next(runner, cache, [trial for trial in batch if not trial.stop], floors)
@@ -177,6 +176,8 @@ def _run_next(runner: Runner, cache: Cache, trials: Sequence[Trial], floors: tup
 
 def _stored(runner: Runner, cache: Cache, job: Job) -> Outcome | None:
     path = result_path(runner.folder, cache, job)
+    if not runner.trusts(job, path):
+        return None
     result = runner.stored(cache, job, path) or runner.stored(cache, job, _waiting(path))
     curve = _curve(result) if result else _read_curve(_waiting(path).with_suffix(".pruned"))
     return result if (task := job.pruned_after(curve)) is None else Pruned(curve[: task + 1])
@@ -188,7 +189,7 @@ def _curve(run: Result) -> list[float]:
 
 def _waiting(path: Path) -> Path:
     """Runs wait in a hidden folder until the whole trial has finished, so that no report takes a part for the whole."""
-    return path.parent / ".trials" / path.name
+    return path.parent / TRIALS / path.name
 
 
 def _publish_runs(runner: Runner, cache: Cache, trial: Trial) -> tuple[Path, ...]:

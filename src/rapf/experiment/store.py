@@ -1,7 +1,10 @@
 """Results on disk: one JSON file a run, as docs/formats.md describes it."""
 
+import glob
 import json
 import os
+from collections.abc import Container
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -16,6 +19,8 @@ from rapf.incremental.protocols import options_of
 
 FORMAT = "rapf-result"
 VERSION = 2
+TRIALS = ".trials"  # a search's runs wait in this folder until the whole trial has finished
+RETIRED = ".retired"  # runs of a setting that has since come out differently
 
 _RESULT = TypeAdapter(Result)
 _BEFORE_CONTENT = b', "result": '
@@ -33,17 +38,30 @@ def check_writable(folder: Path) -> None:
 
 
 def result_path(folder: Path, cache: Cache, job: Job) -> Path:
-    """Name a job's file by all that decides its result."""
+    """Name a job's file by all that decides its result: first its setting, and then its order and seed."""
     setting, conditions, scenario = job.setting, job.conditions, job.conditions.scenario
-    key = fingerprint(
+    setting_key = fingerprint(
         [
             [VERSION, cache.sha256],
             [job.method.name, job.method.code, setting.version, setting.params, setting.device.partition(":")[0]],
-            [scenario.base, scenario.increment, scenario.sizes, scenario.order, options_of(conditions.protocols)],
-            [conditions.seed, float(conditions.label_noise), float(conditions.validation)],
+            [scenario.base, scenario.increment, scenario.sizes, options_of(conditions.protocols)],
+            [float(conditions.label_noise), float(conditions.validation)],
         ]
     )
-    return folder / f"{job.method}-{key[:20]}.json"
+    run_key = fingerprint([scenario.order, conditions.seed])
+    return folder / f"{job.method}-{setting_key[:16]}-{run_key[:12]}.json"
+
+
+def retire_setting(path: Path, but: Container[str]) -> int:
+    """Move the stored runs of the setting of `path` to where no sweep or report finds them. Return how many."""
+    pattern = f"{glob.escape(path.name.rpartition('-')[0])}-*"
+    stale = [file for folder in (path.parent, path.parent / TRIALS) for file in folder.glob(pattern)]
+    stale = [file for file in stale if file.stem not in but]
+    for file in stale:
+        (path.parent / RETIRED).mkdir(exist_ok=True)
+        with suppress(FileNotFoundError):  # another command has moved it
+            file.replace(path.parent / RETIRED / f"{file.stem}-{file.stat().st_mtime_ns}{file.suffix}")
+    return len(stale)
 
 
 def save_result(result: Result, path: Path) -> Path:

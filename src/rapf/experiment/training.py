@@ -13,14 +13,14 @@ import torch
 
 from rapf.cache.embeddings import Cache, Embeddings
 from rapf.devices import pick_device
-from rapf.errors import RapfError, reason
+from rapf.errors import RapfError, is_out_of_memory, reason
 from rapf.experiment.checks import result_warnings
 from rapf.experiment.evaluation import ScoredRows, accuracy, zero_shot_accuracy
 from rapf.experiment.request import Conditions, Job, Pruned, Setting
 from rapf.experiment.result import Result, Retention, Source, Validation
 from rapf.incremental.learner import Learner
 from rapf.incremental.methods import Method
-from rapf.incremental.protocols import options_of
+from rapf.incremental.protocols import options_of, rows_kept
 from rapf.incremental.rapf.fast import accelerator
 from rapf.incremental.rapf.gaussians import known_gaussians
 from rapf.incremental.rows import DividedRows, divide_rows
@@ -34,7 +34,7 @@ def resolve(method: Method, params: Mapping[str, object], device: str) -> Settin
     return Setting(
         params=trainer.params,
         version=learner.version,
-        device=str(trainer.device),
+        device=str(trainer.device) if ":" in device else trainer.device.type,  # a worker numbers its cards anew
         accelerated=accelerator.applies(learner),
         keeps_rows=learner.keeps_rows,
         working_bytes=learner.working_bytes(),
@@ -42,10 +42,7 @@ def resolve(method: Method, params: Mapping[str, object], device: str) -> Settin
 
 
 def divided_rows(train: Embeddings, conditions: Conditions) -> DividedRows:
-    kept = counts = train.counts()
-    for protocol in conditions.protocols:
-        kept = np.minimum(kept, protocol.rows_kept(counts, conditions.scenario))
-    order = conditions.scenario.order
+    kept, order = rows_kept(conditions.protocols, train.counts(), conditions.scenario), conditions.scenario.order
     return divide_rows(train.labels, kept, conditions.validation, order, conditions.label_noise, conditions.seed)
 
 
@@ -136,6 +133,7 @@ class Run:
             method_source=job.method.source,
             params=trainer.params,
             preset=job.preset,
+            paper_values=job.paper_values,
             seed=conditions.seed,
             base=conditions.scenario.base,
             increment=conditions.scenario.increment,
@@ -200,7 +198,7 @@ def as_failure(error: Exception, method: Method) -> RapfError | None:
     """Return why a setting failed, with no traceback to hold its tensors. None means that the fault is in code."""
     if isinstance(error, RapfError):
         return RapfError(str(error))
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+    if is_out_of_memory(error):
         return RapfError(f"Training ran out of memory ({reason(error)}). Use smaller parameters, or a larger machine.")
     if isinstance(error, torch.linalg.LinAlgError) and method.source is None:  # type: ignore[attr-defined]
         return RapfError(f"A matrix could not be factorised ({reason(error)}). Try less extreme parameters.")

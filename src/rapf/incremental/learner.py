@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rapf.errors import RapfError
+from rapf.incremental.identity import note_definition
 from rapf.incremental.parameters import checked_parameters
 from rapf.incremental.sizes import array_bytes
 from rapf.incremental.task import Task
@@ -35,7 +36,7 @@ class LearnerType(ABCMeta):
     def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> None:
         super().__init__(name, bases, namespace, **options)
         if cls.__module__.startswith("rapf.incremental."):
-            cls._as_defined = dict(vars(cls))  # shows later what a program has replaced in a built-in class
+            note_definition(cls)
 
     def __call__(cls, *, seed: int = 0, device: torch.device | str = "cpu", **given: object) -> Any:
         learner: Any = object.__new__(cls)  # type: ignore[arg-type]

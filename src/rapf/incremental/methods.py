@@ -8,9 +8,9 @@ import inspect
 import io
 import marshal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import _lru_cache_wrapper, cached_property, lru_cache
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -21,7 +21,6 @@ import cloudpickle
 from rapf.errors import RapfError, faults_of, nearest
 from rapf.files import fingerprint, user_path
 from rapf.incremental import identity
-from rapf.terminal import log
 
 if TYPE_CHECKING:
     from rapf.incremental.learner import Learner
@@ -40,7 +39,9 @@ METHODS = {
     "joint": "baselines.joint:Joint",
 }
 _PACKAGE = "rapf.incremental."
+ALTERED = "altered-"  # begins the code of a built-in method that ran with a program's patches or callback
 _loaded_here: set[str] = set()  # the user's modules that were imported for a method's file
+_loaded: set[str] = set()  # the user's methods that this process has loaded, each by its name or its FILE:Class
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,6 @@ class Method:
     code: str
     source: str | None = None  # how the command line names a user's class. None for a built-in method
     kind: "type[Learner] | None" = field(default=None, compare=False)  # a user's class
-    classes: dict[str, Any] = field(default_factory=dict, compare=False)  # the user's classes and functions, by name
     modules: dict[str, ModuleType] = field(default_factory=dict, compare=False)  # the user's modules that it uses
     late_imports: tuple[str, ...] = field(default=(), compare=False)  # those that it imports inside its functions
 
@@ -67,12 +67,46 @@ class Method:
         return self.kind
 
     @property
+    def is_stock(self) -> bool:
+        """Whether it is built in and runs as shipped. Only then does its code decide its results."""
+        return self.source is None and not self.code.startswith(ALTERED)
+
+    def as_run_here(self, has_callback: bool) -> "Method":
+        """Return a built-in method under another identity if this program patches it, or is handed its learner.
+
+        What a method's file patches does not count, since stock methods then train in a fresh process.
+        """
+        patches = [] if any(":" in source for source in _loaded) else identity.patched_names()
+        if self.is_stock and (patches or has_callback):
+            return replace(self, code=ALTERED + fingerprint([self.code, patches]))
+        return self
+
+    @property
+    def classes(self) -> dict[str, Any]:
+        """The user's classes and functions that it can reach, by name. A saved state may name these."""
+        found: dict[str, Any] = {}
+        waiting: list[Any] = [kind for kind in self._classes() if _is_users_class(kind)]
+        own = {*self.modules, *(kind.__module__ for kind in waiting)}
+        waiting += [value for module in self.modules.values() for value in vars(module).values()]
+        for value in waiting:
+            is_code = inspect.isclass(value) or inspect.isfunction(value)
+            if is_code and value.__module__ in own and value.__qualname__ not in found:
+                found[value.__qualname__] = value
+                if inspect.isclass(value):
+                    waiting += [*vars(value).values(), *identity.functions_of(value)]
+                else:
+                    with suppress(ValueError):  # a variable of an enclosing function has no value yet
+                        waiting += [*value.__globals__.values(), *inspect.getclosurevars(value).nonlocals.values()]
+        return found
+
+    @property
     def is_rapf(self) -> bool:
         return self.name == "rapf" or any(_built_in_name(parent) == "rapf" for parent in self._classes())
 
-    def own_defaults(self) -> set[str]:
-        """Return the names that a user's class sets for itself. A preset leaves those alone."""
-        return {name for kind in self._classes() if not kind.__module__.startswith(_PACKAGE) for name in vars(kind)}
+    def own_defaults(self) -> dict[str, Any]:
+        """Return what a user's class sets for itself. Neither a preset nor the data changes those values."""
+        own = [kind for kind in reversed(self._classes()) if not kind.__module__.startswith(_PACKAGE)]
+        return {name: value for kind in own for name, value in vars(kind).items()}
 
     def built_in_code(self) -> list[str]:
         """Identify the part of its code that is rapf's, as this process has it. Workers have their own."""
@@ -113,7 +147,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _unpickled(fields: bytes) -> Method:
-    return Method(**cloudpickle.loads(fields))
+    method = Method(**cloudpickle.loads(fields))
+    _loaded.update([method.name] if method.source else [])
+    return method
 
 
 def find_method(given: "str | type[Learner] | Method") -> Method:
@@ -123,15 +159,14 @@ def find_method(given: "str | type[Learner] | Method") -> Method:
     if not isinstance(given, str):
         return _method_of(given, None)
     if given in METHODS:
-        module, _, name = METHODS[given].partition(":")
-        loaded = getattr(sys.modules.get(_PACKAGE + module), name, None)
-        return Method(given, identity.built_in_code(module.partition(".")[0], loaded))
+        return Method(given, identity.built_in_code(METHODS[given].partition(".")[0]))
     place, _, name = given.rpartition(":")
     if not place or not name.isidentifier():
         raise RapfError(
             f"There is no method '{given}'.{nearest(given, METHODS)} Choose from: {', '.join(METHODS)}; "
             "or name a class of your own, as in ideas.py:Distilled."
         )
+    _loaded.add(given)
     is_file = place.endswith(".py") or Path(place).name != place
     with _importing_from(user_path(place).absolute().parent if is_file else Path.cwd()), faults_of(place):
         module_ = _run_file(user_path(place)) if is_file else _import(place)
@@ -141,9 +176,9 @@ def find_method(given: "str | type[Learner] | Method") -> Method:
         return _method_of(getattr(module_, name), given)
 
 
-def is_patched() -> bool:
-    """Say whether this program has replaced a part of a built-in method."""
-    return any(identity.replaced_attributes(find_method(name).load()) for name in METHODS)
+def has_users_code() -> bool:
+    """Say whether this process has loaded a user's method, which may have changed anything in it."""
+    return bool(_loaded)
 
 
 @contextmanager
@@ -190,6 +225,10 @@ def _is_learner(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, Learner)
 
 
+def _is_users_class(kind: type) -> bool:
+    return kind is not object and kind.__module__.partition(".")[0] not in ("rapf", "torch", "abc", "typing")
+
+
 def _built_in_name(kind: type) -> str | None:
     place = f"{kind.__module__}:{kind.__name__}"
     return next((name for name, its in METHODS.items() if _PACKAGE + its == place), None)
@@ -210,17 +249,25 @@ def _method_of(kind: "type[Learner]", source: str | None) -> Method:
     if inspect.isabstract(kind):
         raise RapfError(f"{name} lacks {' and '.join(sorted(kind.__abstractmethods__))}. Add what is missing.")
     parameter_types(kind)
-    code = identity.UsersCode(kind)
-    _check_overrides(kind, code.names_used)
-    if code.unknown:
-        log.warning("The code of %s cannot be identified, so no stored run is reused: %s.", name, code.unknown)
+    _loaded.add(name)
+    own = identity.UsersSource(filter(_is_users_class, kind.__mro__))
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     source = source or f"{file if kind.__module__ == '__main__' and file else kind.__module__}:{name}"
-    return Method(name, code.digest, source, kind, code.classes, code.modules, tuple(code.late_imports))
+    method = Method(name, own.digest, source, kind, own.modules, tuple(own.late_imports))
+    _check_overrides(kind, method.classes.values())
+    if own.digest.startswith("unidentified"):
+        return method
+    return replace(method, code=fingerprint([own.digest, method.built_in_code()]))
 
 
-def _check_overrides(kind: type, names_used: set[str]) -> None:
+def _names_used(code: CodeType) -> set[str]:
+    inner = [_names_used(each) for each in code.co_consts if isinstance(each, CodeType)]
+    return set(code.co_names).union(*inner) - {code.co_name}  # a call of super() is no use
+
+
+def _check_overrides(kind: type, own_code: Iterable[Any]) -> None:
     """Refuse a function that was meant to override a step, and would never be called."""
+    names_used = {name for each in own_code if inspect.isfunction(each) for name in _names_used(each.__code__)}
     built_in = [parent for parent in kind.__mro__ if parent.__module__.startswith(_PACKAGE)]
     steps = dict(inspect.getmembers(built_in[0], inspect.isfunction))
     stock = [name for name, step in steps.items() if getattr(kind, name) is step and not name.startswith("_")]

@@ -22,7 +22,12 @@ def scenario_facts(summary: Summary) -> list[tuple[str, object]]:
 
 def method_notes(runs: Iterable[Result]) -> list[str]:
     """Return what a reader must know of these runs' methods, once each."""
-    return list(dict.fromkeys(f"{run.method}: {run.caveat}" for run in runs if run.caveat))
+    notes = []
+    for run in runs:
+        notes += [f"{run.method}: {run.caveat}"] if run.caveat else []
+        if run.defaults_note:
+            notes.append(f"{run.method} on {run.cache.dataset}, {run.scenario_name}: {run.defaults_note}")
+    return list(dict.fromkeys(notes))
 
 
 def summary_tables(summary: Summary) -> Group:
@@ -34,6 +39,7 @@ def summary_tables(summary: Summary) -> Group:
         ("Code", first.method_source),
         ("Note", first.caveat),
         ("Preset", first.preset or "none"),
+        ("Note", first.defaults_note),
     ]
 
     has_pairs = "pairs" in first.tasks[0]

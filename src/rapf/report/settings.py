@@ -13,6 +13,7 @@ from typing import Any
 from rapf.experiment.ranking import Metric, gather, rank
 from rapf.experiment.result import Result, Spread, Summary
 from rapf.experiment.statistics import on_shared_orders
+from rapf.incremental.methods import ALTERED
 from rapf.report.layout import assignments
 
 OrderAndSeed = tuple[tuple[int, ...], int]
@@ -160,6 +161,8 @@ def method_names(results: Sequence[Result]) -> dict[Hashable, str]:
         for run in versions:
             from_several_files = any(other.method_source != run.method_source for other in versions)
             names[run.version] = run.method_source if from_several_files and run.method_source else run.method
+            if (run.method_code or "").startswith(ALTERED):
+                names[run.version] += " (with your code)"
             if any(other.method_version != run.method_version for other in versions):
                 names[run.version] += f" method_version={run.method_version}"
     for newest, *older in gather(latest, lambda run: names[run.version]):

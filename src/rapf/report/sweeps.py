@@ -83,5 +83,6 @@ def ablation_tables(ablation: Ablation) -> Group:
     first = full.runs[0]
     params = assignments({name: value for name, value in first.params.items() if name not in STEPS["baseline"]})
     facts = [*scenario_facts(full), ("Method", " ".join([first.method, *params])), ("Preset", first.preset or "none")]
+    facts += [("Note", first.defaults_note)]
     note = "Differences are taken within each order, and ± is their standard deviation." if runs > 1 else ""
     return Group(facts_table(facts), table, note)

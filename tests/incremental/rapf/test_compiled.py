@@ -119,8 +119,8 @@ def test_it_can_be_turned_off(monkeypatch):
 
 @pytest.mark.parametrize(("old", "new", "counts"), [(b"1e-8f", b"1e-7f", True), (b"Eq. 2 for", b"Loss of", False)])
 def test_its_code_is_part_of_a_results_identity(monkeypatch, old, new, counts):
-    before, source = identity.built_in_code("rapf", None), identity.SOURCES_AT_IMPORT[compiled._SOURCE]
+    before, source = identity.built_in_code("rapf"), identity.SOURCES_AT_IMPORT[compiled._SOURCE]
     assert old in source
     monkeypatch.setitem(identity.SOURCES_AT_IMPORT, compiled._SOURCE, source.replace(old, new))
     monkeypatch.setattr(identity, "_sources", lambda: identity.SOURCES_AT_IMPORT)
-    assert (identity.built_in_code("rapf", None) != before) == counts
+    assert (identity.built_in_code("rapf") != before) == counts

@@ -10,6 +10,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any, ClassVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 
@@ -63,6 +64,12 @@ def protocols_of(options: Mapping[str, Any]) -> tuple[Protocol, ...]:
                     raise RapfError(f"--{next(iter(given))} goes with --{name}. Give that too.") from error
                 raise RapfError(f"--{name} cannot be '{fault['input']}'. It should be {wanted}.") from error
     return tuple(found)
+
+
+def rows_kept(protocols: Iterable[Protocol], counts: Integers, scenario: Scenario) -> Integers:
+    """Return how many of each class's training rows all these protocols keep."""
+    kept: Integers = np.min([counts, *(protocol.rows_kept(counts, scenario) for protocol in protocols)], axis=0)
+    return kept
 
 
 def options_of(protocols: Iterable[Protocol]) -> dict[str, Any]:

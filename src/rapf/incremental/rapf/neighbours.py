@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from rapf.errors import RapfError
+from rapf.incremental.rapf.defaults import MOST_NEIGHBOURS
 
 _AUTO_SHARE = 0.05
-_MOST_NEIGHBOURS = 0.25  # beyond this share of all pairs, "neighbour" no longer singles anything out
 
 
 def auto_threshold(text: Tensor) -> float:
@@ -39,7 +39,7 @@ def random_pairs(old_classes: int, new_classes: int, count: int, random: np.rand
 
 def threshold_warning(text: Tensor, alpha: float, pairs: int, possible: int) -> str | None:
     """Say so if alpha made neighbours of none of the `possible` pairs, or of too many."""
-    if possible == 0 or 0 < pairs <= _MOST_NEIGHBOURS * possible:
+    if possible == 0 or 0 < pairs <= MOST_NEIGHBOURS * possible:
         return None
     low, high = np.quantile(torch.pdist(text.cpu()).numpy(), [0.03, 0.15])
     found = (

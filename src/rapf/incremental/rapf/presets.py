@@ -1,8 +1,7 @@
-"""Named settings for RAPF: the authors', for the paper's datasets and scenarios, and one for small datasets."""
+"""Named settings for RAPF: the paper's plain values, and the authors' for each dataset and scenario. They are exact."""
 
 from dataclasses import dataclass
 
-from rapf.cache.embeddings import Cache
 from rapf.errors import RapfError
 from rapf.terminal import log
 
@@ -38,30 +37,25 @@ _AUTHORS = [
     Preset(f"{dataset}-b{base}-inc{increment}", dict(zip(_COLUMNS, values, strict=True)), (base, increment))
     for (dataset, base, increment), values in _SETTINGS.items()
 ]
-# A small task takes few steps, and the default bias undoes too much of them. This is the authors' CUB-200 value.
+_PAPER = Preset("paper", {})  # the fields of `RAPF` hold the paper's values
 _FEW_ROWS = Preset("few-rows", {"fusion_bias": 0.8})
-_FEW_ROWS_A_CLASS = 50
 
-PRESETS = {preset.name: preset for preset in (_FEW_ROWS, *_AUTHORS)}
-
-
-def usual_preset(cache: Cache) -> str | None:
-    """Name the preset that a cache gets unasked."""
-    few = len(cache.train.labels) < _FEW_ROWS_A_CLASS * len(cache.train.ids)
-    return cache.provenance.benchmark or (_FEW_ROWS.name if few else None)
+PRESETS = {preset.name: preset for preset in (_PAPER, _FEW_ROWS, *_AUTHORS)}
 
 
-def find_preset(name: str | None, base: int, increment: int) -> Preset | None:
+def authors_preset(dataset: str | None, base: int, increment: int) -> Preset | None:
+    return PRESETS.get(f"{dataset}-b{base}-inc{increment}")
+
+
+def find_preset(name: str, base: int, increment: int) -> Preset | None:
     """Return the preset of that full name or, given a dataset's name, the one for this scenario."""
-    if name is None or name == "none":
+    if name == "none":
         return None
     if name in PRESETS:
         return PRESETS[name]
     if name not in USUAL_INCREMENT:
         raise RapfError(f"There is no preset '{name}'. Choose from: none, {', '.join([*USUAL_INCREMENT, *PRESETS])}.")
-    preset = PRESETS.get(f"{name}-b{base}-inc{increment}")
+    preset = authors_preset(name, base, increment)
     if preset is None:
-        log.warning(
-            "The authors released no settings for %s at B%d Inc%d, so the defaults are used.", name, base, increment
-        )
-    return preset
+        log.info("The authors released no settings for %s in this scenario, so the preset paper is used.", name)
+    return preset or _PAPER

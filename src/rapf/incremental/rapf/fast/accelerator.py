@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rapf.incremental.identity import SOURCES_AT_IMPORT, replaced_attributes, source_digest
+from rapf.incremental.identity import SOURCES_AT_IMPORT, patched_names, source_digest
 from rapf.incremental.learner import Learner
 from rapf.incremental.rapf import definition, diagnostics
 from rapf.incremental.rapf.adapter import Linear, content, known_bases
@@ -104,7 +104,7 @@ def learn(runs: Sequence[Learning]) -> None:
 
 def _memory(learner: RAPF, task: Task) -> object:
     """Return a key that learners share if they have the same rows, and the same Gaussians of old classes."""
-    is_stock = type(learner) is RAPF and not replaced_attributes(RAPF)  # a user's step may change its Gaussians
+    is_stock = type(learner) is RAPF and not patched_names()  # a user's step may change its Gaussians
     return (
         id(task.x),
         is_stock or learner,
