@@ -21,10 +21,9 @@ import numpy as np
 
 import rapf
 from rapf.cache import limits
-from rapf.cache.class_file import read_class_names
 from rapf.extract.folders import read_folder
 from rapf.extract.splits import file_split
-from rapf.incremental.scenario import read_order
+from rapf.extract.text_tables import read_class_names, read_order
 
 MOST_SECONDS = 5
 MOST_GB = 1

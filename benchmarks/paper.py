@@ -14,7 +14,7 @@ from sets import SHARED
 
 import rapf
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Provenance, splits_hash
-from rapf.experiment.paper.tables import Entry, entries
+from rapf.experiment.paper import Published, published
 from rapf.extract.encode import Encoders
 from rapf.extract.options import EncoderOptions
 
@@ -32,7 +32,7 @@ def read(file: Path, template: str | None) -> Cache:
     return Cache(file, splits_hash(train, test), train, test, Provenance("cifar100", "cifar100", "official"))
 
 
-def measure(entry: Entry, cache: Cache, order_file: Path) -> Entry:
+def measure(entry: Published, cache: Cache, order_file: Path) -> Published:
     """Return the entry with our figures."""
     method, params = entry.recipe
     options = {"preset": "cifar100", "precision": "float32"} if method == "rapf" else {}
@@ -41,7 +41,7 @@ def measure(entry: Entry, cache: Cache, order_file: Path) -> Entry:
     return replace(entry, avg=run.weighted_avg, last=run.last)
 
 
-def is_missed(paper: Entry, ours: Entry) -> bool:
+def is_missed(paper: Published, ours: Published) -> bool:
     gaps = ours.avg - paper.avg, ours.last - paper.last
     return min(gaps) < -0.5 if paper.name == "RAPF" else paper.name == "PROOF" and max(map(abs, gaps)) > 2
 
@@ -56,13 +56,11 @@ def main() -> None:
     if absent := [str(path) for path in (file, order_file) if not path.exists()]:
         sys.exit(f"Nothing was measured, for want of {', '.join(absent)}. Name their folder with --shared.")
 
-    published = {replace(entry, note="") for table in ("1", "8", "14") for entry in entries(table)}
+    quoted = {replace(entry, note="") for table in ("1", "8", "14") for entry in published(table)}
     rows = [
         entry
         for method in args.methods
-        for entry in sorted(
-            published, key=lambda entry: (entry.name != "RAPF", entry.name, entry.base, entry.increment)
-        )
+        for entry in sorted(quoted, key=lambda entry: (entry.name != "RAPF", entry.name, entry.base, entry.increment))
         if entry.dataset == "cifar100" and entry.recipe and entry.recipe[0] == method
         if entry.name != "PROOF" or (entry.base, entry.increment) == (0, 10)  # each of its cells takes minutes
     ]

@@ -26,6 +26,7 @@ def result(last=50, *, first=90, held_out=None, order=0, method="rapf", params=N
     made = Result(
         method=method,
         method_version=1,
+        is_reference=method == "joint" and "method_source" not in changes,
         params=({"alpha": 0.65, "pairs": "text", "epochs": 15} if method == "rapf" else {}) | (params or {}),
         preset=None,
         seed=0,

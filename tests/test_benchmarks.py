@@ -39,7 +39,6 @@ def status(benchmark):
         "accuracy",
         "auto",
         "corrections",
-        "defaults",
         "methods",
         "small_classes",
         "speed",

@@ -14,7 +14,7 @@ import rapf
 
 EXAMPLES = REPOSITORY / "examples"
 README = (REPOSITORY / "README.md").read_text(encoding="utf-8")
-QUICK = {"epochs": 3, "replay": 100, "lr": 0.02, "precision": "float32"}
+QUICK = {"epochs": 3, "replay": 100, "lr": 0.02, "precision": "float32", "start": "random"}
 ON_RAPF = "ideas.py:Distilled", "ideas.py:Averaged", "weighted_loss.py:Weighted", "low_rank_fusion.py:LowRank"
 METHODS = dict.fromkeys([*ON_RAPF, "mlp_adapter.py:MLP"], QUICK)
 METHODS |= {"ideas.py:Prototypes": {}, "least_squares.py:LeastSquares": {}}

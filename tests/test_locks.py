@@ -15,7 +15,7 @@ from filelock import Timeout
 from helpers import blobs
 
 import rapf
-from rapf import RapfError, locks
+from rapf import RapfError, files
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -44,14 +44,14 @@ def test_without_flock_no_update_of_a_model_is_lost(no_flock, make_cache):
 
 @pytest.mark.parametrize("no_flock", ["ENOLCK"], indirect=True)
 def test_a_lease_holds_while_its_holder_lives_and_no_longer(no_flock, monkeypatch):
-    monkeypatch.setattr(locks, "_LEASE_SECONDS", 2)
-    with locks.acquire(Path("lock"), "testing"), ThreadPoolExecutor(1) as other:
+    monkeypatch.setattr(files, "_LEASE_SECONDS", 2)
+    with files.acquire(Path("lock"), "testing"), ThreadPoolExecutor(1) as other:
         with pytest.raises(Timeout):
-            other.submit(locks.acquire, Path("lock"), "testing", 1).result()
+            other.submit(files.acquire, Path("lock"), "testing", 1).result()
         claim = Path("lock.lease").read_text()
     Path("lock.lease").write_text(claim)  # nothing renews it, as after a kill on another node
     start = time.monotonic()
-    with locks.acquire(Path("lock"), "testing", 10):
+    with files.acquire(Path("lock"), "testing", 10):
         assert time.monotonic() - start > 2
 
 

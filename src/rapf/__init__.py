@@ -7,19 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rapf.api import (
-        cache_from_arrays,
-        concat_caches,
-        extract_features,
-        import_features,
-        load_cache,
-        load_result,
-        run,
-        sweep,
-    )
+    from rapf.api import cache_from_arrays, concat_caches, extract_features, import_features
+    from rapf.api_runs import load_result, run, sweep
     from rapf.classifier.classifier import Classifier, learn
     from rapf.classifier.estimator import Estimator as Estimator
     from rapf.errors import RapfError
+    from rapf.experiment.options import load_cache
     from rapf.incremental.contract import check_method as check_method
     from rapf.incremental.learner import Learner as Learner
     from rapf.incremental.rapf.definition import RAPF as RAPF
@@ -52,7 +45,9 @@ _MODULES = dict.fromkeys(__all__, "api") | {
     "Results": "report.interface",
     "check_method": "incremental.contract",
     "learn": "classifier.classifier",
+    "load_cache": "experiment.options",
     "load_results": "report.interface",
+    **dict.fromkeys(["load_result", "run", "sweep"], "api_runs"),
 }
 
 

@@ -34,6 +34,17 @@ def faults_of(code: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def within(place: object) -> Iterator[None]:
+    """Say in an error where its cause is, if there is such a place."""
+    try:
+        yield
+    except RapfError as error:
+        if place is None:
+            raise
+        raise RapfError(f"{place}: {error}") from error
+
+
 def is_methods_fault(error: BaseException) -> bool:
     return any(note.startswith(_FAULT) for note in getattr(error, "__notes__", ()))
 

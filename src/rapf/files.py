@@ -1,16 +1,20 @@
 """Reading users' text files, and writing files that appear whole or not at all."""
 
+import errno
 import hashlib
 import json
+import math
 import os
 import secrets
 import time
 import unicodedata
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import chardet
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from rapf.errors import RapfError, brief, reason
 from rapf.terminal import log
@@ -24,6 +28,17 @@ _ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "gb18030", "cp9
 def user_path(path: PathLike) -> Path:
     """Return a path as the user meant it, with `~` expanded."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name like "~x")
+
+
+def listed(given: Any) -> list[Any]:
+    """Return one value, or several, as a list. None is no value."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def user_paths(given: PathLike | Iterable[PathLike] | None) -> tuple[Path, ...]:
+    return tuple(user_path(path) for path in listed(given) if path)
 
 
 def canonical(name: str) -> str:
@@ -93,3 +108,41 @@ def publish(path: Path) -> Iterator[Path]:
         raise RapfError(
             f"Could not write {path}: {reason(error)}. Choose a folder that you can write to, with free space."
         ) from error
+
+
+_NO_FLOCK = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP  # from NFS with no lock service, Lustre, and others
+_LEASE_SECONDS = 30
+
+
+def acquire(path: Path, activity: str, patience: float = math.inf) -> AbstractContextManager[object]:
+    """Take the lock at `path`, for a `with` block. Its holder's `activity` is named if this has to wait.
+
+    After `patience` seconds it raises `filelock.Timeout`. A lock never outlives a killed holder for long: a lease,
+    which stands in for `flock`, runs out unless its holder renews it.
+    """
+    try:
+        return _wait_for(FileLock(path, fallback_to_soft=False), activity, patience)
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+    lease = SoftFileLease(f"{path}.lease", lease_duration=_LEASE_SECONDS)
+    return _wait_for(lease, activity, patience + _LEASE_SECONDS)
+
+
+def _wait_for(lock: BaseFileLock, activity: str, patience: float) -> AbstractContextManager[object]:
+    with suppress(Timeout):
+        return lock.acquire(timeout=1)
+    log.info("Waiting for another command that is %s.", activity)
+    return lock.acquire(timeout=patience)
+
+
+def is_held(path: Path) -> bool:
+    """Say whether a program holds this very file for itself alone, as far as the system tells."""
+    with suppress(ImportError, OSError), path.open("rb") as file:
+        import fcntl  # which Windows lacks
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False

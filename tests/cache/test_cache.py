@@ -183,7 +183,7 @@ def test_a_version_2_result_opens_whole(tmp_path):
     """This file stands for what users have stored. Never make it again."""
     path = FIXTURES / "result-v2.json"
     result = rapf.load_result(path)
-    assert result.scenario_name == "2+1+3, 3-shot, imbalance 4, tail last, label noise 0.1"
+    assert str(result.scenario) == "2+1+3, 3-shot, imbalance 4, tail last, label noise 0.1"
     assert (result.method, result.classes, result.validation.fraction) == ("rapf", [2, 3, 6], 0.25)
     assert (result.train_rows, result.state_bytes, result.correct[-1]) == ([12, 2, 8], 544, [12, 10, 15])
     assert result.group_accuracy == pytest.approx({"head": 60, "middle": 70, "tail": 55})

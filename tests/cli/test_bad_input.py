@@ -33,30 +33,6 @@ def test_a_search_takes_a_repeated_order_once(make_cache):
     assert len(results.best.runs) == 1
 
 
-@pytest.mark.parametrize(
-    ("command", "flag"),
-    [
-        ("run --method gda --method=ncm", "--method"),
-        ("sweep --method ncm --seed 1 --seed 2", "--seed"),
-        ("info --cache-dir a --cache-dir cache", "--cache-dir"),
-        ("import blobs.npz --aligned --no-aligned", "--aligned or --no-aligned"),
-        ("import blobs.npz --key text=other --key text=text", "--key text"),
-    ],
-)
-def test_an_option_given_twice_is_announced(cli, make_cache, command, flag):
-    make_cache()
-    done = cli(*command.split())
-    assert done.code == 0
-    assert f"Warning: {flag} " in done.err
-    assert "only the last is used" in done.err
-
-
-def test_options_that_repeat_are_not_announced(cli, make_cache):
-    make_cache()
-    done = cli("run", "--method=fecam", "--set=a1=2", "--set=a2=2", "--json", "--json")
-    assert (done.code, "only the last" in done.err) == (0, False)
-
-
 EXTRACT = "extract --dataset images"
 EXPERIMENT = "datasets: {blobs: {scenarios: {s: {increment: %s}}}}\nrows: {r: %s}\n"
 

@@ -37,7 +37,7 @@ def test_the_table_gives_the_setting_and_each_task(cli, make_cache):
     last = [f"{summary.last.mean:.2f}", "±", f"{summary.last.std:.2f}"]
     assert ["Last", *last] in lines
     assert ["3", "6", *last, "8"] in lines
-    assert ["Preset", "few-rows"] in lines
+    assert ["Preset", "data"] in lines
     assert lines[0][:2] == ["Cache", str(cache)]
     assert done.err.count("does not fit these text features") == 1
 

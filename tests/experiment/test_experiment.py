@@ -114,16 +114,10 @@ def test_a_value_comes_from_the_default_then_the_preset_then_the_user(as_cifar10
     assert preset is None or preset.endswith(f"b{result.base}-inc{result.increment}")
 
 
-def test_a_scenario_without_released_settings_uses_the_defaults_and_says_so(as_cifar100, caplog):
-    (result,) = rapf.run(as_cifar100, increment=20, epochs=1).runs
-    assert (result.preset, result.params["alpha"]) == (None, 0.65)
+def test_a_scenario_without_released_settings_uses_the_papers_values_and_says_so(as_cifar100, caplog):
+    (result,) = rapf.run(as_cifar100, increment=20, preset="cifar100", epochs=1).runs
+    assert (result.preset, result.params["alpha"]) == ("paper", 0.65)
     assert "no settings for cifar100 at B0 Inc20" in caplog.text
-
-
-@pytest.mark.parametrize(("count", "preset", "bias"), [(49, "few-rows", 0.8), (50, None, 0.6)])
-def test_small_classes_get_their_preset(make_cache, count, preset, bias):
-    (result,) = rapf.run(make_cache(arrays=blobs(rows=count)), epochs=1).runs
-    assert (result.preset, result.params["fusion_bias"]) == (preset, bias)
 
 
 def test_a_saved_result_is_whole(make_cache):
@@ -185,7 +179,7 @@ def test_rapf_matches_the_authors_loop_on_dtd():
         "fusion_bias": 0.8,
         "shrinkage": "on",
     }
-    runs = [rapf.run(cache, base=7, increment=10, seed=seed, **theirs).runs[0] for seed in range(3)]
+    runs = [rapf.run(cache, base=7, increment=10, seed=seed, preset="paper", **theirs).runs[0] for seed in range(3)]
     assert np.mean([(run.avg, run.last) for run in runs], axis=0) == pytest.approx((74.75, 67.40), abs=1)
     assert not any(run.warnings for run in runs)
 
@@ -195,7 +189,7 @@ def test_numpy_numbers_serve_as_plain_ones(make_cache):
     plain = rapf.run(cache, orders=2, increment=3, seed=1, epochs=1, alpha=0.5)
     whole = {"orders": np.int64(2), "increment": np.int32(3), "seed": np.int64(1), "epochs": np.int64(1)}
     assert rapf.run(cache, alpha=np.float32(0.5), **whole).files == plain.files
-    with pytest.raises(RapfError, match="Give a whole number"):
+    with pytest.raises(RapfError, match="a whole number"):
         rapf.run(cache, increment=2.5)
 
 

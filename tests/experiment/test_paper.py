@@ -15,7 +15,7 @@ from learners import new_learner
 import rapf
 from rapf.cache.embeddings import Backbone, Provenance
 from rapf.cache.hdf5 import Rows, write_cache
-from rapf.experiment.paper.tables import TITLES, differences, entries
+from rapf.experiment.paper import TITLES, differences, published
 from rapf.extract import encode
 from rapf.extract.datasets import cifar
 from rapf.extract.encoders.encoder import TextEncoder
@@ -30,7 +30,7 @@ def test_ablate_gives_table_5s_rows_with_paired_differences(make_cache, cli):
     cache = make_cache(arrays=blobs(noise=2, width=32, classes=12))
     options = "--alpha", 1.1, "--set", "epochs=3", "--set", "lr=0.1"
     rows = json.loads(cli("ablate", *options, "--json").out)["rows"]
-    assert [row["name"] for row in rows] == [entry.name for entry in entries("5")]
+    assert [row["name"] for row in rows] == [entry.name for entry in published("5")]
     steps = [("none", "none"), ("random", "none"), ("text", "none"), ("text", "plain"), ("text", "svd")]
     alone = [rapf.run(cache, orders=3, alpha=1.1, epochs=3, lr=0.1, pairs=p, fusion=f, save=False) for p, f in steps]
     lasts = np.array([[run.last for run in summary.runs] for summary in alone])
@@ -44,17 +44,17 @@ def test_ablate_gives_table_5s_rows_with_paired_differences(make_cache, cli):
 
 def test_the_quoted_figures_are_the_published_ones():
     with shared("paper-results.csv").open() as file:
-        published = [row for row in csv.DictReader(file) if row["table"] in TITLES]
-    quoted = [entry for table in TITLES if table != "fig6" for entry in entries(table)]
+        rows = [row for row in csv.DictReader(file) if row["table"] in TITLES]
+    quoted = [entry for table in TITLES if table != "fig6" for entry in published(table)]
     assert [(e.dataset, e.base, e.increment, e.name, e.avg or 0, e.last) for e in quoted] == [
         (r["dataset"], int(r["base"]), int(r["increment"]), r["method"], float(r["avg"] or 0), float(r["last"]))
-        for r in published
+        for r in rows
     ]
-    assert [entry.label_noise for entry in entries("15")] == [0, 0.05, 0.1, 0.2] * 2
+    assert [entry.label_noise for entry in published("15")] == [0, 0.05, 0.1, 0.2] * 2
 
 
 def test_every_entry_runs_a_real_method_or_is_one_that_trains_the_backbone():
-    every = [entry for table in TITLES for entry in entries(table)]
+    every = [entry for table in TITLES for entry in published(table)]
     assert {entry.name for entry in every if not entry.recipe} == {
         "L2P++",
         "DualPrompt",
@@ -99,7 +99,7 @@ def test_only_the_authors_class_names_are_the_papers(dataset, file):
 @pytest.fixture
 def as_the_papers(monkeypatch):
     """Write a made-up cache whose header says that it is the paper's CIFAR-100, or differs from it as given."""
-    monkeypatch.setitem(presets.PRESETS["cifar100-b0-inc10"].parameters, "epochs", 1)
+    monkeypatch.setitem(presets.PRESETS["cifar100-b0-inc10"], "epochs", 1)
 
     def write(name, names=PAPERS_NAMES, **changes):
         a, ids = blobs(classes=100, rows=3), tuple(map(str, range(100)))
@@ -120,7 +120,7 @@ def test_reproduce_compares_on_the_papers_cache_and_prefers_it_to_a_later_one(as
     assert [row["ours"]["params"]["replay_classes"] for row in table["rows"]] == ["all", 2, 2]
     last = rapf.run("cache/papers.h5", save=False).last.mean
     assert table["rows"][2]["last_difference"] == pytest.approx(last - 79.04)
-    lines = [line.split() for line in cli("reproduce", "Table 8").out.splitlines()]
+    lines = [line.split() for line in cli("reproduce", "8").out.splitlines()]
     assert [f"{last:.2f}", "86.19", "79.04", f"{last - 79.04:+.2f}"] in [line[-4:] for line in lines]
 
 
@@ -159,7 +159,7 @@ def test_weighted_avg_counts_each_task_by_its_classes(make_cache):
 
 
 def test_one_cell_is_run_and_its_weighted_avg_stands_beside_the_papers(as_the_papers, cli, monkeypatch):
-    monkeypatch.setitem(presets.PRESETS["cifar100-b50-inc10"].parameters, "epochs", 1)
+    monkeypatch.setitem(presets.PRESETS["cifar100-b50-inc10"], "epochs", 1)
     as_the_papers("papers.h5")
     cell = "--base", 50, "--increment", 10, "--method", "rapf"
     (row,) = table_1(cli, *cell)["rows"]

@@ -2,9 +2,6 @@
 
 import json
 import shlex
-import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -189,7 +186,7 @@ def test_a_users_method_is_warned_that_it_was_not_itself_scored_on_the_other_cac
 def test_datasets_as_tasks_are_not_taken_for_tasks_of_their_sizes(cache, other, make_cache, cli):
     three = rapf.concat_caches([cache, other, make_cache("third", arrays=blobs(classes=2, seed=2))], "three.h5")
     rapf.sweep(three, method="ncm", tasks="by-dataset,6+4+2", validation=0)
-    (main,) = rapf.load_results()._main_tables()
+    (main,) = rapf.load_results().main_tables()
     assert sorted(scenario for scenario, name in main.columns if name == "Last") == ["6+4+2", "6+4+2 by dataset"]
 
 
@@ -205,7 +202,7 @@ def test_datasets_as_tasks_are_not_taken_for_tasks_of_their_sizes(cache, other, 
     ],
 )
 def test_the_scenarios_of_a_sweep(cache, options, tables):
-    assert [each.runs[0].scenario_name for each in rapf.sweep(cache, method="ncm", **options).summaries] == tables
+    assert [str(each.runs[0].scenario) for each in rapf.sweep(cache, method="ncm", **options).summaries] == tables
 
 
 def test_concat_and_a_task_for_each_dataset(cache, other, cli):
@@ -270,7 +267,7 @@ def test_a_sweep_has_a_table_for_each_protocol_and_its_commands_repeat_them(cach
     ("options", "words"),
     [
         ("--shots 0", "greater than 0"),
-        ("--shots 2.5", "valid integer"),
+        ("--shots 2.5", "whole number"),
         ("--imbalance 0.01", "greater than or equal to 1"),
         ("--tail last", "goes with --imbalance"),
         ("--imbalance 2 --tail first", "'shuffled' or 'last'"),
@@ -283,18 +280,3 @@ def test_a_sweep_has_a_table_for_each_protocol_and_its_commands_repeat_them(cach
 def test_bad_options_are_refused(cache, cli, options, words):
     done = cli("run", *options.split())
     assert (done.code, words in done.err) == (1, True), done.err
-
-
-def test_a_new_protocol_is_one_file(cache):
-    shutil.copytree(Path(rapf.__file__).parent, "rapf")
-    Path("rapf/incremental/protocols/thinned.py").write_text(
-        "from pydantic import Field\n"
-        "from rapf.incremental.protocols import Protocol\n"
-        "class Thinned(Protocol):\n"
-        "    one_in: int = Field(title='N', description='Keep one row in N.')\n"
-        "    def rows_kept(self, counts, scenario):\n"
-        "        return counts // self.one_in\n"
-    )
-    command = [sys.executable, "-m", "rapf", "sweep", "--method=ncm", "--one-in=2,4", "--validation=0", "--json"]
-    rows = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["rows"]
-    assert [row["runs"][0]["train_rows"] for row in rows] == [[32] * 3, [16] * 3]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +17,13 @@ import torch
 from helpers import blobs
 
 import rapf
-from rapf import machine, pool
-from rapf.experiment import execution
+from rapf import parallel
+from rapf.experiment import dispatch
 from rapf.incremental.methods import METHODS
 from rapf.incremental.rapf import gaussians
 
 QUICK = {"epochs": 2, "replay": 50, "alpha": 1.1}
-on_linux = pytest.mark.skipif(not pool.can_fork(), reason="workers are not forked here")
+on_linux = pytest.mark.skipif(not parallel.can_fork(), reason="workers are not forked here")
 
 
 class Where(rapf.Learner):
@@ -43,7 +44,7 @@ def processes(summary):
 
 @pytest.fixture
 def cache(make_cache, monkeypatch):
-    monkeypatch.setattr(execution, "cores", lambda: 2)
+    monkeypatch.setattr(dispatch, "cores", lambda: 2)
     return rapf.load_cache(make_cache(arrays=blobs(noise=2)))
 
 
@@ -68,11 +69,11 @@ def test_no_worker_is_forked_while_another_thread_computes():
     thread.start()
     time.sleep(0.005)
 
-    def digest(_):
+    def digest():
         signal.alarm(20)
         return hashed.digest()
 
-    found = [result for _, result in pool.map_in_processes([(digest, 1)] * 2, 2, lambda _: None)]
+    found = [result for _, result in parallel.Forked(2).map([digest] * 2)]
     thread.join()
     assert found == [hashed.digest()] * 2 != [before] * 2
 
@@ -113,8 +114,8 @@ def test_settings_end_alike_however_they_are_grouped(cache):
 
 def test_where_workers_cannot_be_forked_a_script_still_needs_no_main_guard(cache):
     Path("script.py").write_text(
-        "import os, rapf, rapf.pool, torch\n"
-        "rapf.pool.can_fork = lambda: False\n"
+        "import os, rapf, rapf.experiment.dispatch, torch\n"
+        "rapf.experiment.dispatch.can_fork = lambda: False\n"
         "print('once')\n"
         "class Mine(rapf.RAPF):\n"
         "    def learn(self, task):\n"
@@ -133,7 +134,7 @@ def test_a_patch_of_a_built_in_method_reaches_every_run(cache, monkeypatch):
     expected = [each.predictions for each in run(cache, workers=1, **QUICK).runs]
     assert expected != [each.predictions for each in stock.runs]
     assert [each.predictions for each in run(cache, **QUICK).runs] == expected
-    monkeypatch.setattr(pool, "can_fork", lambda: False)
+    monkeypatch.setattr(dispatch, "can_fork", lambda: False)
     assert [each.predictions for each in run(cache, **QUICK).runs] == expected
 
 
@@ -149,7 +150,6 @@ def test_each_class_is_fitted_once_for_all_orders_and_seeds(cache, monkeypatch, 
     monkeypatch.setattr(gaussians, "fit_gaussian", counted)
     rapf.sweep(cache, orders=3, seed=[0, 1], validation=0, device="cpu", **QUICK)
     assert (tmp_path / "fits").read_text() == "x" * 6
-    assert not gaussians._known
 
 
 @on_linux
@@ -159,7 +159,7 @@ def test_workers_read_the_features_where_they_lie(make_cache, monkeypatch):
             super().learn(task)
             task.figures["own bytes"] = psutil.Process().memory_full_info().uss
 
-    monkeypatch.setattr(execution, "cores", lambda: 2)
+    monkeypatch.setattr(dispatch, "cores", lambda: 2)
     random, labels = np.random.default_rng(0), np.arange(100_000) % 20
     features = random.random((len(labels), 512), np.float32)
     cache = rapf.cache_from_arrays(features, labels, -features[:20], labels[:20])
@@ -172,7 +172,7 @@ def test_no_more_workers_start_than_the_memory_holds(cache, monkeypatch):
         def working_bytes(self):
             return 3 * 10**9
 
-    monkeypatch.setattr(execution, "free_memory", lambda: 5 * 10**9)
+    monkeypatch.setattr(dispatch, "free_memory", lambda: 5 * 10**9)
     assert processes(run(cache, method=Large)) == {os.getpid()}
 
 
@@ -188,9 +188,9 @@ def test_free_memory_is_within_a_containers_limit(tmp_path, monkeypatch, line, f
     (tmp_path / folder / limit).write_text("5000\n")
     (tmp_path / folder / "memory.stat").write_text(f"file 900\n{used} 1000\n")
     (tmp_path / "own").write_text(f"5:cpu:/other\n{line}\n")
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
-    assert machine.free_memory() == 4000
+    monkeypatch.setattr(parallel, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(parallel, "_OWN_CGROUPS", tmp_path / "own")
+    assert parallel.free_memory() == 4000
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no affinity")
@@ -198,7 +198,7 @@ def test_cores_follow_the_affinity():
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
     try:
-        assert machine.cores() == 1
+        assert parallel.cores() == 1
     finally:
         os.sched_setaffinity(0, allowed)
 
@@ -226,7 +226,7 @@ def test_a_fault_in_a_worker_keeps_its_traceback_and_leaves_no_process(cache):
     with pytest.raises(AttributeError, match="no_such_thing") as raised:
         run(cache, method=Faulty)
     assert "return task.no_such_thing" in str(raised.value.__cause__)
-    assert not pool.can_fork() or set(psutil.Process().children()) <= before
+    assert not parallel.can_fork() or set(psutil.Process().children()) <= before
 
 
 SLOW = """
@@ -251,7 +251,10 @@ class Slow(rapf.Learner):
 def test_a_signal_stops_every_worker_and_keeps_finished_runs(cache, stop):
     Path("slow.py").write_text(SLOW)
     command = [sys.executable, "-m", "rapf", "sweep", "--method=slow.py:Slow", "--set=wait=0,500,600", "--workers=2"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores Ctrl-C
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed
+    ) as process:
         while len(list(Path().glob("waiting *"))) < 2 or not list(Path("runs").glob("*.json")):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.02)

@@ -9,7 +9,7 @@ from report_inputs import result
 from scipy.stats import ttest_rel
 
 from rapf.experiment.result import Summary, Validation
-from rapf.experiment.statistics import margin_of_error, on_shared_orders, paired_difference, tied_with_best
+from rapf.experiment.selection import margin_of_error, on_shared_orders, paired_difference, tied_with_best
 
 
 def summary(*lasts, **changes):

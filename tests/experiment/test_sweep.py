@@ -14,9 +14,9 @@ from helpers import blobs
 from learners import spy_on
 
 import rapf
-from rapf.experiment import search, training
-from rapf.experiment.grid import Range, parse_values
-from rapf.experiment.request import Job
+from rapf.experiment import search
+from rapf.experiment.options import parse_values
+from rapf.experiment.spec import Range, RunSpec
 
 QUICK = "--set epochs=2 --set replay=50"
 
@@ -156,6 +156,7 @@ def test_a_killed_sweep_resumes_to_the_same_rows(cache, sweep):
 def test_a_search_prunes_weak_trials_and_answers_again_without_training(make_cache, sweep, monkeypatch):
     make_cache(arrays=blobs(classes=12, rows=60))
     options = "--trials 14 --set lr=1e-6:0.1:log --set epochs=1:2 --alpha 0:1 --set fusion=svd,none --set replay=50"
+    options += " --preset paper"
     first = sweep(options)
     assert len(first["rows"]) + len(first["pruned"]) == 14
     assert first["pruned"]
@@ -164,8 +165,8 @@ def test_a_search_prunes_weak_trials_and_answers_again_without_training(make_cac
     assert best["params"]["lr"] > max(1e-3, np.median([stop["params"]["lr"] for stop in first["pruned"]]))
     assert all(0 < row["params"]["alpha"] < 1 for row in first["rows"])
 
-    monkeypatch.delattr(training, "run_together")
     again = sweep(options)
+    assert again["trained"] == 0
     assert (again["rows"], again["pruned"]) == (first["rows"], first["pruned"])
 
 
@@ -190,14 +191,13 @@ def test_a_search_prunes_weak_trials_and_answers_again_without_training(make_cac
         ("--alpha 0:1 --trials 2 --validation 0", "above 0"),
         ("--alpha 0:1:0.01 --set margin=0:1:0.01", "10,201 runs"),
         ("--increment 2,4", "does not fit"),
-        ("--increment two", "whole numbers"),
+        ("--increment two", "whole number"),
         ("--label-noise 0,20", "0.1 is 10%"),
         ("--choose test", "last, avg"),
         ("--runs-dir blobs.npz", "--runs-dir"),
     ],
 )
-def test_bad_input_is_refused_before_any_training(cache, cli, monkeypatch, options, message):
-    monkeypatch.delattr(training, "run_together")
+def test_bad_input_is_refused_before_any_training(cache, cli, options, message):
     done = cli("sweep", *options.split())
     assert (done.code, done.out, done.err.count("Error: ")) == (1, "", 1)
     assert message in done.err.splitlines()[-1]
@@ -275,7 +275,7 @@ def test_pruning_is_optunas_median_rule_on_the_latest_accuracy():
             if trial.should_prune():
                 theirs = task
                 break
-        assert Job(None, None, None, None, search.median_floors(finished)).pruned_after(curve) == theirs
+        assert RunSpec(*[None] * 9, floors=search.median_floors(finished)).pruned_after(curve) == theirs
         stops.add(theirs)
         if theirs is None:
             finished.append(curve)

@@ -12,9 +12,9 @@ from helpers import blobs, image_tree
 
 import rapf
 from rapf import RapfError
-from rapf.cache.class_file import read_class_names
 from rapf.extract.folders import read_folder
 from rapf.extract.splits import file_split
+from rapf.extract.text_tables import read_class_names
 
 CODES = "n00000011", "n00000022", "n00000033"
 
@@ -229,7 +229,7 @@ def test_paths_with_no_ending_are_refused_for_that(tiny_clip):
 
 def test_accents_are_read_in_an_ascii_locale():
     Path("names.txt").write_text("café\nthé", "utf-8")
-    code = "from rapf.cache import class_file as c; print(ascii(c.read_rows(c.Path('names.txt'))))"
+    code = "from rapf.extract import text_tables as c; print(ascii(c.read_rows(c.Path('names.txt'))))"
     locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | locale, text=True)
     assert printed.strip() == ascii([["café"], ["thé"]])

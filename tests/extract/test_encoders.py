@@ -19,7 +19,7 @@ from torch.nn.functional import normalize
 
 import rapf
 from rapf import RapfError
-from rapf.experiment.paper.tables import differences
+from rapf.experiment.paper import differences
 from rapf.extract.encode import Encoders
 from rapf.extract.encoders import clip
 from rapf.extract.encoders.loading import load_image_encoder
@@ -89,7 +89,10 @@ def test_weights_in_any_form_give_the_features_of_the_download(small_vit_b_16, t
         " from weights.bin",
         "",
     ]
-    doubted = ["OpenAI's" in differences("cub200", cache.train.backbone, cache.provenance)[0] for cache in caches]
+    doubted = [
+        "OpenAI's" in differences("cub200", cache.train.names, cache.train.backbone, cache.provenance)[0]
+        for cache in caches
+    ]
     assert doubted == [False, True, True, True, False]
     with pytest.raises(RapfError, match="holds OpenAI's ViT-B/16, not ViT-B-16:laion"):
         rapf.extract_features(photos, model="ViT-B-16:laion2b_s34b_b88k", weights="ViT-B-16.pt")

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from rapf import RapfError
 from rapf.cache import limits
-from rapf.cache.class_file import read_class_names
 from rapf.extract.datasets import list_images
 from rapf.extract.folders import read_folder
 from rapf.extract.splits import file_split, seeded_split
+from rapf.extract.text_tables import read_class_names
 
 
 def keys(items):

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rapf import RapfError
-from rapf.incremental.scenario import Scenario, read_order, seeded_order, task_sizes
+from rapf.extract.text_tables import read_order
+from rapf.incremental.scenario import Scenario, seeded_order
 
 
 def test_order_zero_is_the_fields_convention():
@@ -26,19 +27,23 @@ def test_order_zero_is_the_fields_convention():
     ],
 )
 def test_task_sizes(classes, base, increment, sizes):
-    scenario = Scenario(*task_sizes(classes, base, increment), tuple(range(classes)))
-    assert [len(task) for task in scenario.tasks()] == sizes
+    scenario = Scenario.of({"base": base, "increment": increment}, classes)
+    assert [len(task) for task in scenario.tasks(tuple(range(classes)))] == sizes
 
 
 @given(st.integers(1, 300), st.data())
 def test_with_no_increment_given_every_class_arrives_once_in_order(classes, data):
     base, order = data.draw(st.none() | st.integers(0, classes)), seeded_order(classes, 0)
-    assert sum(Scenario(*task_sizes(classes, base, None), order).tasks(), ()) == order
+    assert sum(Scenario.of({"base": base}, classes).tasks(order), ()) == order
+
+
+def test_uneven_tasks_that_start_with_two_equal_ones_are_not_taken_for_datasets():
+    assert Scenario.of({"tasks": "2+2+1"}, 5).flags() == ["--tasks", "2+2+1"]
 
 
 def test_an_increment_that_does_not_fit_says_what_would():
     with pytest.raises(RapfError, match=r"7 would be left over. Use --base 7, or an --increment of 1, 47"):
-        Scenario(0, 10, tuple(range(47)))
+        Scenario.of({"base": 0, "increment": 10}, 47)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +120,7 @@ def test_any_order_is_read_back_and_any_slip_in_it_is_named(tmp_path_factory, or
 @given(st.integers(0, 30), st.integers(1, 12), st.integers(1, 8), st.integers(0, 99))
 def test_any_scenario_that_fits_has_its_sizes_and_every_class_once(base, increment, steps, number):
     order = seeded_order(base + increment * steps, number)
-    tasks = Scenario(base, increment, order).tasks()
+    tasks = Scenario(base, increment).tasks(order)
     assert [len(task) for task in tasks] == [base] * bool(base) + [increment] * steps
     assert sum(tasks, ()) == order
     assert sorted(order) == list(range(len(order)))

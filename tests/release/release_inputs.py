@@ -52,12 +52,13 @@ PINNED = [*METHODS, *(f"rapf {variant}" for variant in VARIANTS), "ncm label_noi
 
 _RAPF = [f"--set={name}={value}" for name, value in METHODS["rapf"].items() if name != "alpha"]
 _TASKS = ["--cache=first.h5", "--increment=2", "--device=cpu", "--json"]
+_OLD_DEFAULTS = "--preset=few-rows"  # the changelog's step
 JSON_COMMANDS = {
     "run": ["run", *_TASKS, *_RAPF, "--alpha=0.8", "--orders=2", "--seed=3", "--preset=none", "--base=2"],
     "run with noise": ["run", *_TASKS, "--method=gda", "--label-noise=0.1"],
     "sweep": ["sweep", *_TASKS, "--method=ncm,fecam", "--set=fecam.a1=10,1000", "--orders=2", "--validation=0.25"],
-    "sweep of rapf": ["sweep", *_TASKS, *_RAPF, "--alpha=0.4:0.8:0.4", "--seed=0,1", "--choose=avg"],
-    "ablate": ["ablate", *_TASKS, *_RAPF, "--alpha=0.8", "--orders=1"],
+    "sweep of rapf": ["sweep", *_TASKS, *_RAPF, "--alpha=0.4:0.8:0.4", "--seed=0,1", "--choose=avg", _OLD_DEFAULTS],
+    "ablate": ["ablate", *_TASKS, *_RAPF, "--alpha=0.8", "--orders=1", _OLD_DEFAULTS],
 }
 
 

@@ -121,7 +121,7 @@ def test_a_loop_over_settings_reads_summaries_and_results():
     np.savez("features.npz", **features())
     cache = rapf.load_cache(rapf.import_features("features.npz"))
     for bias in 0.5, 0.7:
-        summary = rapf.run(cache, increment=2, orders=2, fusion_bias=bias, **QUICK)
+        summary = rapf.run(cache, increment=2, orders=2, fusion_bias=bias, preset="few-rows", **QUICK)
         for metric in "avg", "last", "forgetting":
             values, spread = [getattr(run, metric) for run in summary.runs], getattr(summary, metric)
             assert (spread.mean, spread.std) == pytest.approx((np.mean(values), np.std(values, ddof=1)))

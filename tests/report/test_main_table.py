@@ -11,10 +11,8 @@ from report_inputs import HOSTILE, SOURCE, result, save
 from rich.console import Console
 
 import rapf
-from rapf.experiment.entry import Entry
-from rapf.experiment.experiment_file import ExperimentFile
-from rapf.experiment.ranking import Row, Sweep
 from rapf.experiment.result import Summary
+from rapf.experiment.spec import Experiment, Outcome, Setting
 from rapf.report.figures import draw
 from rapf.report.interface import Results, gather_report
 from rapf.report.main_table import in_terminal
@@ -69,16 +67,15 @@ def test_latex_has_a_label_for_each_table_and_no_local_path():
 
 def test_users_names_stay_text_and_the_ablation_pairs_its_rows():
     rows = dict.fromkeys(HOSTILE[:2], "ncm")
-    described = {"datasets": {"a": {"scenarios": {"b": {}}}}, "rows": rows, "caption": HOSTILE[2]}
-    file = ExperimentFile.model_validate(described | {"ablation": {"rows": rows}})
     runs = over_orders([50, 60]), over_orders([49, 57], method="ncm")
-    finals = [Row(None, Summary(tuple(own), tuple(save(*own)))) for own in runs]
-    entries = [
-        Entry(in_ablation, name, (HOSTILE[0], HOSTILE[1]), None, [], [], final=final)
-        for in_ablation in (False, True)
-        for name, final in zip(rows, finals, strict=True)
+    summaries = [Summary(tuple(own), tuple(save(*own))) for own in runs]
+    outcomes = [
+        Outcome(Setting(cache=None, method=None, table=table, row=name, column=(HOSTILE[0], HOSTILE[1])), summary)
+        for table in ("main", "ablation")
+        for name, summary in zip(rows, summaries, strict=True)
     ]
-    results = Results.of_file(file, entries, Sweep(finals, [], [], "last", 0, 4))
+    captions = {table: (HOSTILE[2], f"tab:{table}") for table in ("main", "ablation")}
+    results = Results.of(Experiment(settings=[each.setting for each in outcomes], captions=captions), outcomes, 0, 4)
     page = results.save_report("a.html").read_text(encoding="utf-8")
     assert "<script" not in page
     assert "\N{MINUS SIGN}2.00 ± 1.41" in page

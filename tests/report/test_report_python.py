@@ -9,13 +9,13 @@ import pytest
 from report_inputs import HOSTILE, LABELS, hostile_runs, result, save
 
 import rapf
-from rapf.experiment.ranking import Row, Stop, Sweep
-from rapf.experiment.request import Request
 from rapf.experiment.result import Summary, Validation
+from rapf.experiment.spec import Experiment, Outcome
 
 
-def sweep_of(*runs, metric="last", failed=()):
-    return Sweep([Row(Request(), Summary((run,))) for run in runs], list(failed), [], metric, trained=2, reused=1)
+def sweep_of(*runs, failed=()):
+    outcomes = [Outcome(None, Summary((run,), (number,))) for number, run in enumerate(runs)]
+    return rapf.Results.of(Experiment(settings=[]), [*outcomes, *failed], trained=2, reused=1)
 
 
 def test_frames_have_a_row_for_each_setting_run_or_task():
@@ -46,7 +46,7 @@ def test_a_parameter_hides_no_figure_and_versions_are_not_one_method():
 def test_a_frame_without_pandas_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(rapf.RapfError, match="`pandas` extra"):
-        rapf.Results.of_sweep(sweep_of(result())).to_frame()
+        sweep_of(result()).to_frame()
 
 
 def test_best_is_chosen_by_validation_and_is_whole():
@@ -60,25 +60,24 @@ def test_best_is_chosen_by_validation_and_is_whole():
 
 def test_a_best_setting_of_older_code_is_said_to_be(caplog):
     sweep = sweep_of(result(held_out=60, method_code="a"), result(held_out=50, method_code="b"))
-    assert rapf.Results.of_sweep(sweep).best.runs[0].method_code == "a"
+    assert sweep.best.runs[0].method_code == "a"
     assert "The best setting is rapf (older code 1)." in caplog.text
 
 
 def test_a_sweep_its_results_and_their_report_break_a_tie_alike():
-    stop = Stop(Request(), "pets.h5", "It diverged.")
-    sweep = sweep_of(*(result(held_out=50, params={"alpha": alpha}) for alpha in (3, 1, 2)), failed=[stop])
-    results = rapf.Results.of_sweep(sweep)
-    assert results.best is sweep.winners()[0].summary is results.summaries[0]
+    stop = Outcome.stopped(None, "It diverged.")
+    results = sweep_of(*(result(held_out=50, params={"alpha": alpha}) for alpha in (3, 1, 2)), failed=[stop])
+    assert results.best is results.summaries[0]
     assert "winner by validation Last: rapf alpha=3 leads" in results.save_report("r.md").read_text("utf-8")
     assert (results.failed, results.pruned, results.trained, results.reused) == ([stop], [], 2, 1)
     assert "Settings failed: 1." in repr(results)
 
 
 def test_there_is_no_best_without_validation_or_across_scenarios():
-    assert rapf.Results.of_sweep(sweep_of(result(40))).best.last.mean == 40
+    assert sweep_of(result(40)).best.last.mean == 40
     with pytest.raises(rapf.RapfError, match="No rows were held out"):
-        _ = rapf.Results.of_sweep(sweep_of(result(), result(method="ncm"))).best
-    results = rapf.Results.of_sweep(sweep_of(result(40, held_out=50), result(30, held_out=60, label_noise=0.1)))
+        _ = sweep_of(result(), result(method="ncm")).best
+    results = sweep_of(result(40, held_out=50), result(30, held_out=60, label_noise=0.1))
     with pytest.raises(rapf.RapfError, match="`winners`"):
         _ = results.best
     assert [summary.last.mean for summary in results.winners] == [40, 30]
@@ -95,7 +94,7 @@ def test_a_saved_report_is_the_commands(cli, ending):
 
 def test_an_unknown_format_is_refused():
     with pytest.raises(rapf.RapfError, match="names no format"):
-        rapf.Results.of_sweep(sweep_of(result())).save_report("r.pdf")
+        sweep_of(result()).save_report("r.pdf")
 
 
 def test_a_notebook_shows_names_as_text():

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from rapf import locks
+from rapf import files
 from rapf.errors import RapfError, reason
 from rapf.files import publish, remove_leftovers
 
@@ -135,7 +135,7 @@ def opened(path: Path, kind: Format) -> Iterator[h5py.File]:
             recognised = True
             yield file
     except _FAULTS as error:
-        if locks.is_held(path):  # as HDF5 does for a writer
+        if files.is_held(path):  # as HDF5 does for a writer
             raise OpenFileError(
                 f"{path} is open for writing in a program that has changed it. Close it there, and try again."
             ) from error

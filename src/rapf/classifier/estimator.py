@@ -10,11 +10,11 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from rapf.cache.embeddings import Backbone, Embeddings, Floats, Integers, check_finite
-from rapf.cache.imports.stored import as_array
 from rapf.classifier.learners import blank_trainer, first_trainer, log_confidences
 from rapf.classifier.memory import explaining_memory
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.errors import RapfError, is_out_of_memory, missing_extra, some
+from rapf.extract.imports.stored import as_array
 from rapf.incremental.learner import Learner
 from rapf.incremental.trainer import Trainer
 

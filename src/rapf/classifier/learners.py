@@ -15,8 +15,8 @@ from rapf.devices import pick_device
 from rapf.errors import RapfError, is_out_of_memory, reason, some
 from rapf.extract.options import EncoderOptions
 from rapf.incremental.methods import METHODS, Method, find_method
-from rapf.incremental.rapf.defaults import DataProfile, defaults_for
 from rapf.incremental.state import Saved
+from rapf.incremental.task import DataProfile
 from rapf.incremental.trainer import Trainer
 from rapf.terminal import log
 
@@ -57,19 +57,18 @@ def check_mergeable(method: Method, classes: Iterable[KnownClass]) -> None:
 
 
 def saved_parameters(trainer: Trainer) -> dict[str, Any]:
-    """RAPF's precision is chosen anew wherever the model is opened."""
-    return {name: value for name, value in trainer.params.items() if name != "precision" or not trainer.method.is_rapf}
+    return {name: value for name, value in trainer.params.items() if name not in trainer.learner.machine_parameters}
 
 
 def first_trainer(options: ClassifierOptions, task: Embeddings | None) -> Trainer:
-    """Return a new model's learner. RAPF's defaults follow its first task."""
+    """Return a new model's learner. Its defaults may follow its first task."""
     trainer = blank_trainer(None, options)
-    if task is None or not trainer.method.is_rapf:
+    if task is None:
         return trainer
     given = {name.removeprefix(f"{trainer.method}."): value for name, value in options.params.items()}
     counts = task.counts()
     profile = DataProfile.of(task, float(np.median(counts[counts > 0])))
-    defaults = defaults_for(profile, trainer.method.own_defaults() | given)
+    defaults = trainer.method.defaults(profile, given)
     if defaults:
         log.info("Defaults that follow the data: %s.", ", ".join(f"{name}={value}" for name, value in defaults.items()))
     return Trainer(trainer.method, defaults | given, trainer.seed, trainer.device)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt, TypeAdapter, with_config
 
-from rapf import locks
+from rapf import files
 from rapf.cache import container, limits
 from rapf.cache.container import ArrayRecord, Format
 from rapf.cache.embeddings import Backbone, Floats
@@ -195,5 +195,5 @@ def locked(path: Path) -> Iterator[None]:
     """Keep other writers of this model waiting, by whichever link they name it. Readers need no lock."""
     target = real_path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with locks.acquire(target.with_name(f".{target.name[:60]}.lock"), f"updating {path}"):
+    with files.acquire(target.with_name(f".{target.name[:60]}.lock"), f"updating {path}"):
         yield

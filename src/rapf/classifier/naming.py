@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from rapf.cache.embeddings import Embeddings, Floats, check_finite
-from rapf.cache.imports.stored import as_array
 from rapf.classifier.class_matching import identify, match, warn_of_additions
 from rapf.classifier.compatibility import check_text
 from rapf.classifier.encoders import EncoderLoader
@@ -18,6 +17,7 @@ from rapf.classifier.options import ClassifierOptions
 from rapf.classifier.outcomes import ClassLesson, Lesson
 from rapf.classifier.undo import with_undo
 from rapf.errors import RapfError, some
+from rapf.extract.imports.stored import as_array
 from rapf.files import canonical
 from rapf.incremental.methods import METHODS, find_method
 from rapf.terminal import log

@@ -15,7 +15,6 @@ import torch
 from rapf.cache.container import has_format
 from rapf.cache.embeddings import Cache, Floats, check_finite
 from rapf.cache.hdf5 import CACHE, read_cache
-from rapf.cache.imports.stored import as_array
 from rapf.classifier.compatibility import check_images, check_width
 from rapf.classifier.encoders import EncoderLoader
 from rapf.classifier.familiarity import Familiarity
@@ -26,6 +25,7 @@ from rapf.classifier.outcomes import Prediction
 from rapf.errors import RapfError, reason
 from rapf.extract.folders import folder_items
 from rapf.extract.images import IMAGE_TYPES, GivenImage, Item, as_item
+from rapf.extract.imports.stored import as_array
 from rapf.extract.pipeline import encode_batches
 from rapf.files import user_path
 from rapf.incremental.trainer import Trainer

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rapf.cache.class_file import read_class_names
 from rapf.cache.container import has_format
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers
 from rapf.cache.hdf5 import CACHE, read_cache
@@ -28,6 +27,7 @@ from rapf.extract.options import DEFAULT_TEMPLATE, EncoderOptions
 from rapf.extract.pipeline import encode_to_memory
 from rapf.extract.shards import Shard
 from rapf.extract.tables import TABLE_ENDINGS, WORKBOOK_ENDINGS, read_table
+from rapf.extract.text_tables import read_class_names
 from rapf.files import PathLike, file_hash, user_path
 
 Source = PathLike | Cache | Iterable[GivenImage] | Iterable[tuple[GivenImage, Any]]

@@ -24,9 +24,10 @@ from rapf.cli.common import (
     Workers,
     show,
 )
+from rapf.experiment.options import load_cache
 from rapf.extract.options import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from rapf.files import user_path
-from rapf.incremental.scenario import BY_DATASET, Scenario, seeded_order, task_sizes
+from rapf.incremental.scenario import BY_DATASET, Scenario, seeded_order
 from rapf.report.caches import cache_table, catalog_table
 from rapf.report.models import model_table
 from rapf.terminal import log
@@ -128,7 +129,7 @@ def info(
     elif cache is not None:
         path = user_path(cache)
         is_name = not path.is_file() and path.name == cache and path.suffix not in (".h5", ".hdf5")
-        show(cache_table(api.load_cache(latest_cache_of(cache, folder) if is_name else path)))
+        show(cache_table(load_cache(latest_cache_of(cache, folder) if is_name else path)))
     elif paths := list_caches(folder):
         show(catalog_table(paths))
     else:
@@ -141,7 +142,7 @@ def _announce(path: Path) -> None:
     if not header.backbone.aligned:  # RAPF needs text features, and many rows unless they share the images' space
         words += ["--method", "auto"]
     classes, tested = len(header.ids), set(read_rows(path, "test").labels.tolist())
-    tasks = Scenario(*task_sizes(classes, None, None), seeded_order(classes, 0)).tasks()
+    tasks = Scenario.of({}, classes).tasks(seeded_order(classes, 0))
     if header.provenance.parts:
         words += ["--tasks", BY_DATASET]
     elif any(tested.isdisjoint(task) for task in tasks):  # which could not be scored

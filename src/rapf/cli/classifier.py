@@ -7,8 +7,19 @@ from typer import Argument, Option
 
 import rapf
 from rapf.classifier.options import DEFAULT_METHOD
-from rapf.cli.common import BatchSize, ClassFile, Decoders, Device, Precision, TextModel, Weights, parse_settings, show
-from rapf.cli.experiments import METHOD_NAMES, Settings
+from rapf.cli.common import (
+    METHOD_NAMES,
+    BatchSize,
+    ClassFile,
+    Decoders,
+    Device,
+    Precision,
+    Settings,
+    TextModel,
+    Weights,
+    parse_settings,
+    show,
+)
 from rapf.errors import RapfError
 from rapf.extract.options import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from rapf.files import user_path

@@ -10,21 +10,18 @@ import typer
 from typer import Option
 
 from rapf import __version__
-from rapf.cli import caches, classifier, corrections, experiments, export, report, sweep
-from rapf.cli.common import Commands
+from rapf.cli import caches, classifier, corrections, experiments, export, report
 from rapf.errors import RapfError, is_methods_fault, reason
 from rapf.terminal import StderrHandler, log
 
-app = typer.Typer(
-    cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 app.command()(caches.extract)
 app.command("import")(caches.import_)
 app.command()(caches.concat)
 app.command()(caches.info)
 app.command()(experiments.run)
-app.command()(sweep.sweep)
+app.command()(experiments.sweep)
 app.command()(experiments.ablate)
 app.command()(experiments.reproduce)
 app.command()(report.report)

@@ -1,21 +1,14 @@
 """Options and output that several commands share."""
 
-import inspect
 import sys
-from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 from rich.console import Console
-from typer import Context, Option
-from typer.core import TyperGroup, TyperOption
+from typer import Option
 
 from rapf.errors import RapfError
-from rapf.incremental.protocols import protocol_options
-from rapf.terminal import log
-
-Command = TypeVar("Command", bound=Callable[..., None])
+from rapf.incremental.methods import METHODS
 
 CacheDir = Annotated[
     Path | None, Option(metavar="DIR", help="The folder of caches.  [default: $RAPF_CACHE_DIR, or cache]")
@@ -41,22 +34,12 @@ Decoders = Annotated[int | None, Option(metavar="N", help="Processes that decode
 Reuse = Annotated[
     bool, Option("--reuse", help="Trust the stored runs of a method of your own, and train only the rest.")
 ]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Set a parameter of the method; repeat for several."),
+]
+METHOD_NAMES = f"{', '.join(METHODS)}, or your own: FILE.py:Class or module:Class"
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
-
-
-class Commands(TyperGroup):
-    """Warns of an option that takes one value and is given several. Scripts rely on the last one winning."""
-
-    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        name, command, words = super().resolve_command(ctx, args)
-        if command is not None:
-            _, _, given = command.make_parser(Context(command, resilient_parsing=True)).parse_args(list(words))
-            for option, times in Counter(given).items():
-                has_value = isinstance(option, TyperOption) and (option.secondary_opts or not option.is_flag)
-                if times > 1 and has_value and not option.multiple:
-                    flag = " or ".join([*option.opts, *option.secondary_opts])
-                    log.warning("%s takes one value and is given %d times, so only the last is used.", flag, times)
-        return name, command, words
 
 
 def show(content: object) -> None:
@@ -78,14 +61,3 @@ def parse_settings(settings: list[str] | None, alpha: str | None = None) -> dict
         if parameters.setdefault(method + dot + name.replace("-", "_"), value) != value:
             raise RapfError(f"{name} is given two values. Keep one.")
     return parameters
-
-
-def with_protocols(command: Command) -> Command:
-    """Give a command an option for each field of each protocol. It takes them as its other keywords."""
-    signature = inspect.signature(command)
-    named = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
-    for name, field in protocol_options().items():
-        option = Annotated[str | None, Option(metavar=field.title, help=field.description)]
-        named.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option))
-    command.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
-    return command

@@ -1,170 +1,132 @@
-"""The commands that run one setting, the paper's ablation, and its tables."""
+"""The commands that run experiments: one setting, a sweep, the paper's ablation, and its tables."""
 
+import inspect
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from rapf import api
+from rapf import api, api_runs
 from rapf.cache.catalog import cache_folder
-from rapf.cache.copies import without_copies
-from rapf.cache.embeddings import Cache, Floats
 from rapf.cli.common import (
+    METHOD_NAMES,
     CacheDir,
     Device,
     Json,
     Reuse,
     RunsDir,
     Scheduler,
+    Settings,
     Workers,
     parse_settings,
     show,
-    with_protocols,
 )
+from rapf.cli.report import MARKS_HELP
 from rapf.errors import RapfError
-from rapf.experiment.grid import own_params
-from rapf.experiment.paper.ablation import Ablation, step_requests
-from rapf.experiment.paper.reproduce import Cells
-from rapf.experiment.paper.reproduce import reproduce as reproduce_tables
-from rapf.experiment.paper.tables import TITLES, table_key
-from rapf.experiment.request import Request, paths, scenario_fields
-from rapf.experiment.runner import open_runner
-from rapf.experiment.store import runs_folder
-from rapf.extract.options import EncoderOptions
-from rapf.incremental.methods import METHODS, find_method
+from rapf.experiment.experiment_file import ENDINGS, contradiction
+from rapf.experiment.options import load_cache, training_cache
+from rapf.experiment.paper import TITLES, plan_tables
+from rapf.experiment.spec import MOST_RUNS
+from rapf.files import user_path, user_paths
+from rapf.incremental.scenario import OPTIONS
+from rapf.report.main_table import in_terminal
 from rapf.report.paper import paper_dict, paper_tables
 from rapf.report.results import summary_tables
-from rapf.report.sweeps import ablation_tables
+from rapf.report.sweeps import ablation_dict, ablation_tables, sweep_dict, sweep_tables
 
-Dataset = Annotated[str | None, Option(metavar="NAME", help="Use this dataset's latest cache.")]
-CacheFile = Annotated[Path | None, Option(metavar="FILE", help="Use this cache.  [default: the one made last]")]
-Alpha = Annotated[
-    str | None,
-    Option(metavar="A", help="The neighbour threshold, or auto.  [default: the preset's, or chosen from the data]"),
-]
+Command = Callable[..., None]
+
 Orders = Annotated[int | None, Option(metavar="N", help="How many seeded class orders to run.  [default: 1]")]
-Base = Annotated[int | None, Option(metavar="N", help="Classes in the first task; 0 for as many as in the rest.")]
-Increment = Annotated[int | None, Option(metavar="N", help="Classes in each task.  [default: for about ten tasks]")]
-Tasks = Annotated[
-    str | None, Option(metavar="N+N+...", help="Each task's classes, or by-dataset for a cache from `rapf concat`.")
-]
 AlsoScore = Annotated[
     list[Path] | None,
     Option(metavar="CACHE", help="After each task, label this cache by its text; repeat for several."),
 ]
 OrderFiles = Annotated[list[Path] | None, Option(metavar="F", help="A class order to run; repeat for several.")]
 Seed = Annotated[int, Option(metavar="S", help="Seeds training. It never changes a class order.")]
-Preset = Annotated[
-    str | None, Option(metavar="P", help="none, paper, few-rows, or the authors': cub200, cifar100-b50-inc5 and so on.")
-]
-Settings = Annotated[
-    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Set a parameter of the method; repeat for several.")
-]
-LabelNoise = Annotated[float, Option(metavar="P", help="Give this share of training rows a wrong label.")]
-
-METHOD_NAMES = f"{', '.join(METHODS)}, or your own: FILE.py:Class or module:Class"
 
 
-@with_protocols
-def run(
-    dataset: Dataset = None,
-    cache: CacheFile = None,
-    method: Annotated[str, Option(metavar="M", help=f"{METHOD_NAMES}.")] = "rapf",
-    alpha: Alpha = None,
-    orders: Orders = None,
-    base: Base = None,
-    increment: Increment = None,
-    tasks: Tasks = None,
+def _one_setting(
+    dataset: Annotated[str | None, Option(metavar="NAME", help="Use this dataset's latest cache.")] = None,
+    cache: Annotated[Path | None, Option(metavar="FILE", help="Use this cache.  [default: the one made last]")] = None,
+    alpha: Annotated[
+        str | None,
+        Option(metavar="A", help="The neighbour threshold, or auto.  [default: the preset's, or chosen from the data]"),
+    ] = None,
+    settings: Settings = None,
+    preset: Annotated[
+        str | None,
+        Option(metavar="P", help="data, paper, none, few-rows, or the authors': cub200, cifar100-b50-inc5 and so on."),
+    ] = None,
     also_score: AlsoScore = None,
     order_file: OrderFiles = None,
     seed: Seed = 0,
-    preset: Preset = None,
-    settings: Settings = None,
-    label_noise: LabelNoise = 0.0,
     device: Device = "auto",
-    as_json: Json = False,
     cache_dir: CacheDir = None,
     runs_dir: RunsDir = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
-    **protocol: Any,
+    **others: Any,
+) -> dict[str, Any]:
+    """Declare the options that `run` and `ablate` share, and return them as the library's keywords."""
+    others |= {"seed": seed, "preset": preset, "also_score": also_score or (), "order_files": order_file or ()}
+    others |= {"device": device, "runs_dir": runs_dir, "workers": workers, "scheduler": scheduler}
+    return others | {
+        "params": parse_settings(settings, alpha),
+        "cache": load_cache(cache, dataset=dataset, cache_dir=cache_dir),
+    }
+
+
+def _with_options(*sources: Callable[..., object]) -> Callable[[Command], Command]:
+    """Give a command the scenario's options and those of these functions, which it takes as its other keywords."""
+
+    def add(command: Command) -> Command:
+        keyword, options = inspect.Parameter.KEYWORD_ONLY, []
+        for function in command, *sources:
+            named = [each for each in inspect.signature(function).parameters.values() if each.kind != each.VAR_KEYWORD]
+            options += [each.replace(kind=keyword) for each in named]
+        for name, (_, metavar, text) in OPTIONS.items():
+            option = Annotated[str | None, Option(metavar=metavar, help=text)]
+            options.append(inspect.Parameter(name, keyword, default=None, annotation=option))
+        command.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+        return command
+
+    return add
+
+
+@_with_options(_one_setting)
+def run(
+    method: Annotated[str, Option(metavar="M", help=f"{METHOD_NAMES}.")] = "rapf",
+    orders: Orders = None,
+    as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Learn a cache's classes task by task, and report the accuracy."""
-    summary = api.run(
-        api.load_cache(cache, dataset=dataset, cache_dir=cache_dir),
-        method=method,
-        params=parse_settings(settings, alpha),
-        orders=orders,
-        order_files=order_file or (),
-        base=base,
-        increment=increment,
-        seed=seed,
-        preset=preset,
-        device=device,
-        label_noise=label_noise,
-        runs_dir=runs_dir,
-        workers=workers,
-        scheduler=scheduler,
-        tasks=tasks,
-        also_score=also_score or (),
-        **protocol,
-    )
+    summary = api_runs.run(method=method, orders=orders, **_one_setting(**options))
     if as_json:
         print(json.dumps(summary.to_dict()))
     else:
         show(summary_tables(summary))
 
 
-@with_protocols
+@_with_options(_one_setting)
 def ablate(
-    dataset: Dataset = None,
-    cache: CacheFile = None,
     method: Annotated[str, Option(metavar="M", help="rapf, or your subclass of it: FILE.py:Class.")] = "rapf",
-    alpha: Alpha = None,
     orders: Annotated[
         int | None, Option(metavar="N", help="How many seeded class orders to run.  [default: 3]")
     ] = None,
-    base: Base = None,
-    increment: Increment = None,
-    tasks: Tasks = None,
-    also_score: AlsoScore = None,
-    order_file: OrderFiles = None,
-    seed: Seed = 0,
-    preset: Preset = None,
-    settings: Settings = None,
-    label_noise: LabelNoise = 0.0,
-    device: Device = "auto",
-    as_json: Json = False,
-    cache_dir: CacheDir = None,
-    runs_dir: RunsDir = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
     reuse: Reuse = False,
-    **protocol: Any,
+    as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Run the paper's Table 5 on any cache: RAPF's parts, added one at a time."""
-    found = find_method(method)
-    request = Request(
-        method=found,
-        params=own_params(found, parse_settings(settings, alpha), [found]),
-        orders=3 if orders is None and not order_file else orders,
-        order_files=paths(order_file),
-        also_score=api.read_caches(also_score or ()),
-        seeds=(seed,),
-        preset=preset,
-        device=device,
-        **scenario_fields(
-            {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise, **protocol}
-        ),
-    )
-    features = without_copies(api.load_cache(cache, dataset=dataset, cache_dir=cache_dir))
-    with open_runner(runs_folder(runs_dir), workers, scheduler, device, reuse=reuse) as runner:
-        ablation = Ablation(runner.complete(features, step_requests(request)))
+    orders = 3 if orders is None and not options["order_file"] else orders
+    results = api_runs.ablate(method=method, orders=orders, reuse=reuse, **_one_setting(**options))
     if as_json:
-        print(json.dumps(ablation.to_dict()))
+        print(json.dumps(ablation_dict(results)))
     else:
-        show(ablation_tables(ablation))
+        show(ablation_tables(results))
 
 
 def reproduce(
@@ -187,23 +149,115 @@ def reproduce(
     scheduler: Scheduler = None,
 ) -> None:
     """Run a table of the paper, and show ours beside the published figures."""
-    tables = list(TITLES) if table is None else [table_key(table)]
-    common = Request(orders=orders, order_files=paths(order_file), seeds=(seed,), device=device)
-    cells = Cells(dataset, base, increment, method or ())
-    features = without_copies(api.load_cache(cache)) if cache else None
-    with open_runner(runs_folder(runs_dir), workers, scheduler, device) as runner:
-        parts = reproduce_tables(runner, tables, cells, common, cache_folder(cache_dir), features, _encode_names)
+    repeats = {"orders": orders, "order_files": user_paths(order_file), "seeds": (seed,)}
+    features, folder = training_cache(cache) if cache else None, cache_folder(cache_dir)
+    tables = plan_tables(
+        table, dataset, base, increment, method or (), features, folder, repeats, api.encode_with_papers_model
+    )
+    results = api_runs.reproduce(tables, device, runs_dir, workers, scheduler)
     if as_json:
-        print(json.dumps(paper_dict(parts)))
+        print(json.dumps(paper_dict(tables, results)))
     else:
-        show(paper_tables(parts))
+        show(paper_tables(tables, results))
 
 
-def _encode_names(cache: Cache, template: str) -> Floats:
-    """The paper's model is the default. On the CPU it gives the same features each time, so stored runs are found."""
-    from rapf.extract.encode import Encoders
+@_with_options()
+def sweep(
+    experiment: Annotated[
+        Path | None, Argument(metavar="[EXPERIMENT.yaml]", help="Datasets, scenarios and rows for a paper's tables.")
+    ] = None,
+    dataset: Annotated[str | None, Option(metavar="NAME,...", help="Use these datasets' latest caches.")] = None,
+    cache: Annotated[
+        str | None, Option(metavar="FILE,...", help="Use these caches.  [default: the one made last]")
+    ] = None,
+    method: Annotated[str | None, Option(metavar="M,...", help=f"Any of {METHOD_NAMES}.  [default: rapf]")] = None,
+    alpha: Annotated[str | None, Option(metavar="VALUES", help="Short for --set alpha=VALUES.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="NAME=VALUES",
+            help="A,B,C or LOW:HIGH:STEP; with --trials also LOW:HIGH and LOW:HIGH:log. "
+            "METHOD.NAME sets it for one method alone.",
+        ),
+    ] = None,
+    orders: Orders = None,
+    also_score: AlsoScore = None,
+    order_file: Annotated[list[str] | None, Option(metavar="F,...", help="Class orders to average over.")] = None,
+    seed: Annotated[str | None, Option(metavar="S,...", help="Training seeds to average over.  [default: 0]")] = None,
+    preset: Annotated[str | None, Option(metavar="P,...", help="Presets for rapf and its subclasses.")] = None,
+    validation: Annotated[
+        float | None,
+        Option(metavar="F", help="The fraction of training rows held out to choose on; 0 for none.  [default: 0.1]"),
+    ] = None,
+    choose: Annotated[
+        str | None, Option(metavar="last|avg", help="The validation metric that ranks settings.  [default: last]")
+    ] = None,
+    trials: Annotated[int | None, Option(metavar="N", help="Search with N trials, in place of the grid.")] = None,
+    prune: Annotated[bool, Option(help="Stop a trial that falls below the median of the finished ones.")] = True,
+    large: Annotated[bool, Option("--large", help=f"Allow more than {MOST_RUNS:,} runs.")] = False,
+    reuse: Reuse = False,
+    out: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Write a report: .html, .md, .csv or .tex. Repeat for several.")
+    ] = None,
+    figures: Annotated[
+        Path | None, Option(metavar="DIR", help="Save each figure in this folder, as PDF and PNG.")
+    ] = None,
+    marks: Annotated[bool | None, Option("--marks/--no-marks", help=f"{MARKS_HELP}  [default: marks]")] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+    cache_dir: CacheDir = None,
+    runs_dir: RunsDir = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    **scenario: Any,
+) -> None:
+    """Run an experiment file, a grid of settings, or a search over ranges, and choose on validation rows.
 
-    encoders = Encoders(EncoderOptions(templates=(template,), device="cpu"))
-    if encoders.image.weights_sha256 != cache.train.backbone.weights_sha256:
-        raise RapfError(f"{encoders.image.name} has other weights here than {cache.path} had. Extract it again.")
-    return encoders.encode_names(cache.train.names)
+    The options of the scenario take lists too, such as --increment 5,10.
+    """
+    if experiment and experiment.suffix.lower() not in ENDINGS:
+        raise RapfError(f"{experiment} is not an experiment file, which ends in .yaml. Name a cache with --cache.")
+    if experiment and cache is not None:
+        raise contradiction("--cache", experiment)
+    results = api_runs.sweep(
+        experiment if cache is None else _paths(cache),
+        dataset=dataset,
+        method=method,
+        params=parse_settings(settings, alpha),
+        orders=orders,
+        order_files=[path for files in order_file or [] for path in _paths(files)],
+        seed=seed,
+        preset=preset,
+        validation=validation,
+        choose=choose,
+        trials=trials,
+        prune=prune,
+        large=large,
+        reuse=reuse,
+        out=out or (),
+        figures=figures,
+        marks=marks,
+        device=device,
+        cache_dir=cache_dir,
+        runs_dir=runs_dir,
+        workers=workers,
+        scheduler=scheduler,
+        also_score=also_score or (),
+        **scenario,
+    )
+    if as_json:
+        print(json.dumps(sweep_dict(results)))
+    elif experiment:
+        show(in_terminal(results.main_tables()))
+        print(
+            f"{results.trained:,} runs trained, {results.reused:,} runs reused,",
+            f"{len(results.failed):,} settings failed.",
+        )
+    else:
+        show(sweep_tables(results))
+
+
+def _paths(text: str) -> list[Path]:
+    """A comma divides paths, unless it is part of the name of a file that exists."""
+    return [user_path(path) for path in ([text] if user_path(text).is_file() else text.split(","))]

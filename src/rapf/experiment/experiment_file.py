@@ -1,16 +1,20 @@
 """The experiment file: datasets with their scenarios, and named rows that are methods with settings."""
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
-from rapf.errors import RapfError, nearest, reason
-from rapf.experiment.request import scenario_options
-from rapf.files import read_text
+from rapf.cache.embeddings import Cache
+from rapf.errors import RapfError, nearest, reason, within
+from rapf.experiment.options import load_cache, training_cache
+from rapf.experiment.spec import MAIN_CAPTION, Experiment, Setting
+from rapf.files import PathLike, read_text, user_path
+from rapf.incremental.methods import Method, find_method
+from rapf.incremental.scenario import OPTIONS, scenario_options
 
 ENDINGS = ".yaml", ".yml"
 
@@ -40,15 +44,6 @@ def contradiction(flag: str, path: Path) -> RapfError:
     return RapfError(f"{flag} cannot go with {path}, which says what to run. Leave it out, or edit the file.")
 
 
-@contextmanager
-def within(place: object) -> Iterator[None]:
-    """Say in an error where in the file its cause is."""
-    try:
-        yield
-    except RapfError as error:
-        raise RapfError(f"{place}: {error}") from error
-
-
 def _as_fault(given: Any, known: Collection[str]) -> Any:
     """Check a mapping's keys with a ValueError, to which pydantic adds the place."""
     try:
@@ -62,7 +57,7 @@ _one_or_more = BeforeValidator(lambda given: given if isinstance(given, list) el
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], _one_or_more]
 Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9:._-]+$")]
-Scenario = Annotated[dict[str, Text], BeforeValidator(lambda given: _as_fault(given, scenario_options()))]
+Scenario = Annotated[dict[str, Text], BeforeValidator(lambda given: _as_fault(given, OPTIONS))]
 
 
 class _Part(BaseModel):
@@ -108,7 +103,7 @@ class ExperimentFile(_Part):
     seeds: Annotated[list[int], _one_or_more, Field(min_length=1)] = [0]
     validation: float = 0.1
     choose: str = "last"
-    caption: str = "Test accuracy (%), as the average over all tasks (Avg) and after the last (Last)."
+    caption: str = MAIN_CAPTION
     label: Label = "tab:main"
     out: Texts = []
     figures: Text | None = None
@@ -146,3 +141,58 @@ _REMEDIES = {
     "string_pattern_mismatch": "LaTeX cannot take this label. Use only letters, digits and : . _ -",
     **dict.fromkeys(["dict_type", "model_type"], "Write this part as `name: value` lines."),
 }
+
+
+def experiment_of(file: ExperimentFile, folder: Path, cache_dir: PathLike | None, **options: Any) -> Experiment:
+    """Return a setting for each row under each dataset and scenario. The file's paths start from `folder`."""
+    columns: dict[tuple[str, str], dict[str, Any]] = {}
+    for name, dataset in file.datasets.items():
+        with within(name):
+            files = tuple(folder / user_path(path) for path in dataset.order_files)
+            common: dict[str, Any] = {"cache": _cache(name, dataset, folder, cache_dir), "order_files": files}
+            common |= {"orders": None if files else file.orders, "seeds": tuple(file.seeds)}
+            common["also_score"] = tuple(load_cache(folder / user_path(path)) for path in dataset.also_score)
+            for scenario, given in dataset.scenarios.items():
+                with within(scenario):
+                    columns[name, scenario] = common | {"scenario": scenario_options(given)}
+
+    tables: dict[str, tuple[ExperimentFile | FileAblation, list[tuple[str, str]]]] = {"main": (file, list(columns))}
+    if ablation := file.ablation:
+        datasets = ablation.datasets or list(file.datasets)
+        with within("ablation"):
+            check_names(datasets, file.datasets, "dataset")
+            scenarios = dict.fromkeys(scenario for dataset, scenario in columns if dataset in datasets)
+            check_names(ablation.scenarios, scenarios, "scenario")
+        shown = [each for each in columns if each[0] in datasets and each[1] in (ablation.scenarios or scenarios)]
+        tables["ablation"] = ablation, shown
+
+    settings, method_of = [], cache(partial(_method, folder))
+    for table, (part, shown) in tables.items():
+        for name, row in part.rows.items():
+            with within(name):
+                has_choice = any(len(values) > 1 for values in row.set.values())
+                if has_choice and not file.validation:
+                    raise RapfError(
+                        "Only validation rows may choose among values. Give validation above 0, or one value each."
+                    )
+                own: dict[str, Any] = {"method": method_of(row.method), "preset": row.preset, "varied": row.set}
+                own["validation"] = file.validation if has_choice else 0.0
+                settings += [
+                    Setting(table=table, row=name, column=column, **columns[column], **own) for column in shown
+                ]
+    captions = {table: (part.caption, part.label) for table, (part, _) in tables.items()}
+    return Experiment(settings=settings, refit=True, choose=file.choose, captions=captions, **options)
+
+
+def _cache(name: str, dataset: FileDataset, folder: Path, cache_dir: PathLike | None) -> Cache:
+    if dataset.cache and dataset.dataset:
+        raise RapfError("Both a cache and a dataset are named. Keep one.")
+    if dataset.cache:
+        return training_cache(folder / user_path(dataset.cache))
+    wanted = dataset.dataset or name
+    return training_cache(None, str(folder / user_path(wanted)) if "/" in wanted else wanted, cache_dir)
+
+
+def _method(folder: Path, name: str) -> Method:
+    place, _, kind = name.rpartition(":")
+    return find_method(f"{folder / user_path(place)}:{kind}" if place.endswith(".py") else name)

@@ -1,150 +1,141 @@
-"""From a request to jobs: defaults, then the preset, then what the user set."""
+"""From a setting to its runs. A value comes from the user, or else from a preset, or else from the defaults."""
 
 import itertools
+import re
 from collections.abc import Callable, Mapping
 from functools import cache as memoised
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from rapf.cache.compatibility import check_same_encoders
 from rapf.cache.embeddings import Cache, Integers
 from rapf.errors import RapfError, some
-from rapf.experiment.request import Conditions, Job, OtherTest, Request, Setting
-from rapf.experiment.retention import distinct_names
+from rapf.experiment.result import Source, distinct_names
+from rapf.experiment.spec import OtherTest, Resolved, RunSpec, Setting
+from rapf.extract.text_tables import read_order
 from rapf.incremental.methods import Method
-from rapf.incremental.protocols import Protocol, rows_kept
-from rapf.incremental.rapf.defaults import PAPER, DataProfile, defaults_for
-from rapf.incremental.rapf.presets import PRESETS, USUAL_INCREMENT, Preset, authors_preset, find_preset
 from rapf.incremental.rows import divide_rows
-from rapf.incremental.scenario import (
-    BY_DATASET,
-    Scenario,
-    grouped_by_dataset,
-    read_order,
-    read_sizes,
-    seeded_order,
-    task_sizes,
-)
+from rapf.incremental.scenario import USUAL_INCREMENT, Order, Scenario, seeded_order
+from rapf.incremental.task import DataProfile
 from rapf.terminal import log
 
-Resolve = Callable[[Method, Mapping[str, object], str], Setting]  # from a method, some parameters and a device
-
-
-class _Shape(NamedTuple):
-    """A scenario without its class order."""
-
-    base: int
-    increment: int
-    sizes: tuple[int, ...]
-    datasets: tuple[int, ...]  # the classes of each, if each dataset is a task
+Resolve = Callable[[Method, Mapping[str, object]], Resolved]
 
 
 class Planner:
-    """Plans requests on one cache. What they have in common is worked out, and warned of, once."""
+    """Expands settings. What they have in common is worked out, and warned of, once."""
 
-    def __init__(self, cache: Cache, resolve: Resolve) -> None:
-        self.cache, self._resolve = cache, resolve
-        self._scenarios, self._find_preset = memoised(self._make_scenarios), memoised(find_preset)
-        self._other_tests, self._profile = memoised(self._make_other_tests), memoised(self._make_profile)
-        for caveat in cache.provenance.caveats.values():
-            log.warning("%s", caveat)
+    def __init__(self, resolve: Resolve, has_callback: bool) -> None:
+        self._resolve, self._has_callback = resolve, has_callback
+        self.caches: dict[Source, Cache] = {}
+        self._orders, self._profile = memoised(_orders), memoised(_profile)
+        self._other_tests, self._note = memoised(_other_tests), memoised(log.info)
 
-    def jobs(self, request: Request) -> list[Job]:
-        """Return a job for each order and seed, or refuse the request."""
-        shape = self._shape(request)
-        scenarios = self._scenarios(shape, request.orders, request.order_files, request.validation > 0)
-        preset, method = self._preset(request, scenarios[0]), request.method
-        own_defaults, from_preset = method.own_defaults(), preset.parameters if preset else {}
-        params = {name: value for name, value in from_preset.items() if name not in own_defaults}
-        if method.is_rapf and preset is None:
-            params = defaults_for(self._profile(shape, request.protocols), {**own_defaults, **request.params})
-        paper_values = {} if preset else {name: PAPER[name] for name in params}
-        setting = self._resolve(method, {**params, **request.params}, request.device)
-        also_score = self._other_tests(request.also_score)
-        jobs = []
-        for scenario, seed in itertools.product(scenarios, request.seeds):
-            conditions = Conditions(scenario, seed, request.label_noise, request.validation, request.protocols)
-            jobs.append(
-                Job(method, setting, conditions, preset.name if preset else None, paper_values, also_score=also_score)
+    def expand(self, setting: Setting) -> list[RunSpec]:
+        """Return a run for each order and seed, or refuse the setting."""
+        cache, method = setting.cache, setting.method.as_run_here(self._has_callback)
+        if (source := Source.of(cache)) not in self.caches:
+            self.caches[source] = cache
+            for caveat in cache.provenance.caveats.values():
+                log.warning("%s", caveat)
+        scenario = _scenario(setting)
+        orders = self._orders(cache, scenario, setting.orders, setting.order_files, setting.validation > 0)
+
+        kind, preset = method.load(), self._preset(setting, scenario)
+        params: dict[str, object] = {}
+        if preset:
+            params = {name: value for name, value in kind.presets[preset].items() if name not in method.own_defaults()}
+        elif setting.preset != "none":
+            params = method.defaults(self._profile(cache, scenario), setting.params)
+        paper_values = {} if preset else {name: getattr(kind, name) for name in params}
+        resolved = self._resolve(method, {**params, **setting.params})
+
+        also_score = self._other_tests(cache, setting.also_score)
+        return [
+            RunSpec(
+                source, method, resolved, preset, paper_values, scenario, order, seed, setting.validation, also_score
             )
-        return jobs
+            for order, seed in itertools.product(orders, setting.seeds)
+        ]
 
-    def _shape(self, request: Request) -> _Shape:
-        classes, base, increment, sizes = len(self.cache.train.ids), request.base, request.increment, list[int]()
-        datasets = tuple(size for _, size in self.cache.provenance.parts)
-        if request.tasks is not None:
-            sizes = read_sizes(request.tasks, classes, datasets)
-            base, increment = sizes[0], sizes[min(1, len(sizes) - 1)]
-        elif (named := PRESETS.get(request.preset or "")) and named.sizes and base is None and increment is None:
-            base, increment = named.sizes
-        usual = USUAL_INCREMENT.get(request.preset or "") or USUAL_INCREMENT.get(self.cache.provenance.benchmark or "")
-        base, increment = task_sizes(classes, base, increment, usual)
-        if base == increment and not any(protocol.sets_base_apart for protocol in request.protocols):
-            base = 0
-        if request.tasks == BY_DATASET:  # no dataset is a base for the others
-            return _Shape(0, increment, tuple(sizes), datasets)
-        return _Shape(base, increment, tuple(sizes) if len(set(sizes[1:])) > 1 else (), ())
+    def _preset(self, setting: Setting, scenario: Scenario) -> str | None:
+        """Return the full name of the preset that applies, if one does."""
+        asked, presets = setting.preset, setting.method.load().presets
+        for_scenario = "" if scenario.sizes else f"-b{scenario.base}-inc{scenario.increment}"
+        if asked is None:  # a dataset's own settings are for all its rows
+            name = f"{setting.cache.provenance.benchmark}{for_scenario}"
+            return name if name in presets and not scenario.protocol else None
+        if asked in ("none", "data"):
+            return None
+        if asked in presets:
+            return asked
+        if not presets:
+            raise RapfError(f"{setting.method} has no presets. Leave out --preset.")
+        if asked not in USUAL_INCREMENT or "paper" not in presets:
+            choices = ", ".join([*(USUAL_INCREMENT if "paper" in presets else ()), *presets])
+            raise RapfError(f"There is no preset '{asked}'. Choose from: none, data, {choices}.")
+        if asked + for_scenario in presets:
+            return asked + for_scenario
+        self._note(f"The authors released no settings for {asked} at {scenario}, so the preset paper is used.")
+        return "paper"
 
-    def _make_scenarios(
-        self, shape: _Shape, count: int | None, files: tuple[Path, ...], validated: bool
-    ) -> list[Scenario]:
-        train, test = self.cache.train, self.cache.test
-        orders = [read_order(path, len(train.ids)) for path in files]
-        orders = orders or [seeded_order(len(train.ids), number) for number in range(count or 1)]
-        if shape.datasets:
-            orders = [grouped_by_dataset(order, shape.datasets) for order in orders]
-        if files and len(set(orders)) < len(orders):
-            repeats = [path for number, path in enumerate(files) if orders[number] in orders[:number]]
-            log.warning("These order files repeat an earlier one's order, which is run once: %s.", some(repeats))
-            orders = list(dict.fromkeys(orders))
-        scenarios = [Scenario(shape.base, shape.increment, order, shape.sizes) for order in orders]
-        self._check_rows(scenarios, test.counts(), "no test rows, so it cannot be scored. Add test images")
-        if validated:
-            fault = "no training row to spare for validation. Give --validation 0, add training images"
-            self._check_rows(scenarios, train.counts() - 1, fault)
-        return scenarios
 
-    def _make_profile(self, shape: _Shape, protocols: tuple[Protocol, ...]) -> DataProfile:
-        """Describe the rows that order 0 trains on, so that all orders share their defaults."""
-        train, counts = self.cache.train, self.cache.train.counts()
-        order = seeded_order(len(counts), 0)
-        order = grouped_by_dataset(order, shape.datasets) if shape.datasets else order
-        scenario = Scenario(shape.base, shape.increment, order, shape.sizes)
-        kept = rows_kept(protocols, counts, scenario)
-        if protocols:
-            train = train.select(range(len(counts)), among=divide_rows(train.labels, kept, 0, order, 0, 0).learned)
-        in_poorest_task = min(float(np.median(kept[list(classes)])) for classes in scenario.tasks())
-        return DataProfile.of(train, in_poorest_task)
+def _scenario(setting: Setting) -> Scenario:
+    """A preset's name can supply the scenario, or the dataset whose usual increment applies."""
+    options, provenance = dict(setting.scenario), setting.cache.provenance
+    named = re.fullmatch(r".*-b(\d+)-inc(\d+)", setting.preset or "")
+    if (
+        named
+        and setting.preset in setting.method.load().presets
+        and not options.keys() & {"base", "increment", "tasks"}
+    ):
+        options |= {"base": int(named[1]), "increment": int(named[2])}
+    usual = USUAL_INCREMENT.get(setting.preset or "") or USUAL_INCREMENT.get(provenance.benchmark or "")
+    return Scenario.of(options, len(setting.cache.train.ids), [size for _, size in provenance.parts], usual)
 
-    def _make_other_tests(self, caches: tuple[Cache, ...]) -> tuple[OtherTest, ...]:
-        names = distinct_names((cache.provenance.dataset, cache.sha256) for cache in caches)
-        for cache in caches:
-            if cache.test.text is None:
-                raise RapfError(
-                    f"{cache.path} has no text features to label its rows by. Leave it out of --also-score."
-                )
-            check_same_encoders(self.cache, cache)
-        rows = {cache.sha256: cache.test for cache in caches}
-        return tuple(OtherTest(name, sha256, rows[sha256]) for sha256, name in names.items())
 
-    def _check_rows(self, scenarios: list[Scenario], counts: Integers, fault: str) -> None:
+def _orders(
+    cache: Cache, scenario: Scenario, count: int | None, files: tuple[Path, ...], validated: bool
+) -> list[Order]:
+    classes = len(cache.train.ids)
+    orders = [read_order(path, classes) for path in files] or [seeded_order(classes, n) for n in range(count or 1)]
+    orders = [scenario.arranged(order) for order in orders]
+    if files and len(set(orders)) < len(orders):
+        repeats = [path for number, path in enumerate(files) if orders[number] in orders[:number]]
+        log.warning("These order files repeat an earlier one's order, which is run once: %s.", some(repeats))
+        orders = list(dict.fromkeys(orders))
+
+    def check_rows(counts: Integers, fault: str) -> None:
         """Refuse a task whose accuracy would be 0 out of 0."""
-        for classes in (task for scenario in scenarios for task in scenario.tasks()):
-            if not counts[list(classes)].any():
-                names = some(self.cache.train.names[c] for c in classes)
+        for task in (task for order in orders for task in scenario.tasks(order)):
+            if not counts[list(task)].any():
+                names = some(cache.train.names[c] for c in task)
                 raise RapfError(f"The task of {names} has {fault} for one of its classes, or use a larger --increment.")
 
-    def _preset(self, request: Request, scenario: Scenario) -> Preset | None:
-        if request.method.is_rapf:
-            base, increment = (0, 0) if scenario.sizes else (scenario.base, scenario.increment)
-            if request.preset:
-                return self._find_preset(request.preset, base, increment)
-            # The authors' settings are for all of a dataset's rows.
-            return None if request.protocols else authors_preset(self.cache.provenance.benchmark, base, increment)
-        if request.preset not in (None, "none"):
-            raise RapfError(
-                f"Presets hold settings for rapf and its subclasses, not {request.method}. Leave out --preset."
-            )
-        return None
+    check_rows(cache.test.counts(), "no test rows, so it cannot be scored. Add test images")
+    if validated:
+        fault = "no training row to spare for validation. Give --validation 0, add training images"
+        check_rows(cache.train.counts() - 1, fault)
+    return orders
+
+
+def _profile(cache: Cache, scenario: Scenario) -> DataProfile:
+    """Describe the rows that order 0 trains on, so that all orders share their defaults."""
+    train, counts = cache.train, cache.train.counts()
+    order = scenario.arranged(seeded_order(len(counts), 0))
+    kept = scenario.rows_kept(counts, order)
+    if scenario.protocol:
+        train = train.select(range(len(counts)), among=divide_rows(train.labels, kept, 0, order, 0, 0).learned)
+    in_poorest_task = min(float(np.median(kept[list(classes)])) for classes in scenario.tasks(order))
+    return DataProfile.of(train, in_poorest_task)
+
+
+def _other_tests(cache: Cache, others: tuple[Cache, ...]) -> tuple[OtherTest, ...]:
+    for other in others:
+        if other.test.text is None:
+            raise RapfError(f"{other.path} has no text features to label its rows by. Leave it out of --also-score.")
+        check_same_encoders(cache, other)
+    names = distinct_names((other.provenance.dataset, other.sha256) for other in others)
+    rows = {other.sha256: other.test for other in others}
+    return tuple(OtherTest(name, sha256, rows[sha256]) for sha256, name in names.items())

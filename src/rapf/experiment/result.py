@@ -1,16 +1,27 @@
 """What a run counted, and the metrics that follow from it. Accuracies are in percent."""
 
 import statistics
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 from rapf.cache.embeddings import Backbone, Cache
-from rapf.incremental.protocols import protocols_of
-from rapf.incremental.scenario import BY_DATASET, scenario_name
+from rapf.incremental.scenario import Scenario
+
+_HASH_DIGITS = 8
+# The attributes of a result that JSON gives once, and for each run.
+_SETTING_KEYS = (
+    *("method", "params", "preset", "paper_values", "seed", "base", "increment", "label_noise", "protocol"),
+    *("device", "versions", "method_code", "trained_weights", "keeps_rows", "caveat"),
+)
+_RUN_KEYS = (
+    *("seed", "accuracy", "avg", "weighted_avg", "last", "forgetting", "pairs", "seconds", "warnings", "matrix"),
+    *("backward_transfer", "base_accuracy", "new_accuracy", "harmonic_mean", "group_accuracy", "state_bytes"),
+    *("train_rows", "also_scored"),
+)
 
 
 @dataclass(frozen=True)
@@ -80,12 +91,12 @@ class Result:
     seconds: float  # all learning and scoring
     test_rows: list[int] = field(repr=False)  # [task]
     correct: list[list[int]] = field(repr=False)  # [t][s]: test rows of task s that were right after task t
-    tasks: list[dict[str, int | float]] = field(repr=False)  # [task]: the method's own figures
+    tasks: list[dict[str, int | float]] = field(repr=False)  # [task]: the method's own metrics
     warnings: dict[str, str] = field(repr=False)
     names: tuple[str, ...] = field(repr=False)  # [class], in the cache's numbering, as are the next two
     labels: list[int] = field(repr=False)  # [test row]
     predictions: list[int] = field(repr=False)  # [test row], after the last task
-    label_noise: float = 0.0  # the share of training labels that were made wrong
+    label_noise: float = 0.0  # the fraction of training labels that were made wrong
     validation: Validation | None = field(default=None, repr=False)  # None if every training row was trained on
     trained_weights: int | None = None
     keeps_rows: bool = False  # the method stores exemplars
@@ -93,10 +104,10 @@ class Result:
     neighbours: list[tuple[int, int, float]] = field(default_factory=list, repr=False)  # (old, new, text distance)
     text_distances: list[int] = field(default_factory=list, repr=False)  # all (old, new) pairs: a histogram from 0 to 2
     runs_together: int = 1  # how many runs were trained at once. They divide their time by the rows each trained on
-    # A digest of the method's code: None in results of rapf's first release, and "unidentified-..." if none was found.
+    # A digest of the method's code: None if it was not recorded, and "unidentified-..." if none was found.
     method_code: str | None = None
     method_source: str | None = None  # where a user's method came from, as "ideas.py:Distilled". Only for showing
-    # Results of format 1 have none of what follows.
+    is_reference: bool = False  # the method is not incremental, so it is shown beside the others but never ranked
     task_sizes: tuple[int, ...] = ()  # where a base and an increment cannot describe them
     protocol: dict[str, Any] = field(default_factory=dict)  # the options that limited the training rows
     train_rows: list[int] | None = field(default=None, repr=False)  # [task]
@@ -108,7 +119,7 @@ class Result:
 
     @property
     def accuracy(self) -> list[float]:
-        """A_t: after each task, the share of test rows of all classes so far that were right."""
+        """A_t: after each task, the fraction of test rows of all classes so far that were right."""
         return _accuracy(self.correct, self.test_rows)
 
     @property
@@ -167,31 +178,19 @@ class Result:
         return {name: retention.accuracy for name, retention in self.retention.items()}
 
     @property
-    def scenario_name(self) -> str:
-        """Such as "B60 Inc5, 5-shot"."""
-        noise = [f"label noise {self.label_noise:g}"] if self.label_noise else []
-        tasks = scenario_name(self.base, self.increment, self.task_sizes)
-        return ", ".join([tasks, *map(str, protocols_of(self.protocol)), *noise])
+    def scenario(self) -> Scenario:
+        return Scenario(self.base, self.increment, self.task_sizes, self.label_noise, **self.protocol)
 
     @property
-    def scenario_flags(self) -> list[str]:
-        """The words of a command that ask for this scenario."""
-        options: dict[str, Any] = {"base": self.base, "increment": self.increment}
-        if self.task_sizes:
-            options = {"tasks": "+".join(map(str, self.task_sizes)) if self.base else BY_DATASET}
-        options |= self.protocol | ({"label_noise": self.label_noise} if self.label_noise else {})
-        return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+    def preset_name(self) -> str:
+        """What --preset takes to give its values."""
+        return self.preset or ("data" if self.paper_values else "none")
 
     @property
     def defaults_note(self) -> str | None:
         """Say where the defaults left the paper's."""
         changes = [f"{name}={self.params[name]} (paper: {value})" for name, value in self.paper_values.items()]
         return f"Defaults that follow the data: {', '.join(changes)}." if changes else None
-
-    @property
-    def is_reference(self) -> bool:
-        """Whether the method is not incremental, and so is shown beside the others but never ranked among them."""
-        return self.method == "joint" and self.method_source is None
 
     @property
     def version(self) -> tuple[str, int, str | None]:
@@ -202,7 +201,7 @@ class Result:
     def conditions(self) -> tuple[str, tuple[str, ...], float]:
         """The cache, scenario and validation fraction. Only runs that share them are compared."""
         held_out = self.validation.fraction if self.validation else 0
-        return self.cache.sha256, tuple(self.scenario_flags), held_out
+        return self.cache.sha256, tuple(self.scenario.flags()), held_out
 
     @property
     def classes(self) -> list[int]:
@@ -294,7 +293,7 @@ class Summary:
         first = self.runs[0]
         rows = {
             "Method": " ".join([first.method, *(f"{name}={value}" for name, value in first.params.items())]),
-            "Scenario": f"{first.cache.dataset}, {first.scenario_name}",
+            "Scenario": f"{first.cache.dataset}, {first.scenario}",
             "Runs": str(len(self.runs)),
         }
         rows |= {"Note": first.defaults_note} if first.defaults_note else {}
@@ -308,32 +307,34 @@ class Summary:
     def to_dict(self) -> dict[str, Any]:
         """Return what `rapf run --json` prints."""
         first = self.runs[0]
-        setting: tuple[str, ...] = (
-            "method",
-            "params",
-            "preset",
-            "seed",
-            "base",
-            "increment",
-            "label_noise",
-            "device",
-            "versions",
-        )
-        setting += "protocol", "paper_values"
-        each: tuple[str, ...] = "seed", "accuracy", "avg", "weighted_avg", "last", "forgetting", "pairs", "seconds"
-        each += ("warnings",)
-        each += "matrix", "backward_transfer", "base_accuracy", "new_accuracy", "harmonic_mean", "group_accuracy"
-        each += "state_bytes", "train_rows", "also_scored"
         return {
-            **{name: getattr(first, name) for name in setting},
+            **{name: getattr(first, name) for name in _SETTING_KEYS},
             "cache": asdict(first.cache),
-            **{name: getattr(first, name) for name in ("method_code", "trained_weights", "keeps_rows", "caveat")},
             "classes": first.classes,
             "zero_shot": first.zero_shot,
             "also_zero_shot": {name: retention.zero_shot for name, retention in first.retention.items()},
             "scored_on": "test",
             "validation": {name: asdict(spread) for name, spread in self.validation.items()} or None,
             **{name: asdict(getattr(self, name)) for name in ("avg", "weighted_avg", "last", "forgetting")},
-            "runs": [{"order": list(run.order), **{name: getattr(run, name) for name in each}} for run in self.runs],
+            "runs": [
+                {"order": list(run.order), **{name: getattr(run, name) for name in _RUN_KEYS}} for run in self.runs
+            ],
             "files": [str(path) for path in self.files],
         }
+
+
+def distinct_names(caches: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Return a name of its own for each (name, hash), by hash. Of two names for one cache, the first counts."""
+    names: dict[str, str] = {}
+    for name, sha256 in caches:
+        names.setdefault(sha256, name.removesuffix(f" {sha256[:_HASH_DIGITS]}"))
+    taken = list(names.values())
+    return {
+        sha256: name if taken.count(name) == 1 else f"{name} {sha256[:_HASH_DIGITS]}" for sha256, name in names.items()
+    }
+
+
+def named_alike(results: Sequence[Result]) -> list[Result]:
+    """Name the caches so that a name means the same one in every result. Their accuracies are averaged by name."""
+    names = distinct_names((name, each.sha256) for result in results for name, each in result.retention.items())
+    return [replace(run, retention={names[each.sha256]: each for each in run.retention.values()}) for run in results]

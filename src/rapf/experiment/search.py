@@ -4,25 +4,16 @@ Trials are proposed a batch at a time, and a batch runs side by side. The sample
 fixed, so a search proposes the same trials on any machine, and when it is asked again it finds them stored.
 """
 
-import json
 import math
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
-from rapf.cache.embeddings import Cache
 from rapf.errors import RapfError, missing_extra
-from rapf.experiment.execution import Outcome
-from rapf.experiment.grid import Grid, Range, Values
-from rapf.experiment.ranking import Metric, Row, Stop
-from rapf.experiment.request import Job, Pruned, Request
 from rapf.experiment.result import Result, Summary
-from rapf.experiment.runner import Runner
-from rapf.experiment.store import TRIALS, result_path
-from rapf.files import fingerprint, publish
-from rapf.terminal import log, progress
+from rapf.experiment.spec import Experiment, Outcome, Range, RunSpec, Setting
+from rapf.experiment.store import Ending, Pruned, Store
+from rapf.terminal import progress
 
 try:
     import optuna
@@ -35,74 +26,71 @@ TRIALS_BEFORE_PRUNING = 5
 TASKS_BEFORE_PRUNING = 2  # early tasks are easy, and many parameters have no effect on the first
 
 
+Expand = Callable[[Setting], list[RunSpec]]
+RunAll = Callable[[Sequence[RunSpec]], list[Ending]]
+
+
 @dataclass(eq=False)
 class Trial:
     """A proposed setting, and how far its runs have come."""
 
-    request: Request
-    jobs: list[Job] = field(default_factory=list)
+    setting: Setting
+    specs: list[RunSpec] = field(default_factory=list)
     runs: list[Result] = field(default_factory=list)
     stop: Pruned | RapfError | None = None
 
 
-def run_search(
-    runner: Runner, caches: Sequence[Cache], grid: Grid, metric: Metric, trials: int, prune: bool
-) -> tuple[list[Row | Stop], list[Stop]]:
-    """Return the trials that finished or failed, and those that were pruned. Each of the grid's parts is one search."""
-    if trials < 1 or not grid.common.validation:
-        raise RapfError("A search needs trials, and rows to judge them on. Give --trials and --validation above 0.")
-    try:
-        searches = [
-            (cache, request, _distributions(runner, cache, request, values_of))
-            for cache in caches
-            for request, values_of in grid.parts()
-        ]
-    except RapfError as error:
-        raise grid.explain(error) from error
+def search(experiment: Experiment, expand: Expand, run_all: RunAll, store: Store) -> list[Outcome]:
+    """Search each setting's varied values, and return what came of the trials."""
+    searches = {setting: _distributions(setting, expand) for setting in experiment.settings}
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    ended: list[Row | Stop] = []
-    pruned: list[Stop] = []
-    with progress("Searching", trials * len(searches), "trials") as advance:
-        for cache, request, distributions in searches:
-            for trial in _search(runner, cache, request, distributions, metric, trials, prune):
+    outcomes: list[Outcome] = []
+    with progress("Searching", (experiment.trials or 0) * len(searches), "trials") as advance:
+        for setting, distributions in searches.items():
+            for trial in _trials(experiment, setting, distributions, expand, run_all):
                 if isinstance(trial.stop, Pruned):
-                    where = f"task {len(trial.stop.curve)} of {trial.jobs[0].tasks} in run {len(trial.runs) + 1}"
-                    pruned.append(Stop(trial.request, str(cache.path), f"Pruned after {where}."))
+                    where = f"task {len(trial.stop.curve)} of {len(trial.specs[0].tasks)} in run {len(trial.runs) + 1}"
+                    outcomes.append(Outcome.stopped(trial.setting, f"Pruned after {where}.", pruned=True))
                 elif trial.stop:
-                    ended.append(Stop(trial.request, str(cache.path), str(trial.stop)))
-                else:
-                    files = _publish_runs(runner, cache, trial)
-                    if not any(isinstance(row, Row) and row.summary.files == files for row in ended):
-                        ended.append(Row(trial.request, Summary(tuple(trial.runs), files)))
+                    outcomes.append(Outcome.stopped(trial.setting, trial.stop))
+                elif (files := store.finish_trial(trial.specs)) not in (each.summary.files for each in outcomes):
+                    outcomes.append(Outcome(trial.setting, Summary(tuple(trial.runs), files)))
                 advance(1)
-    return ended, pruned
+    return outcomes
 
 
-def _search(
-    runner: Runner,
-    cache: Cache,
-    request: Request,
+def _trials(
+    experiment: Experiment,
+    setting: Setting,
     distributions: dict[str, BaseDistribution],
-    metric: Metric,
-    trials: int,
-    prune: bool,
+    expand: Expand,
+    run_all: RunAll,
 ) -> Iterator[Trial]:
-    sampler = optuna.samplers.TPESampler(seed=request.seeds[0] % 2**32)
+    sampler = optuna.samplers.TPESampler(seed=setting.seeds[0] % 2**32)
     study, done, finished = optuna.create_study(direction="maximize", sampler=sampler), 0, list[Trial]()
-    while done < trials:
-        proposals = [study.ask(distributions) for _ in range(min(max(_LEAST_BATCH, done // 4), trials - done))]
-        batch = [_planned(runner, cache, request, proposal.params) for proposal in proposals]
-        for number in range(max(len(trial.jobs) for trial in batch)):
-            floors = median_floors([_curve(trial.runs[number]) for trial in finished] if prune else [])
-            _run_next(runner, cache, [trial for trial in batch if not trial.stop], floors)
+    while (left := (experiment.trials or 0) - done) > 0:
+        proposals = [study.ask(distributions) for _ in range(min(max(_LEAST_BATCH, done // 4), left))]
+        batch = [_planned(setting, proposal.params, expand) for proposal in proposals]
+        for number in range(max(len(trial.specs) for trial in batch)):
+            earlier = [trial.runs[number].validation for trial in finished if experiment.prune]
+            floors = median_floors([scores.accuracy for scores in earlier if scores])
+            going = [trial for trial in batch if not trial.stop]
+            endings = run_all([replace(trial.specs[number], floors=floors) for trial in going])
+            for trial, ending in zip(going, endings, strict=True):
+                if isinstance(ending, Result):
+                    trial.runs.append(ending)
+                else:
+                    trial.stop = ending
         for proposal, trial in zip(proposals, batch, strict=True):
             if isinstance(trial.stop, Pruned):  # the sampler ranks pruned trials by how far they came
-                proposal.report(trial.stop.curve[-1], len(trial.runs) * trial.jobs[0].tasks + len(trial.stop.curve))
+                proposal.report(
+                    trial.stop.curve[-1], len(trial.runs) * len(trial.specs[0].tasks) + len(trial.stop.curve)
+                )
                 study.tell(proposal, state=optuna.trial.TrialState.PRUNED)
             elif trial.stop:
                 study.tell(proposal, state=optuna.trial.TrialState.FAIL)
             else:
-                study.tell(proposal, Summary(tuple(trial.runs)).validation[metric].mean)
+                study.tell(proposal, Summary(tuple(trial.runs)).validation[experiment.choose].mean)
                 finished.append(trial)
             yield trial
         done += len(batch)
@@ -120,19 +108,16 @@ def median_floors(curves: Sequence[Sequence[float]]) -> tuple[float, ...]:
     return tuple(-math.inf if task < TASKS_BEFORE_PRUNING else median for task, median in enumerate(medians))
 
 
-def _distributions(
-    runner: Runner, cache: Cache, request: Request, values_of: dict[str, Values]
-) -> dict[str, BaseDistribution]:
+def _distributions(setting: Setting, expand: Expand) -> dict[str, BaseDistribution]:
     """Check every listed value and both ends of every range, and learn from the method which are whole numbers."""
-
-    lowest = {name: values.low if isinstance(values, Range) else values[0] for name, values in values_of.items()}
+    lowest = {name: values.low if isinstance(values, Range) else values[0] for name, values in setting.varied.items()}
 
     def resolved(**params: object) -> dict[str, object]:
-        return runner.jobs(cache, replace(request, params=lowest | params))[0].setting.params
+        return expand(setting.with_values(lowest | params))[0].resolved.params
 
     resolved()
     found: dict[str, BaseDistribution] = {}
-    for name, values in values_of.items():
+    for name, values in setting.varied.items():
         if isinstance(values, Range):
             low, high = (resolved(**{name: end})[name] for end in (values.low, values.high))
             if isinstance(low, int) and isinstance(high, int):
@@ -146,67 +131,11 @@ def _distributions(
     return found
 
 
-def _planned(runner: Runner, cache: Cache, request: Request, proposed: dict[str, object]) -> Trial:
+def _planned(setting: Setting, proposed: dict[str, object], expand: Expand) -> Trial:
     params = {name: float(f"{value:.4g}") if isinstance(value, float) else value for name, value in proposed.items()}
-    trial = Trial(replace(request, params=params))
+    trial = Trial(setting.with_values(params))
     try:
-        trial.jobs = runner.jobs(cache, trial.request)
+        trial.specs = expand(trial.setting)
     except RapfError as error:  # values that are valid apart, and not together
         trial.stop = error
     return trial
-
-
-def _run_next(runner: Runner, cache: Cache, trials: Sequence[Trial], floors: tuple[float, ...]) -> None:
-    """Take each trial through its next run: from what is stored where that decides, and otherwise by training."""
-    jobs = [replace(trial.jobs[len(trial.runs)], floors=floors) for trial in trials]
-    paths = [_waiting(result_path(runner.folder, cache, job)) for job in jobs]
-    wanted = dict(zip(paths, jobs, strict=True))
-    outcomes = {path: found for path, job in wanted.items() if (found := _stored(runner, cache, job))}
-    if missing := {path: (cache, job) for path, job in wanted.items() if path not in outcomes}:
-        outcomes |= runner.train(missing, lambda _: None)
-    for trial, path in zip(trials, paths, strict=True):
-        if isinstance(outcome := outcomes[path], Result):
-            trial.runs.append(outcome)
-            continue
-        trial.stop = outcome
-        if isinstance(outcome, Pruned) and path in missing:
-            with publish(path.with_suffix(".pruned")) as temporary:
-                temporary.write_text(json.dumps([fingerprint(outcome.curve), outcome.curve]))
-
-
-def _stored(runner: Runner, cache: Cache, job: Job) -> Outcome | None:
-    path = result_path(runner.folder, cache, job)
-    if not runner.trusts(job, path):
-        return None
-    result = runner.stored(cache, job, path) or runner.stored(cache, job, _waiting(path))
-    curve = _curve(result) if result else _read_curve(_waiting(path).with_suffix(".pruned"))
-    return result if (task := job.pruned_after(curve)) is None else Pruned(curve[: task + 1])
-
-
-def _curve(run: Result) -> list[float]:
-    return run.validation.accuracy if run.validation else []
-
-
-def _waiting(path: Path) -> Path:
-    """Runs wait in a hidden folder until the whole trial has finished, so that no report takes a part for the whole."""
-    return path.parent / TRIALS / path.name
-
-
-def _publish_runs(runner: Runner, cache: Cache, trial: Trial) -> tuple[Path, ...]:
-    paths = tuple(result_path(runner.folder, cache, job) for job in trial.jobs)
-    for path in paths:
-        with suppress(FileNotFoundError):  # it was in place already
-            _waiting(path).replace(path)
-    return paths
-
-
-def _read_curve(path: Path) -> list[float]:
-    """Return the validation accuracies that a job reached before it was pruned, if it ever was."""
-    if not path.exists():
-        return []
-    with suppress(OSError, ValueError, TypeError):
-        checksum, curve = json.loads(path.read_bytes())
-        if checksum == fingerprint(curve):
-            return list(curve)
-    log.warning("The record %s is damaged, so it is computed again.", path)
-    return []

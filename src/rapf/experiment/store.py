@@ -3,65 +3,167 @@
 import glob
 import json
 import os
-from collections.abc import Container
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from rapf.cache.embeddings import Cache
-from rapf.errors import RapfError, reason
-from rapf.experiment.request import Job
-from rapf.experiment.result import Result
+from rapf import upgrade
+from rapf.errors import RapfError, reason, some
+from rapf.experiment.result import Result, named_alike
+from rapf.experiment.spec import RunSpec
 from rapf.files import PathLike, fingerprint, publish, user_path
-from rapf.incremental.protocols import options_of
+from rapf.terminal import log
 
 FORMAT = "rapf-result"
-VERSION = 2
-TRIALS = ".trials"  # a search's runs wait in this folder until the whole trial has finished
-RETIRED = ".retired"  # runs of a setting that has since come out differently
+VERSION = 3
 
+_TRIALS = ".trials"  # a search's runs wait here until their trial ends, so that no report takes a part for the whole
+_RETIRED = ".retired"  # runs of a setting that has since come out differently
 _RESULT = TypeAdapter(Result)
 _BEFORE_CONTENT = b', "result": '
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """A run of a search that was stopped at its floor."""
+
+    curve: list[float]  # its validation accuracy after each task until then
+
+
+Ending = Result | Pruned | RapfError
 
 
 def runs_folder(folder: PathLike | None) -> Path:
     return user_path(folder or os.environ.get("RAPF_RUNS_DIR") or "runs")
 
 
-def check_writable(folder: Path) -> None:
-    """Find out before training, and not after it, that results cannot be saved."""
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise RapfError(f"Results cannot be saved in {folder}. Name a folder that you can write to with --runs-dir.")
+class Store:
+    """A folder of results, as one command uses it."""
+
+    def __init__(self, folder: Path, reuse: str) -> None:
+        self.folder, self._reuse = folder, reuse
+        self.trained = self.reused = 0
+        self._ended: dict[str, RunSpec] = {}  # the runs of this command, by name
+
+    def path(self, spec: RunSpec) -> Path:
+        return self.folder / f"{spec.name}.json"
+
+    def _trial_path(self, spec: RunSpec, ending: str = "json") -> Path:
+        return self.folder / _TRIALS / f"{spec.name}.{ending}"
+
+    def check_writable(self) -> None:
+        """Find out before training, and not after it, that results cannot be saved."""
+        nearest = next(path for path in (self.folder.absolute(), *self.folder.absolute().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise RapfError(
+                f"Results cannot be saved in {self.folder}. Name a folder that you can write to with --runs-dir."
+            )
+
+    def _trusts(self, spec: RunSpec) -> bool:
+        """A user's code may read files that have changed since it last ran."""
+        return self._reuse == "all" or (self._reuse == "built-in" and spec.method.is_stock) or spec.name in self._ended
+
+    def find(self, spec: RunSpec) -> Result | Pruned | None:
+        """Return how the run ended before, if that is stored whole and is trusted."""
+        if not self._trusts(spec):
+            return None
+        result = self._read(spec, self.path(spec))
+        if spec.floors is None:
+            return result
+        result = result or self._read(spec, self._trial_path(spec))
+        curve = (
+            result.validation.accuracy
+            if result and result.validation
+            else _read_curve(self._trial_path(spec, "pruned"))
+        )
+        return result if (task := spec.pruned_after(curve)) is None else Pruned(curve[: task + 1])
+
+    def _read(self, spec: RunSpec, path: Path) -> Result | None:
+        """Return the result under the names that it is asked for by."""
+        if not path.exists():
+            return None
+        try:
+            result = read_result(path)
+        except RapfError:
+            log.warning("The result %s is damaged, so it is computed again.", path)
+            return None
+        scored = {each.sha256: each for each in result.retention.values()}
+        if any(test.sha256 not in scored for test in spec.also_score):  # only a live learner can score another cache
+            return None
+        self.reused += 1
+        result = replace(result, retention={test.name: scored[test.sha256] for test in spec.also_score})
+        result = replace(result, params=spec.resolved.params, preset=spec.preset, paper_values=spec.paper_values)
+        return replace(result, cache=spec.source, method_source=spec.method.source)
+
+    def save(self, spec: RunSpec, ending: Result | Pruned) -> None:
+        """Store a run. If it came out differently before, its setting's older runs are no longer of a piece with it."""
+        earlier = None
+        with suppress(RapfError):  # absent or damaged
+            earlier = read_result(self.path(spec))
+        if earlier and not _comes_out_alike(earlier, ending):
+            self._retire(spec)
+            earlier = None
+        self._ended[spec.name] = spec
+        if isinstance(ending, Pruned):
+            with publish(self._trial_path(spec, "pruned")) as temporary:
+                temporary.write_text(json.dumps([fingerprint(ending.curve), ending.curve]))
+            return
+        if earlier:  # keep the other caches that it scored then
+            earlier, ending = named_alike([earlier, ending])
+            ending = replace(ending, retention=earlier.retention | ending.retention)
+        save_result(ending, self.path(spec) if spec.floors is None else self._trial_path(spec))
+        self.trained += 1
+
+    def _retire(self, spec: RunSpec) -> None:
+        pattern, retired = f"{glob.escape(spec.name.rpartition('-')[0])}-*", self.folder / _RETIRED
+        files = [*self.folder.glob(pattern), *(self.folder / _TRIALS).glob(pattern)]
+        retired.mkdir(exist_ok=True)
+        for file in (file for file in files if file.stem not in self._ended):
+            with suppress(FileNotFoundError):  # another command has moved it
+                file.replace(retired / f"{file.stem}-{file.stat().st_mtime_ns}{file.suffix}")
+        log.info(
+            "A run of %s came out differently than before, so its setting's older runs go to %s.", spec.method, retired
+        )
+
+    def finish_trial(self, specs: Sequence[RunSpec]) -> tuple[Path, ...]:
+        """Put a finished trial's runs where reports find them."""
+        for spec in specs:
+            with suppress(FileNotFoundError):  # it was in place already
+                self._trial_path(spec).replace(self.path(spec))
+        return tuple(map(self.path, specs))
+
+    def say_what_is_not_trusted(self, specs: Sequence[RunSpec]) -> None:
+        if again := [spec.method.name for spec in specs if not self._trusts(spec) and self.path(spec).exists()]:
+            remedy = f"To trust its {len(again):,} stored runs, as after an interruption, give --reuse."
+            log.info("%s is trained again, since your code may read what has changed. %s", some(set(again)), remedy)
+
+    def say_how_to_resume(self) -> None:
+        own = {spec.method.name for spec in self._ended.values() if not spec.method.is_stock}
+        if own and self._reuse != "nothing":
+            remedy = "To go on from them, repeat the command with --reuse. Without it they are trained again."
+            log.warning("The finished runs of %s are saved. %s", some(own), remedy)
 
 
-def result_path(folder: Path, cache: Cache, job: Job) -> Path:
-    """Name a job's file by all that decides its result: first its setting, and then its order and seed."""
-    setting, conditions, scenario = job.setting, job.conditions, job.conditions.scenario
-    setting_key = fingerprint(
-        [
-            [VERSION, cache.sha256],
-            [job.method.name, job.method.code, setting.version, setting.params, setting.device.partition(":")[0]],
-            [scenario.base, scenario.increment, scenario.sizes, options_of(conditions.protocols)],
-            [float(conditions.label_noise), float(conditions.validation)],
-        ]
-    )
-    run_key = fingerprint([scenario.order, conditions.seed])
-    return folder / f"{job.method}-{setting_key[:16]}-{run_key[:12]}.json"
+def _comes_out_alike(earlier: Result, ending: Result | Pruned) -> bool:
+    if isinstance(ending, Pruned):
+        return earlier.validation is not None and earlier.validation.accuracy[: len(ending.curve)] == ending.curve
+    return all(getattr(earlier, name) == getattr(ending, name) for name in ("correct", "predictions", "validation"))
 
 
-def retire_setting(path: Path, but: Container[str]) -> int:
-    """Move the stored runs of the setting of `path` to where no sweep or report finds them. Return how many."""
-    pattern = f"{glob.escape(path.name.rpartition('-')[0])}-*"
-    stale = [file for folder in (path.parent, path.parent / TRIALS) for file in folder.glob(pattern)]
-    stale = [file for file in stale if file.stem not in but]
-    for file in stale:
-        (path.parent / RETIRED).mkdir(exist_ok=True)
-        with suppress(FileNotFoundError):  # another command has moved it
-            file.replace(path.parent / RETIRED / f"{file.stem}-{file.stat().st_mtime_ns}{file.suffix}")
-    return len(stale)
+def _read_curve(path: Path) -> list[float]:
+    """Return the validation accuracies that a run reached before it was pruned, if it ever was."""
+    if not path.exists():
+        return []
+    with suppress(OSError, ValueError, TypeError):
+        checksum, curve = json.loads(path.read_bytes())
+        if checksum == fingerprint(curve):
+            return list(curve)
+    log.warning("The record %s is damaged, so it is computed again.", path)
+    return []
 
 
 def save_result(result: Result, path: Path) -> Path:
@@ -85,7 +187,7 @@ def read_result(path: Path) -> Result:
         as_written = sha256(data.partition(_BEFORE_CONTENT)[2][:-1]).hexdigest()  # much quicker, unless laid out anew
         if as_written != envelope["sha256"] and fingerprint(envelope["result"]) != envelope["sha256"]:
             raise ValueError("it does not match its checksum")
-        return _RESULT.validate_python(envelope["result"])
+        return _RESULT.validate_python(upgrade.result(envelope["result"], envelope["format_version"]))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise RapfError(
             f"Could not read the result {path}: {reason(error)}. Check the path, or run it again."

@@ -1,9 +1,8 @@
-"""The protocol: learn a task, score every class so far, and go on to the next. Only here does a run need torch."""
+"""The protocol: learn a task, score every class so far, and go on to the next."""
 
 import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
@@ -12,62 +11,105 @@ import numpy as np
 import torch
 
 from rapf.cache.embeddings import Cache, Embeddings
-from rapf.devices import pick_device
+from rapf.devices import limited_threads, pick_device
 from rapf.errors import RapfError, is_out_of_memory, reason
-from rapf.experiment.checks import result_warnings
-from rapf.experiment.evaluation import ScoredRows, accuracy, zero_shot_accuracy
-from rapf.experiment.request import Conditions, Job, Pruned, Setting
-from rapf.experiment.result import Result, Retention, Source, Validation
+from rapf.experiment.result import Result, Retention, Validation
+from rapf.experiment.scoring import ScoredRows, accuracy, result_warnings, zero_shot_accuracy
+from rapf.experiment.spec import Resolved, RunSpec
+from rapf.experiment.store import Ending, Pruned
 from rapf.incremental.learner import Learner
 from rapf.incremental.methods import Method
-from rapf.incremental.protocols import options_of, rows_kept
-from rapf.incremental.rapf.fast import accelerator
-from rapf.incremental.rapf.gaussians import known_gaussians
 from rapf.incremental.rows import DividedRows, divide_rows
 from rapf.incremental.trainer import Trainer, learn_together
+from rapf.terminal import log
+
+OnTask = Callable[[Any, dict[str, Any]], object]  # is given the learner and the task's metrics, after each task
 
 
-def resolve(method: Method, params: Mapping[str, object], device: str) -> Setting:
-    """Check the parameters, and fill in the rest as this machine would."""
+def resolve(method: Method, params: Mapping[str, object], device: str, built_in_code: list[str]) -> Resolved:
+    """Check the parameters, and fill in the rest as this machine would. `built_in_code` is that of the caller."""
+    if built_in_code != method.built_in_code() and not any("unidentified" in code for code in built_in_code):
+        raise RapfError(f"The workers' rapf has other code for {method} than this one. Install the same rapf on both.")
     trainer = Trainer(method, params, 0, pick_device(device))
-    learner = trainer.learner
-    return Setting(
-        params=trainer.params,
-        version=learner.version,
-        device=str(trainer.device) if ":" in device else trainer.device.type,  # a worker numbers its cards anew
-        accelerated=accelerator.applies(learner),
-        keeps_rows=learner.keeps_rows,
-        working_bytes=learner.working_bytes(),
+    learner, name = trainer.learner, device if ":" in device else trainer.device.type  # a worker numbers its cards anew
+    return Resolved(
+        trainer.params, learner.version, name, learner.learns_together, learner.keeps_rows, learner.working_bytes()
     )
 
 
-def divided_rows(train: Embeddings, conditions: Conditions) -> DividedRows:
-    kept, order = rows_kept(conditions.protocols, train.counts(), conditions.scenario), conditions.scenario.order
-    return divide_rows(train.labels, kept, conditions.validation, order, conditions.label_noise, conditions.seed)
-
-
-def shared_statistics(cache: Cache, jobs: Sequence[Job]) -> AbstractContextManager[None]:
-    """Fit the class Gaussians of these runs of RAPF, which train on the same rows, once for all of them."""
-    divided, device = divided_rows(cache.train, jobs[0].conditions), pick_device(jobs[0].setting.device)
+def precompute(specs: Sequence[RunSpec], cache: Cache) -> object:
+    """Let a method do once what these runs, which train on the same rows, have in common."""
+    divided, device = _divided_rows(cache.train, specs[0]), pick_device(specs[0].resolved.device)
     labels = np.where(divided.learned, divided.labels, -1)
 
     def rows_of(number: int) -> torch.Tensor:
         return torch.as_tensor(cache.train.features[labels == number], device=device).float()
 
-    return known_gaussians(rows_of, len(cache.train.ids), {job.setting.params["shrinkage"] for job in jobs}, device)
+    settings = [spec.resolved.params for spec in specs]
+    return specs[0].method.load().precompute(rows_of, len(cache.train.ids), settings, device)
+
+
+def train_group(
+    specs: Sequence[RunSpec],
+    cache: Cache,
+    threads: int | None,
+    count: Callable[[int], None] = lambda _: None,
+    on_task: OnTask | None = None,
+    precomputed: object = None,
+) -> list[Ending]:
+    """Train runs together. If that fails, halve the group until the failure is one run's own, or memory suffices."""
+    try:
+        with limited_threads(threads or torch.get_num_threads()):
+            return list(_train_in_step(specs, cache, count, on_task, precomputed))
+    except Exception as error:
+        if (failure := _as_failure(error, specs[0].method)) is None:
+            raise
+    if len(specs) == 1:
+        return [failure]
+    log.info("%d runs failed together, so they are tried in halves. %s", len(specs), failure)
+    half = len(specs) // 2
+    return [*train_group(specs[:half], cache, threads), *train_group(specs[half:], cache, threads)]
+
+
+def _train_in_step(
+    specs: Sequence[RunSpec], cache: Cache, count: Callable[[int], None], on_task: OnTask | None, precomputed: object
+) -> list[Result | Pruned]:
+    """Take runs of equally many tasks through them, on one device. `count` is told how many tasks are done."""
+    device, start = pick_device(specs[0].resolved.device), time.perf_counter()
+    distinct = {spec.task_key: spec for spec in specs}
+    sequences = {key: TaskSequence(cache, spec, device) for key, spec in distinct.items()}
+    runs = [Run(spec, sequences[spec.task_key], device) for spec in specs]
+    for task in range(len(specs[0].tasks)):
+        going = [run for run in runs if not run.is_pruned]
+        rows = {sequence: sequence.rows(task) for sequence in dict.fromkeys(run.sequence for run in going)}
+        learn_together({run.trainer: rows[run.sequence] for run in going}, precomputed=precomputed)
+        del rows
+        for run in going:
+            metrics, paused = run.score(), time.perf_counter()
+            if on_task:
+                on_task(run.trainer.learner, metrics)
+            start += time.perf_counter() - paused
+        count((task + 1) * len(runs))
+    seconds = (time.perf_counter() - start) / sum(run.work for run in runs)
+    return [Pruned(run.curve) if run.is_pruned else run.result(cache, seconds * run.work, len(runs)) for run in runs]
+
+
+def _divided_rows(train: Embeddings, spec: RunSpec) -> DividedRows:
+    kept = spec.scenario.rows_kept(train.counts(), spec.order)
+    return divide_rows(train.labels, kept, spec.validation, spec.order, spec.scenario.label_noise, spec.seed)
 
 
 class TaskSequence:
-    """The rows that runs under one set of conditions learn, and are scored on."""
+    """The rows that runs with one `task_key` learn, and are scored on."""
 
-    def __init__(self, cache: Cache, conditions: Conditions, device: torch.device) -> None:
-        labels, self._learned, held, self.kept = divided_rows(cache.train, conditions)
+    def __init__(self, cache: Cache, spec: RunSpec, device: torch.device) -> None:
+        labels, self._learned, held, self.kept = _divided_rows(cache.train, spec)
         self._train, self.train_rows = replace(cache.train, labels=labels), list[int]()
         self.zero_shot = zero_shot_accuracy(cache.test)
-        self._tasks = conditions.scenario.tasks()
-        self.test = ScoredRows(cache.test, conditions.scenario, device)
+        self._tasks = spec.tasks
+        self.test = ScoredRows(cache.test, self._tasks, device)
         held_out = cache.train.select(range(len(cache.train.ids)), among=held)
-        self.validation = ScoredRows(held_out, conditions.scenario, device) if held.any() else None
+        self.validation = ScoredRows(held_out, self._tasks, device) if held.any() else None
 
     def rows(self, task: int) -> Embeddings:
         rows = self._train.select(self._tasks[task], among=self._learned)
@@ -76,27 +118,27 @@ class TaskSequence:
 
 
 class Run:
-    """A job in progress."""
+    """A run in progress."""
 
-    def __init__(self, job: Job, sequence: TaskSequence, device: torch.device) -> None:
-        self.job, self.sequence = job, sequence
-        self.trainer = Trainer(job.method, job.setting.params, job.conditions.seed, device)
+    def __init__(self, spec: RunSpec, sequence: TaskSequence, device: torch.device) -> None:
+        self.spec, self.sequence = spec, sequence
+        self.trainer = Trainer(spec.method, spec.resolved.params, spec.seed, device)
         self.curve: list[float] = []  # validation accuracies
-        self.also_scored: dict[str, list[float]] = {other.name: [] for other in job.also_score}
+        self.also_scored: dict[str, list[float]] = {other.name: [] for other in spec.also_score}
 
     @property
     def is_pruned(self) -> bool:
-        return self.job.pruned_after(self.curve) is not None
+        return self.spec.pruned_after(self.curve) is not None
 
     @property
     def work(self) -> float:
         return sum(task.get("trained_rows", 1) for task in self.trainer.history)
 
     def score(self) -> dict[str, Any]:
-        """Score the learner after a task, and return the task's figures."""
-        trainer, conditions, validation = self.trainer, self.job.conditions, self.sequence.validation
+        """Score the learner after a task, and return the task's metrics."""
+        trainer, spec, validation = self.trainer, self.spec, self.sequence.validation
         on_test = self.sequence.test.score(trainer)
-        for other in self.job.also_score:
+        for other in self.spec.also_score:
             self.also_scored[other.name].append(accuracy(trainer.label_by_text(other.rows), other.rows.labels))
         if validation:
             self.curve.append(validation.score(trainer))
@@ -105,40 +147,38 @@ class Run:
             **trainer.figures,
             "task": len(trainer.history) - 1,
             "classes": len(trainer.ids),
-            "order": conditions.scenario.order,
-            "seed": conditions.seed,
+            "order": spec.order,
+            "seed": spec.seed,
             "accuracy": on_test,
             "also_scored": {name: accuracies[-1] for name, accuracies in self.also_scored.items()},
             "validation": self.curve[-1] if validation else None,
         }
 
     def result(self, cache: Cache, seconds: float, runs_together: int) -> Result:
-        job, trainer, test, validation = self.job, self.trainer, self.sequence.test, self.sequence.validation
-        conditions, learner, diagnosis = job.conditions, trainer.learner, trainer.diagnosis()
-        order = conditions.scenario.order
-        held = Validation(conditions.validation, validation.rows, validation.correct[trainer]) if validation else None
+        spec, trainer, test, validation = self.spec, self.trainer, self.sequence.test, self.sequence.validation
+        learner, diagnosis, scenario, order = trainer.learner, trainer.diagnosis(), spec.scenario, spec.order
+        held = Validation(spec.validation, validation.rows, validation.correct[trainer]) if validation else None
         predictions, groups = test.predictions(trainer), {}
-        for protocol in conditions.protocols:
-            for name, classes in protocol.class_groups(self.sequence.kept).items():
-                if (rows := np.isin(cache.test.labels, classes)).any():
-                    groups[name] = accuracy(np.array(predictions)[rows], cache.test.labels[rows])
+        for name, classes in scenario.class_groups(self.sequence.kept).items():
+            if (rows := np.isin(cache.test.labels, classes)).any():
+                groups[name] = accuracy(np.array(predictions)[rows], cache.test.labels[rows])
         retention = {
             other.name: Retention(other.sha256, zero_shot_accuracy(other.rows), self.also_scored[other.name])
-            for other in job.also_score
+            for other in spec.also_score
         }
         result = Result(
-            method=job.method.name,
+            method=spec.method.name,
             method_version=learner.version,
-            method_code=job.method.code,
-            method_source=job.method.source,
+            method_code=spec.method.code,
+            method_source=spec.method.source,
             params=trainer.params,
-            preset=job.preset,
-            paper_values=job.paper_values,
-            seed=conditions.seed,
-            base=conditions.scenario.base,
-            increment=conditions.scenario.increment,
+            preset=spec.preset,
+            paper_values=spec.paper_values,
+            seed=spec.seed,
+            base=scenario.base,
+            increment=scenario.increment,
             order=order,
-            cache=Source.of(cache),
+            cache=spec.source,
             device=trainer.device.type,
             versions={"python": platform.python_version(), **{key: version(key) for key in ("rapf", "torch", "numpy")}},
             seconds=seconds,
@@ -149,52 +189,33 @@ class Run:
             names=cache.test.names,
             labels=cache.test.labels.tolist(),
             predictions=predictions,
-            label_noise=conditions.label_noise,
+            label_noise=scenario.label_noise,
             validation=held,
             trained_weights=learner.trained_weights(),
             keeps_rows=learner.keeps_rows,
+            is_reference=learner.is_reference,
             caveat=learner.caveat(),
             neighbours=[(order[old], order[new], distance) for old, new, distance in diagnosis.neighbours],
             text_distances=diagnosis.text_distances,
             runs_together=runs_together,
-            task_sizes=conditions.scenario.sizes,
-            protocol=options_of(conditions.protocols),
+            task_sizes=scenario.sizes,
+            protocol=scenario.protocol,
             train_rows=self.sequence.train_rows,
             state_bytes=learner.state_bytes(),
             group_accuracy=groups,
             zero_shot=self.sequence.zero_shot,
             retention=retention,
         )
-        warnings = result.warnings | result_warnings(result, job.method.is_rapf)
-        if retention and job.method.source and type(learner).text_scores is Learner.text_scores:
+        warnings = result.warnings | (result_warnings(result, diagnosis.remedy) if diagnosis.remedy else {})
+        if retention and spec.method.source and type(learner).text_scores is Learner.text_scores:
             warnings["no text scores"] = (
-                f"{job.method} has no text_scores, so --also-score shows zero-shot accuracy, whatever it has learned. "
+                f"{spec.method} has no text_scores, so --also-score shows zero-shot accuracy, whatever it has learned. "
                 "If it maps features or text, define text_scores(x, text)."
             )
         return replace(result, warnings=warnings)
 
 
-def run_together(
-    cache: Cache, jobs: Sequence[Job], on_task: Callable[[Any, dict[str, Any]], object]
-) -> list[Result | Pruned]:
-    """Take jobs of equally many tasks through them in step, on one device."""
-    device, start = pick_device(jobs[0].setting.device), time.perf_counter()
-    sequences = {each: TaskSequence(cache, each, device) for each in dict.fromkeys(job.conditions for job in jobs)}
-    runs = [Run(job, sequences[job.conditions], device) for job in jobs]
-    for task in range(jobs[0].tasks):
-        going = [run for run in runs if not run.is_pruned]
-        rows = {sequence: sequence.rows(task) for sequence in dict.fromkeys(run.sequence for run in going)}
-        learn_together({run.trainer: rows[run.sequence] for run in going})
-        del rows
-        for run in going:
-            figures, paused = run.score(), time.perf_counter()
-            on_task(run.trainer.learner, figures)
-            start += time.perf_counter() - paused
-    seconds = (time.perf_counter() - start) / sum(run.work for run in runs)
-    return [Pruned(run.curve) if run.is_pruned else run.result(cache, seconds * run.work, len(runs)) for run in runs]
-
-
-def as_failure(error: Exception, method: Method) -> RapfError | None:
+def _as_failure(error: Exception, method: Method) -> RapfError | None:
     """Return why a setting failed, with no traceback to hold its tensors. None means that the fault is in code."""
     if isinstance(error, RapfError):
         return RapfError(str(error))

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from rapf import locks
+from rapf import files
 from rapf.cache import limits
 from rapf.cache.sources import subfolders
 from rapf.errors import RapfError, reason
@@ -45,7 +45,7 @@ def fetch(archive: Archive, root: Path) -> Path:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise RapfError(f"{folder} does not hold the dataset in a known layout. Move it away, and it will be fetched.")
     root.mkdir(parents=True, exist_ok=True)
-    with locks.acquire(root / f".{archive.file_name}.lock", f"fetching {archive.file_name}"):
+    with files.acquire(root / f".{archive.file_name}.lock", f"fetching {archive.file_name}"):
         if folder.is_dir() and any(folder.iterdir()):  # another process fetched it meanwhile
             return folder
         if not file.exists():

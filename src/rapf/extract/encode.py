@@ -22,7 +22,7 @@ from rapf.extract.options import EncoderOptions
 from rapf.extract.read import ImageBatches, read_ahead
 from rapf.extract.shards import Shard, Shards, gather
 from rapf.extract.text import encode_names
-from rapf.machine import cores
+from rapf.parallel import cores
 from rapf.terminal import log
 
 LEAST_COSINE = 0.999  # between features in half precision and in float32

@@ -13,7 +13,6 @@ import numpy as np
 from rapf.cache.catalog import cache_name, list_caches
 from rapf.cache.embeddings import Provenance
 from rapf.cache.hdf5 import CacheHeader, Rows, check_replaceable, read_header, read_rows, verify_cache, write_cache
-from rapf.cluster import Cluster
 from rapf.errors import RapfError, some
 from rapf.extract.encode import Encoders
 from rapf.extract.images import DECODER_VERSION, ImageSet, decodes_as_in_version_1
@@ -23,6 +22,7 @@ from rapf.extract.pipeline import encode_to_shards, samples
 from rapf.extract.remote import RemoteEncoders
 from rapf.extract.shards import Shards
 from rapf.files import fingerprint
+from rapf.parallel import Pool
 from rapf.terminal import log
 
 _LIBRARIES = "rapf", "torch", "torchvision", "open_clip_torch", "timm", "pillow"
@@ -34,7 +34,7 @@ def extract(
     folder: Path,
     out: Path | None,
     skip_unreadable: bool,
-    cluster: Cluster | None,
+    cluster: Pool | None,
 ) -> Path:
     """Return the path of a cache of these images: `out`, or else a name in `folder` that is this request's own."""
     request_key = fingerprint(

@@ -16,7 +16,7 @@ from rapf.cache.copies import close_pairs
 from rapf.cache.embeddings import Floats
 from rapf.errors import RapfError, some
 from rapf.extract.images import ImageSet, Item, decode
-from rapf.machine import cores
+from rapf.parallel import cores
 from rapf.terminal import log
 
 _LOSSY = ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".avif", ".heic", ".heif", ".jp2"

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from rapf.cache.embeddings import Floats
 from rapf.errors import reason
 from rapf.extract.images import Item, decode
-from rapf.machine import free_shared_memory, serve_parent
+from rapf.parallel import free_shared_memory, serve_parent
 from rapf.terminal import log
 
 Decoded = tuple[Tensor | None, list[str]]  # the readable images, stacked, and each image's fault or ""

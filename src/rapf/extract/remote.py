@@ -9,7 +9,6 @@ from threading import Lock
 import numpy as np
 import torch
 
-from rapf.cluster import Cluster
 from rapf.errors import RapfError
 from rapf.extract.encode import Encoders, Watch
 from rapf.extract.encoders.encoder import ImageEncoder
@@ -17,6 +16,7 @@ from rapf.extract.images import Item
 from rapf.extract.options import EncoderOptions
 from rapf.extract.read import readable
 from rapf.extract.shards import Shard, Shards, States, image_states, join
+from rapf.parallel import Pool
 
 _BATCHES_A_TASK_ON_A_CPU = 4  # some seconds' work
 _BATCHES_A_TASK_ON_A_GPU = 64
@@ -28,10 +28,9 @@ _loading = Lock()  # a worker's threads share one model
 class RemoteEncoders(Encoders):
     """Encodes text on this machine's CPU. The device, precision and batch size become those that a worker chooses."""
 
-    def __init__(self, options: EncoderOptions, cluster: Cluster, upright: bool) -> None:
+    def __init__(self, options: EncoderOptions, cluster: Pool, upright: bool) -> None:
         super().__init__(replace(options, device="cpu", precision="float32"), upright=upright)
         self._cluster, self._asked = cluster, options
-        cluster.connect()
 
     def choose_precision(self, samples: list[Item]) -> None:
         self.backbone(with_text=self.has_text)  # loads both encoders while the device is still this machine's
@@ -44,7 +43,7 @@ class RemoteEncoders(Encoders):
         parts = [slice(start, min(start + size, gap.stop)) for gap in shards.gaps() for start in gap[::size]]
         options = replace(self._asked, precision=self.precision, batch_size=self.batch_size)
         encode = partial(_encode, options, self.image.identity, self.upright)
-        for number, shard in self._cluster.map(partial(encode, items[part], shards.states[part]) for part in parts):
+        for number, shard in self._cluster.map([partial(encode, items[part], shards.states[part]) for part in parts]):
             for item, fault in zip(items[parts[number]], shard.faults, strict=True):
                 if fault and readable(item, self.upright):
                     raise RapfError(f"A worker could not read the image {fault}, which this machine can. {_SHARE}")

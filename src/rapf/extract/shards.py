@@ -14,7 +14,7 @@ import numpy as np
 from filelock import Timeout
 from numpy.typing import NDArray
 
-from rapf import locks
+from rapf import files
 from rapf.cache.embeddings import Floats
 from rapf.errors import RapfError
 from rapf.extract.images import DECODER_VERSION, Item
@@ -142,7 +142,7 @@ def partial_folder(parent: Path, key: str) -> Iterator[Path]:
     folder = parent / f".partial-{key[:32]}"
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = locks.acquire(folder / "lock", "encoding these images", _SECONDS_TO_WAIT)
+        lock = files.acquire(folder / "lock", "encoding these images", _SECONDS_TO_WAIT)
     except Timeout as error:
         raise RapfError(
             "Another command is encoding these images with this model now. Wait for it to finish, or stop it."

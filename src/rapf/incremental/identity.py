@@ -71,8 +71,8 @@ def built_in_code(package: str) -> str:
     """Identify a built-in method by its package's files."""
     if _sources() != SOURCES_AT_IMPORT:  # it was edited while this program ran, which may hold either version
         return unidentified()
-    folders = {_HERE / package, _HERE / "protocols"}
-    files = [path for path in SOURCES_AT_IMPORT if path.parent == _HERE or folders & {*path.parents}]
+    folder = _HERE / package
+    files = [path for path in SOURCES_AT_IMPORT if path.parent == _HERE or folder in path.parents]
     return fingerprint([_code_of(path) for path in files])
 
 

@@ -2,10 +2,11 @@
 
 import inspect
 from abc import ABCMeta, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from rapf.errors import RapfError
 from rapf.incremental.identity import note_definition
 from rapf.incremental.parameters import checked_parameters
 from rapf.incremental.sizes import array_bytes
-from rapf.incremental.task import Task
+from rapf.incremental.task import DataProfile, Task
 
 CLIP_SCALE = 100.0  # turns CLIP's cosines into logits
 
@@ -28,6 +29,15 @@ class Diagnosis:
     warnings: dict[str, str] = field(default_factory=dict)  # reasons to doubt the result, each under a short name
     neighbours: list[tuple[int, int, float]] = field(default_factory=list)  # (old, new, text distance)
     text_distances: list[int] = field(default_factory=list)  # a histogram over all (old, new) pairs
+    remedy: str = "Try --method auto, which needs few rows."  # for a poor result. Empty if it is not meant to learn
+
+
+class Learning(NamedTuple):
+    """A learner and its next task, as `learn_many` is given them."""
+
+    learner: Any
+    task: Task  # its rows may be shared with other learners, and must not be changed
+    calling: Callable[[str], AbstractContextManager[None]]  # surrounds a call of a step that a user may have written
 
 
 class LearnerType(ABCMeta):
@@ -75,6 +85,11 @@ class Learner(metaclass=LearnerType):
     uses_text: ClassVar[Literal["always", "aligned", "optional", "never"]] = "optional"  # aligned: only such text
     logit_scale: ClassVar[float] = 1.0  # turns scores into logits
     version: ClassVar[int] = 1  # raise it when saved models need this code, or newer, to answer rightly
+    is_reference: ClassVar[bool] = False  # it is not incremental, so tables show it but never rank it
+    machine_parameters: ClassVar[tuple[str, ...]] = ()  # those that a model chooses anew wherever it is opened
+    # Exact settings, by name. One called `DATASET-bBASE-incINCREMENT` applies unasked there, and `paper` elsewhere
+    # if the dataset is asked for.
+    presets: ClassVar[Mapping[str, Mapping[str, object]]] = {}
 
     def __init__(self) -> None:
         """Set up what the first task starts from. The parameters, `seed` and `device` are set already."""
@@ -92,6 +107,30 @@ class Learner(metaclass=LearnerType):
 
         None means that it leaves features and text as they are, so that it keeps their zero-shot accuracy.
         """
+        return None
+
+    @classmethod
+    def defaults_for(cls, data: DataProfile, given: Mapping[str, object]) -> dict[str, object]:
+        """Return values that suit this data better than the fields' own. No preset and nothing `given` is changed."""
+        return {}
+
+    # A method that defines these does once what several runs have in common.
+
+    @property
+    def learns_together(self) -> bool:
+        """Whether its next task goes to `learn_many`, in place of `learn`."""
+        return False
+
+    @classmethod
+    def learn_many(cls, runs: Sequence[Learning]) -> None:
+        """Do what `learn` does, for several learners on one device."""
+        raise NotImplementedError
+
+    @classmethod
+    def precompute(
+        cls, rows_of: Callable[[int], Tensor], classes: int, settings: Sequence[Mapping[str, Any]], device: torch.device
+    ) -> Any:
+        """Return what runs with these parameters can share, given each class's rows. It is their `task.precomputed`."""
         return None
 
     # A method that defines these can be corrected in a classifier. Without them, rapf says that it cannot.

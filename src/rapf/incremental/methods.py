@@ -8,7 +8,7 @@ import inspect
 import io
 import marshal
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import _lru_cache_wrapper, cached_property, lru_cache
@@ -24,6 +24,7 @@ from rapf.incremental import identity
 
 if TYPE_CHECKING:
     from rapf.incremental.learner import Learner
+    from rapf.incremental.task import DataProfile
 
 # A new built-in method is a file, and a line here.
 METHODS = {
@@ -69,7 +70,11 @@ class Method:
     @property
     def is_stock(self) -> bool:
         """Whether it is built in and runs as shipped. Only then does its code decide its results."""
-        return self.source is None and not self.code.startswith(ALTERED)
+        return self.source is None and not self.is_altered
+
+    @property
+    def is_altered(self) -> bool:
+        return self.code.startswith(ALTERED)
 
     def as_run_here(self, has_callback: bool) -> "Method":
         """Return a built-in method under another identity if this program patches it, or is handed its learner.
@@ -99,13 +104,16 @@ class Method:
                         waiting += [*value.__globals__.values(), *inspect.getclosurevars(value).nonlocals.values()]
         return found
 
-    @property
-    def is_rapf(self) -> bool:
-        return self.name == "rapf" or any(_built_in_name(parent) == "rapf" for parent in self._classes())
+    def defaults(self, data: "DataProfile", given: Mapping[str, object]) -> dict[str, object]:
+        """Return the defaults that follow this data away from the fields' own values."""
+        kind, given = self.load(), {**self.own_defaults(), **given}
+        chosen = kind.defaults_for(data, given)
+        return {name: value for name, value in chosen.items() if name not in given and value != getattr(kind, name)}
 
     def own_defaults(self) -> dict[str, Any]:
-        """Return what a user's class sets for itself. Neither a preset nor the data changes those values."""
+        """Return what a user's class sets in place of its parents'. Their presets and defaults leave that alone."""
         own = [kind for kind in reversed(self._classes()) if not kind.__module__.startswith(_PACKAGE)]
+        own = [kind for kind in own if not {"presets", "defaults_for"} & vars(kind).keys()]
         return {name: value for kind in own for name, value in vars(kind).items()}
 
     def built_in_code(self) -> list[str]:

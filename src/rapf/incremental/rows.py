@@ -19,7 +19,7 @@ class DividedRows(NamedTuple):
 def divide_rows(
     labels: Integers, kept: Integers, validation: float, order: tuple[int, ...], label_noise: float, seed: int
 ) -> DividedRows:
-    """Choose `kept[c]` rows of each class c to learn, and a share of each class for validation.
+    """Choose `kept[c]` rows of each class c to learn, and a fraction of each class for validation.
 
     Validation takes the rows that are not kept first, so a few-shot class is left its shots if it has rows to spare.
     """
@@ -31,7 +31,7 @@ def divide_rows(
 
 
 def held_out_rows(labels: Integers, fraction: float, order: tuple[int, ...]) -> NDArray[np.bool_]:
-    """Mark a share of each class for validation: at least one row, and never all.
+    """Mark a fraction of each class for validation: at least one row, and never all.
 
     The choice depends on the class order alone. So settings are compared on the same rows, and more orders
     bring more rows.
@@ -42,12 +42,12 @@ def held_out_rows(labels: Integers, fraction: float, order: tuple[int, ...]) -> 
     return held
 
 
-def noisy_labels(labels: Integers, share: float, seed: int) -> Integers:
-    """Give a share of the rows another class's label, chosen evenly. Every class keeps a row of its own."""
-    random, classes, count = np.random.default_rng([seed, *b"noise"]), labels.max() + 1, round(share * len(labels))
+def noisy_labels(labels: Integers, fraction: float, seed: int) -> Integers:
+    """Give a fraction of the rows another class's label, chosen evenly. Every class keeps a row of its own."""
+    random, classes, count = np.random.default_rng([seed, *b"noise"]), labels.max() + 1, round(fraction * len(labels))
     spare = np.flatnonzero(ranks_in_class(labels, random) > 0)
     if count and (count > len(spare) or classes < 2):
-        raise RapfError(f"There are too few rows or classes to mislabel {share:.0%} of them. Lower --label-noise.")
+        raise RapfError(f"There are too few rows or classes to mislabel {fraction:.0%} of them. Lower --label-noise.")
     wrong, noisy = random.choice(spare, count, replace=False), labels.copy()
     noisy[wrong] = (labels[wrong] + 1 + random.integers(max(classes - 1, 1), size=count)) % classes
     return noisy

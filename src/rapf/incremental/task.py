@@ -6,6 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from rapf.cache.embeddings import Embeddings, Floats
+
+_SAMPLE = 5000  # rows or classes, which is enough to measure a fraction
+
 
 @dataclass(eq=False)
 class Task:
@@ -22,6 +26,7 @@ class Task:
     seed: int
     figures: dict[str, Any] = field(default_factory=dict, repr=False)  # what the learner wants recorded of this task
     weights: Tensor | None = field(default=None, repr=False)  # [rows]: how many rows each counts as. None is one each
+    precomputed: Any = field(default=None, repr=False)  # what the method's `precompute` returned, if it was called
 
     @property
     def classes_so_far(self) -> int:
@@ -42,6 +47,36 @@ class Task:
 
     def random(self, purpose: str) -> np.random.Generator:
         return random_stream(self.seed, self.number, purpose)
+
+
+@dataclass(frozen=True)
+class DataProfile:
+    """What a method's defaults may follow."""
+
+    rows: float  # training rows a class
+    width: int  # of the image features
+    text_distances: Floats  # [pairs of classes], between unit text features. Empty without text
+    zero_shot_error: float | None  # the fraction of training rows that the text mislabels. None unless it is aligned
+
+    @classmethod
+    def of(cls, train: Embeddings, rows: float) -> "DataProfile":
+        width = train.features.shape[1]
+        if train.text is None:
+            return cls(rows, width, np.empty(0, np.float32), None)
+        text, error = _unit(train.text), None
+        some_text = text[:: len(text) // _SAMPLE + 1]
+        distances = np.sqrt((2 - 2 * some_text @ some_text.T)[np.triu_indices(len(some_text), k=1)].clip(min=0))
+        if train.backbone.aligned:
+            sample = slice(None, None, len(train.labels) // _SAMPLE + 1)
+            is_wrong = (train.features[sample].astype(np.float32) @ text.T).argmax(axis=1) != train.labels[sample]
+            error = float(is_wrong.sum() + 1) / (len(is_wrong) + 2)  # Laplace's rule, so never 0
+        return cls(rows, width, distances, error)
+
+
+def _unit(text: Floats) -> Floats:
+    rows = text.astype(np.float32)
+    unit: Floats = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+    return unit
 
 
 def random_stream(seed: int, task_number: int, purpose: str) -> np.random.Generator:

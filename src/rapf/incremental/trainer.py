@@ -19,10 +19,9 @@ from torch.nn.functional import normalize
 from rapf.cache.embeddings import Embeddings, Floats, Integers
 from rapf.devices import cpu_fallback
 from rapf.errors import RapfError, faults_of, some
-from rapf.incremental.learner import Diagnosis, Learner
+from rapf.incremental.learner import Diagnosis, Learner, Learning
 from rapf.incremental.methods import Method
 from rapf.incremental.parameters import checked_parameters, parameters_of
-from rapf.incremental.rapf.fast import accelerator
 from rapf.incremental.state import Saved, flatten, rebuild
 from rapf.incremental.task import Task, random_stream
 
@@ -181,22 +180,25 @@ class Trainer:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def learn_together(rows_of: Mapping[Trainer, Embeddings], weights: Tensor | None = None) -> None:
-    """Give each learner its next task, on one device. Those that get the same rows must have had the same tasks."""
-    fast: dict[Trainer, accelerator.Learning] = {}
+def learn_together(
+    rows_of: Mapping[Trainer, Embeddings], weights: Tensor | None = None, precomputed: object = None
+) -> None:
+    """Give learners of one method their next tasks. Those that get the same rows must have had the same tasks."""
+    fast: dict[Trainer, Learning] = {}
     tasks: dict[Embeddings, Task] = {}
     for trainer, rows in rows_of.items():
-        if accelerator.applies(trainer.learner):
+        if trainer.learner.learns_together:
             shared = tasks[rows] = tasks.get(rows) or trainer.task_of(rows, copy=False)  # it only reads them
-            task = replace(shared, seed=trainer.seed, figures={})
-            fast[trainer] = accelerator.Learning(trainer.learner, task, trainer.calling)
+            task = replace(shared, seed=trainer.seed, figures={}, precomputed=precomputed)
+            fast[trainer] = Learning(trainer.learner, task, trainer.calling)
         else:
-            task = replace(trainer.task_of(rows), weights=weights)
+            task = replace(trainer.task_of(rows), weights=weights, precomputed=precomputed)
             with trainer.calling("learn"):
                 trainer.learner.learn(task)
             trainer.record(rows, task)
     if fast:
-        with cpu_fallback(next(iter(fast)).device):
-            accelerator.learn(list(fast.values()))
+        first = next(iter(fast))
+        with cpu_fallback(first.device):
+            first.learner.learn_many(list(fast.values()))
     for trainer, learning in fast.items():
         trainer.record(rows_of[trainer], learning.task)

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Group
 
 from rapf.errors import RapfError, some
-from rapf.experiment.statistics import Difference, paired_difference
+from rapf.experiment.selection import Difference, paired_difference
 from rapf.report.comparison import matching
 from rapf.report.layout import columns, counted, facts_table
 from rapf.report.settings import SettingGroup, SettingRuns

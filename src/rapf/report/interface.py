@@ -8,10 +8,9 @@ from typing import Any
 from rich.console import Console
 
 from rapf.errors import RapfError, missing_extra, some
-from rapf.experiment.entry import Entry
-from rapf.experiment.experiment_file import ExperimentFile
-from rapf.experiment.ranking import Stop, Sweep, ranking_metric
 from rapf.experiment.result import Summary
+from rapf.experiment.selection import check_metric
+from rapf.experiment.spec import Experiment, Outcome
 from rapf.experiment.store import runs_folder
 from rapf.files import PathLike, user_path
 from rapf.report.contents import Report, make_report
@@ -29,40 +28,48 @@ from rapf.terminal import log
 class Results:
     """Several settings, each over its class orders and seeds. `rapf.sweep` and `rapf.load_results` make them."""
 
-    def __init__(
-        self, groups: list[SettingGroup], left_out: Sequence[Path] = (), sweep: Sweep | None = None, marks: bool = True
-    ) -> None:
-        self._groups, self._left_out, self._sweep, self._marks = groups, left_out, sweep, marks
-        self._entries, self._file_tables = list[Entry](), list[TextTable]()  # of an experiment file
+    def __init__(self, groups: list[SettingGroup], left_out: Sequence[Path] = (), marks: bool = True) -> None:
+        self._groups, self._left_out, self.marks = groups, left_out, marks
+        self._file_tables: list[TextTable] = []  # of an experiment file
         self.summaries: list[Summary] = [setting.summary for group in groups for setting in group.settings]
-        self.failed: list[Stop] = sweep.failed if sweep else []  # settings, each with its `request` and `reason`
-        self.pruned: list[Stop] = sweep.pruned if sweep else []
-        self.trained = sweep.trained if sweep else 0  # runs
-        self.reused = sweep.reused if sweep else sum(len(summary.runs) for summary in self.summaries)
+        self.outcomes: Sequence[Outcome] = ()  # of an experiment's settings, in its order
+        self.choose, self.device = "last", "auto"  # as the experiment asked
+        self.trained, self.reused = 0, sum(len(summary.runs) for summary in self.summaries)  # runs
 
     @classmethod
-    def of_sweep(cls, sweep: Sweep, marks: bool = True) -> "Results":
-        summaries = [row.summary for row in sweep.rows]
-        runs = [run for summary in summaries for run in summary.runs]
-        return cls(group_settings(summaries, runs, sweep.metric), sweep=sweep, marks=marks)
-
-    @classmethod
-    def of_file(cls, file: ExperimentFile, entries: list[Entry], sweep: Sweep) -> "Results":
-        """Give settings, datasets and scenarios the file's names. Of two names for the same runs, the first counts."""
+    def of(
+        cls, experiment: Experiment, outcomes: Sequence[Outcome], trained: int, reused: int, marks: bool = True
+    ) -> "Results":
+        """Rows and columns keep an experiment file's names. Of two names for the same runs, the first counts."""
         summaries, names, headings = {}, dict[object, str](), dict[object, str]()
-        for entry in entries:
-            for row in filter(None, [entry.final, *entry.tried]):
-                summaries[row.summary.files] = row.summary
-                headings.setdefault(row.summary.runs[0].conditions, ", ".join(entry.column))
-                names.setdefault(row.summary.files, entry.row)
-        runs = [run for summary in summaries.values() for run in summary.runs]
-        groups = []
-        for group in group_settings(list(summaries.values()), runs, sweep.metric):
-            settings = [replace(setting, name=names[setting.summary.files]) for setting in group.settings]
-            groups.append(replace(group, settings=settings, name=headings[group.first.conditions]))
-        results = cls(groups, sweep=sweep, marks=file.marks)
-        results._entries, results._file_tables = entries, file_tables(file, entries)
+        for outcome in outcomes:
+            for summary in (each for each in (outcome.summary, *outcome.tried) if each.runs):
+                summaries[summary.files] = summary
+                if experiment.captions:
+                    headings.setdefault(summary.runs[0].conditions, ", ".join(outcome.setting.column))
+                    names.setdefault(summary.files, outcome.setting.row)
+        runs, groups = [run for summary in summaries.values() for run in summary.runs], []
+        for group in group_settings(list(summaries.values()), runs, experiment.choose):
+            settings = [replace(setting, name=names.get(setting.summary.files, "")) for setting in group.settings]
+            groups.append(replace(group, settings=settings, name=headings.get(group.first.conditions, "")))
+        results = cls(groups, marks=marks)
+        results.outcomes, results.trained, results.reused = outcomes, trained, reused
+        results.choose, results.device = experiment.choose, experiment.device
+        results._file_tables = file_tables(experiment, outcomes)
         return results
+
+    @property
+    def finished(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if not outcome.reason]
+
+    @property
+    def failed(self) -> list[Outcome]:
+        """The settings that failed, each with its `setting` and `reason`."""
+        return [outcome for outcome in self.outcomes if outcome.reason and not outcome.pruned]
+
+    @property
+    def pruned(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.pruned]
 
     @property
     def winners(self) -> list[Summary]:
@@ -107,23 +114,23 @@ class Results:
         check_destinations(None, user_path(folder))
         write_figures(self._report(), user_path(folder))
 
-    def _main_tables(self) -> list[TextTable]:
-        return [table.with_marks(self._marks) for table in self._file_tables or report_tables(self._groups)]
+    def main_tables(self) -> list[TextTable]:
+        return [table.with_marks(self.marks) for table in self._file_tables or report_tables(self._groups)]
 
     def _report(self, compare: Sequence[str] | None = None) -> Report:
         report = make_report(self._groups, self._left_out, compare)
-        return replace(report, tables=self._main_tables(), marks=self._marks)
+        return replace(report, tables=self.main_tables(), marks=self.marks)
 
     def __repr__(self) -> str:
         console = Console(width=1000, color_system=None, force_jupyter=False)
         with console.capture() as captured:
-            console.print(in_terminal(self._main_tables()), terminal_tables(self._groups, self._notes(), self._marks))
+            console.print(in_terminal(self.main_tables()), terminal_tables(self._groups, self._notes(), self.marks))
         return "\n".join(line.rstrip() for line in captured.get().splitlines()).strip()
 
     def _repr_html_(self) -> str:
         from rapf.report.page import render  # imports jinja2
 
-        tables = [*self._main_tables(), *(results_table(group).with_marks(self._marks) for group in self._groups)]
+        tables = [*self.main_tables(), *(results_table(group).with_marks(self.marks) for group in self._groups)]
         return render("notebook.html", tables=tables, notes=self._notes())
 
     def _notes(self) -> list[str]:
@@ -151,6 +158,6 @@ def gather_report(
 
 
 def _read_groups(places: Sequence[PathLike], choose: str, whole: bool) -> tuple[list[SettingGroup], list[Path]]:
-    metric = ranking_metric(choose)
+    check_metric(choose)
     saved, left_out = read_saved([user_path(place) for place in places], whole)
-    return group_settings(summarise(saved), list(saved.values()), metric), left_out
+    return group_settings(summarise(saved), list(saved.values()), choose), left_out

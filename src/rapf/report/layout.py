@@ -7,7 +7,7 @@ from rich.table import Column, Table
 
 from rapf.cache.embeddings import Backbone
 from rapf.experiment.result import Source, Summary
-from rapf.experiment.statistics import margin_of_error
+from rapf.experiment.selection import margin_of_error
 from rapf.terminal import plain
 
 TOO_FEW = "the class orders or validation rows are too few to tell it from"

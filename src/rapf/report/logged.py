@@ -7,8 +7,8 @@ from itertools import accumulate
 from pathlib import Path
 
 from rapf.errors import RapfError, some
-from rapf.experiment.ranking import gather
 from rapf.experiment.result import Result, Summary
+from rapf.experiment.selection import gather
 from rapf.report.layout import assignments, counted
 from rapf.report.logs import LoggedRun, read_log
 from rapf.report.settings import SettingGroup, SettingRuns, varied_parameters
@@ -72,9 +72,9 @@ def _mismatch(theirs: LoggedRun, ours: Result) -> str:
     if theirs.classes[-1] != ours.classes[-1]:
         return f"the dataset has {theirs.classes[-1]} classes, not {ours.classes[-1]}"
     if theirs.classes != ours.classes:
-        return f"the task sizes are {theirs.scenario_name}, not {ours.scenario_name}"
+        return f"the task sizes are {theirs.scenario}, not {ours.scenario}"
     if ours.protocol or ours.label_noise:
-        return f"the protocol is {theirs.scenario_name}, not {ours.scenario_name}"
+        return f"the protocol is {theirs.scenario}, not {ours.scenario}"
     return ""
 
 

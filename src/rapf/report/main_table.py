@@ -1,5 +1,6 @@
 """The tables that papers print: methods as rows, and datasets by scenarios as columns."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,11 +8,9 @@ from rich.console import Console, ConsoleOptions, Group, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from rapf.experiment.entry import Column, Entry
-from rapf.experiment.experiment_file import ExperimentFile
-from rapf.experiment.ranking import gather
 from rapf.experiment.result import Summary
-from rapf.experiment.statistics import on_shared_orders, paired_difference, tied_with_best
+from rapf.experiment.selection import gather, on_shared_orders, paired_difference, tied_with_best
+from rapf.experiment.spec import MAIN_CAPTION, Experiment, Outcome
 from rapf.report.layout import assignments, columns, counted
 from rapf.report.logs import LoggedRun
 from rapf.report.results import method_notes
@@ -19,6 +18,7 @@ from rapf.report.settings import SettingGroup, SettingRuns
 from rapf.report.tables import UNDECIDED, Cell, TextTable
 from rapf.terminal import plain
 
+Column = tuple[str, str]  # the names of a dataset and of a scenario
 Columns = Mapping[Column, Mapping[str, Summary]]  # in each, the runs of each row that has any
 
 _MOST_SCENARIOS = 6  # across a page
@@ -34,14 +34,14 @@ _MARKS = {
 
 def report_tables(groups: Sequence[SettingGroup]) -> list[TextTable]:
     """Return the main table of saved results, if they are of several datasets or scenarios."""
-    if len({(*_cache(group), *group.first.scenario_flags) for group in groups}) < 2:
+    if len({(*_cache(group), *group.first.scenario.flags()) for group in groups}) < 2:
         return []
     found: dict[Column, dict[str, Summary]] = {}
     notes = ["A method's parameters may differ between columns. The table of each dataset and scenario gives them."]
     varied = {(s.method, name) for group in groups if not group.validation for s in group.settings for name in s.varied}
     for caches in gather(gather(groups, _cache), lambda own: own[0].first.cache.dataset):
         for group in (group for own in caches for group in own):
-            cache, scenario = group.first.cache, group.first.scenario_name
+            cache, scenario = group.first.cache, str(group.first.scenario)
             dataset = cache.dataset + (f" ({cache.sha256[:8] or 'logs'})" if len(caches) > 1 else "")
             logged = {setting.label: setting.summary for setting in group.logged}
             if group.validation:  # the rows are ranked, so the first of each method is its best
@@ -53,7 +53,7 @@ def report_tables(groups: Sequence[SettingGroup]) -> list[TextTable]:
     if any(group.validation for group in groups):
         notes.append("Where validation rows were held out, they were not trained on, and chose each method's setting.")
     rows = list(dict.fromkeys(row for column in found.values() for row in column))
-    return _tables(ExperimentFile.model_fields["caption"].default, "tab:main", rows, found, notes)
+    return _tables(MAIN_CAPTION, "tab:main", rows, found, notes)
 
 
 def _cache(group: SettingGroup) -> tuple[str, str]:
@@ -65,23 +65,32 @@ def _label(setting: SettingRuns, varied: set[tuple[str, str]]) -> str:
     return replace(setting, varied=tuple(name for name in setting.params if (setting.method, name) in varied)).label
 
 
-def file_tables(file: ExperimentFile, entries: Sequence[Entry]) -> list[TextTable]:
-    """Return an experiment file's main table, and its ablation if it has one."""
+def file_tables(experiment: Experiment, outcomes: Sequence[Outcome]) -> list[TextTable]:
+    """Return the tables that an experiment names: a file's main table, and its ablation if it has one."""
     tables = []
-    for part in filter(None, [file, file.ablation]):
-        own = [entry for entry in entries if entry.in_ablation == (part is file.ablation)]
-        found: dict[Column, dict[str, Summary]] = {entry.column: {} for entry in own}
-        for entry in own:
-            if entry.final:
-                found[entry.column][entry.row] = entry.final.summary
-        notes = []
-        for row in gather([entry for entry in own if entry.chosen], lambda entry: entry.row):
-            choices = "; ".join(f"{' '.join(assignments(e.chosen))} on {', '.join(e.column)}" for e in row)
-            notes.append(
-                f"{row[0].row} was chosen by {file.choose.title()} on {100 * file.validation:g}% of the training "
-                f"rows, held out, and then trained on all of them: {choices}."
-            )
-        tables += _tables(part.caption, part.label, list(part.rows), found, notes, part is file.ablation)
+    for table, (caption, label) in experiment.captions.items():
+        asked = [setting for setting in experiment.settings if setting.table == table]
+        ours = {
+            (each.setting.row, each.setting.column): each
+            for each in outcomes
+            if each.setting.table == table and not each.reason
+        }
+        found: dict[Column, dict[str, Summary]] = {setting.column: {} for setting in asked}
+        choices = defaultdict(list)
+        for setting in asked:
+            if outcome := ours.get((setting.row, setting.column)):
+                found[setting.column][setting.row] = outcome.summary
+                if outcome.chosen:
+                    choices[setting.row, setting.validation].append(
+                        f"{' '.join(assignments(outcome.chosen))} on {', '.join(setting.column)}"
+                    )
+        notes = [
+            f"{row} was chosen by {experiment.choose.title()} on {100 * validation:g}% of the training rows, held out, "
+            f"and then trained on all of them: {'; '.join(chosen)}."
+            for (row, validation), chosen in choices.items()
+        ]
+        rows = list(dict.fromkeys(setting.row for setting in asked))
+        tables += _tables(caption, label, rows, found, notes, table == "ablation")
     return tables
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rapf.errors import RapfError
-from rapf.experiment.ranking import tied_with_winner
 from rapf.experiment.result import Result, Spread
+from rapf.experiment.selection import tied_with_winner
 from rapf.report.contents import Report
 from rapf.report.safe_csv import csv_text
 from rapf.report.settings import SettingGroup, SettingRuns
@@ -45,7 +45,7 @@ def _setting_figures(group: SettingGroup, setting: SettingRuns) -> Record:
 
 
 def _scenario(run: Result) -> Record:
-    return {"scenario": run.scenario_name, **run.protocol}
+    return {"scenario": str(run.scenario), **run.protocol}
 
 
 def _measures(run: Result) -> Record:

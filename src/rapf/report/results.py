@@ -16,7 +16,7 @@ def scenario_facts(summary: Summary) -> list[tuple[str, object]]:
     return [
         ("Cache", describe_cache(first.cache)),
         ("Weights", describe_weights(first.cache.backbone)),
-        ("Scenario", f"{first.scenario_name}, {repeats}"),
+        ("Scenario", f"{first.scenario}, {repeats}"),
     ]
 
 
@@ -26,7 +26,7 @@ def method_notes(runs: Iterable[Result]) -> list[str]:
     for run in runs:
         notes += [f"{run.method}: {run.caveat}"] if run.caveat else []
         if run.defaults_note:
-            notes.append(f"{run.method} on {run.cache.dataset}, {run.scenario_name}: {run.defaults_note}")
+            notes.append(f"{run.method} on {run.cache.dataset}, {run.scenario}: {run.defaults_note}")
     return list(dict.fromkeys(notes))
 
 
@@ -38,7 +38,7 @@ def summary_tables(summary: Summary) -> Group:
         ("Method", " ".join([first.method, *assignments(first.params)])),
         ("Code", first.method_source),
         ("Note", first.caveat),
-        ("Preset", first.preset or "none"),
+        ("Preset", first.preset_name),
         ("Note", first.defaults_note),
     ]
 

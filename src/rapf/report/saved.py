@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from rapf.errors import RapfError, some
-from rapf.experiment.result import Result
-from rapf.experiment.retention import named_alike
+from rapf.experiment.result import Result, named_alike
 from rapf.experiment.store import read_result
 from rapf.terminal import log
 

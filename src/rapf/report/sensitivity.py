@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import combinations
 
-from rapf.experiment.ranking import comparable_key, gather
+from rapf.experiment.selection import comparable_key, gather
 from rapf.report.settings import SettingGroup, SettingRuns, value_order
 
 _FEWEST_SEARCHED = 6  # fewer settings, no two of which differ in one parameter alone, are presets and not a search

@@ -10,9 +10,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from rapf.experiment.ranking import Metric, gather, rank
 from rapf.experiment.result import Result, Spread, Summary
-from rapf.experiment.statistics import on_shared_orders
+from rapf.experiment.selection import gather, on_shared_orders, rank
 from rapf.incremental.methods import ALTERED
 from rapf.report.layout import assignments
 
@@ -89,7 +88,7 @@ class SettingGroup:
 
     settings: list[SettingRuns]
     repeats: int  # results that were left out because the same run was saved again later
-    metric: Metric  # ranks the settings, on validation rows
+    metric: str  # ranks the settings, on validation rows
     name: str = ""  # an experiment file's, for the dataset and scenario
     logged: list[SettingRuns] = field(default_factory=list)  # of other toolboxes: shown, and never ranked
     log_notes: list[str] = field(default_factory=list)
@@ -107,7 +106,7 @@ class SettingGroup:
     def title(self) -> str:
         first = self.first
         held_out = f", validation {self.validation:g}" if self.validation else ""
-        return (self.name or f"{first.cache.dataset}, {first.scenario_name}") + held_out
+        return (self.name or f"{first.cache.dataset}, {first.scenario}") + held_out
 
     @cached_property
     def rankings(self) -> list[list[SettingRuns]]:
@@ -148,7 +147,7 @@ class SettingGroup:
     def sweep_command(self, *options: str) -> str:
         """Return a command that adds runs to this group. Only a sweep can hold out the same validation rows."""
         first = self.first
-        words: list[object] = ["--cache", first.cache.path, *first.scenario_flags]
+        words: list[object] = ["--cache", first.cache.path, *first.scenario.flags()]
         words += ["--validation", self.validation or 0, "--orders", self.comparable[0].summary.orders]
         return shlex.join(["rapf", "sweep", *map(str, words), *options])
 
@@ -189,7 +188,7 @@ def summarise(saved: dict[Path, Result]) -> list[Summary]:
     return summaries
 
 
-def group_settings(summaries: Sequence[Summary], results: Sequence[Result], metric: Metric) -> list[SettingGroup]:
+def group_settings(summaries: Sequence[Summary], results: Sequence[Result], metric: str) -> list[SettingGroup]:
     """Group settings, and label each. `results` are all that were found, oldest first, with any repeats."""
     names, found = method_names(results), Counter(run.conditions for run in results)
     groups = []

@@ -6,8 +6,7 @@ from itertools import groupby
 from statistics import fmean
 
 from rapf.errors import some
-from rapf.experiment.ranking import gather, tied_with_winner
-from rapf.experiment.statistics import tied_with_best
+from rapf.experiment.selection import gather, tied_with_best, tied_with_winner
 from rapf.report.comparison import Comparison, hinge_fates
 from rapf.report.contents import Chapter
 from rapf.report.layout import TOO_FEW, assignments, counted, describe_cache, describe_margin, describe_weights

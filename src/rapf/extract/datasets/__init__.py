@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rapf.cache.catalog import source_name
-from rapf.cache.class_file import read_class_names
 from rapf.cache.sources import folder_state, stamp
 from rapf.errors import RapfError, some
 from rapf.extract.datasets.cifar import read_cifar100
@@ -14,6 +13,7 @@ from rapf.extract.datasets.imagenet import read_imagenet1k, read_imagenet100, re
 from rapf.extract.folders import read_folder
 from rapf.extract.images import ImageSet
 from rapf.extract.splits import file_split, seeded_split
+from rapf.extract.text_tables import read_class_names
 from rapf.files import user_path
 from rapf.terminal import log
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from rapf.cache import limits
-from rapf.cache.imports import pickles
 from rapf.errors import RapfError, missing_extra, reason
 from rapf.extract.download import Archive, fetch, places
 from rapf.extract.folders import read_folder
 from rapf.extract.images import ImageSet, Item
+from rapf.extract.imports import pickles
 
 ARCHIVE = Archive(
     "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85", "cifar-100-python"

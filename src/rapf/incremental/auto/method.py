@@ -14,7 +14,7 @@ from rapf.incremental.auto.evidence import belief_of, discounted, evidence_of, w
 from rapf.incremental.auto.forgetting import with_rows_moved, without_classes, without_rows
 from rapf.incremental.auto.shapes import MOST_DIRECTIONS, Shapes, Whitened, direction_counts
 from rapf.incremental.class_sizes import ClassSizes, are_unequal, fitted_share
-from rapf.incremental.learner import History, Learner
+from rapf.incremental.learner import Diagnosis, History, Learner
 from rapf.incremental.moments import add_rows, class_counts, freedom_of, grown
 from rapf.incremental.task import Task
 from rapf.incremental.unlearning import other_classes
@@ -178,6 +178,9 @@ class Auto(Learner):
     @cached_property
     def _whitened(self) -> Whitened:
         return Whitened.of(self.shapes(), self.scatter)
+
+    def diagnose(self, history: History) -> Diagnosis:
+        return Diagnosis(remedy="Check the labels of its classes, and give them more rows.")
 
     def trained_weights(self) -> int:
         return len(self.weights)

@@ -24,6 +24,7 @@ class Joint(Learner):
     merges = True
     uses_text = "never"
     keeps_rows = True
+    is_reference = True
 
     c: Annotated[float, Field(ge=1e-6, le=1e6)] | Literal["auto"] = "auto"
 

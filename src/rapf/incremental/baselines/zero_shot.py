@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.errors import RapfError
-from rapf.incremental.learner import CLIP_SCALE, Learner
+from rapf.incremental.learner import CLIP_SCALE, Diagnosis, History, Learner
 from rapf.incremental.task import Task
 from rapf.incremental.unlearning import other_classes
 
@@ -38,6 +38,9 @@ class ZeroShot(Learner):
 
     def merge_classes(self, old: int, into: int) -> None:
         self.forget_classes([old])
+
+    def diagnose(self, history: History) -> Diagnosis:
+        return Diagnosis(remedy="")
 
     def trained_weights(self) -> int:
         return 0

@@ -3,9 +3,9 @@
 To try an idea, derive a class from RAPF and override a step. docs/method.md explains each parameter.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -14,14 +14,15 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, relu
 
 from rapf.devices import check_precision, has_bfloat16
-from rapf.incremental.learner import CLIP_SCALE, Learner
+from rapf.incremental.learner import CLIP_SCALE, Learner, Learning
 from rapf.incremental.rapf import diagnostics, saving
 from rapf.incremental.rapf.adapter import Linear, left_singular_vectors
 from rapf.incremental.rapf.batches import Batch, batches
 from rapf.incremental.rapf.fast.autograd import Adam, one_product
-from rapf.incremental.rapf.gaussians import SAMPLERS, Gaussian, fit_gaussians
+from rapf.incremental.rapf.gaussians import SAMPLERS, Gaussian, fit_gaussians, known_gaussians
 from rapf.incremental.rapf.neighbours import auto_threshold, listed_pairs, random_pairs
-from rapf.incremental.task import Task, random_stream
+from rapf.incremental.rapf.presets import PRESETS, defaults_for
+from rapf.incremental.task import DataProfile, Task, random_stream
 
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -49,6 +50,8 @@ class RAPF(Learner):
     exemplars: PositiveInt = 20  # rows kept of a class, with that sampler
 
     uses_text = "always"
+    machine_parameters = ("precision",)
+    presets = PRESETS
 
     adapter: nn.Module  # made in the first task
 
@@ -175,9 +178,32 @@ class RAPF(Learner):
 
     def _remember_classes(self, task: Task) -> None:
         gaussians, self._variances = fit_gaussians(
-            task.by_class(), self._variances, self.sampler, self.shrinkage, self.exemplars
+            task.by_class(), self._variances, self.sampler, self.shrinkage, self.exemplars, task.precomputed
         )
         self.gaussians = [*self.gaussians, *gaussians]
+
+    @classmethod
+    def defaults_for(cls, data: DataProfile, given: Mapping[str, object]) -> dict[str, object]:
+        return defaults_for(data, given)
+
+    @property
+    def learns_together(self) -> bool:
+        from rapf.incremental.rapf.fast import accelerator
+
+        return accelerator.applies(self)
+
+    @classmethod
+    def learn_many(cls, runs: Sequence[Learning]) -> None:
+        from rapf.incremental.rapf.fast import accelerator
+
+        accelerator.learn(runs)
+
+    @classmethod
+    def precompute(
+        cls, rows_of: Callable[[int], Tensor], classes: int, settings: Sequence[Mapping[str, Any]], device: torch.device
+    ) -> Any:
+        shrinkages = {params["shrinkage"] for params in settings if params["sampler"] == "gaussian"}
+        return known_gaussians(rows_of, classes, shrinkages, device) if shrinkages else None
 
     # What is saved and reported, which is not the paper's concern.
     state, restore, state_bytes, text_scores = saving.state, saving.restore, saving.state_bytes, diagnostics.text_scores

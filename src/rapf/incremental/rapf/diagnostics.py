@@ -60,6 +60,16 @@ def diagnose(learner: "RAPF", history: History) -> Diagnosis:
         warnings=_warnings(learner, history),
         neighbours=[(old, new, round(distance, 4)) for (old, new), distance in listed],
         text_distances=torch.histc(between_tasks, DISTANCE_BINS, 0, 2).long().tolist(),
+        remedy=_remedy(learner),
+    )
+
+
+def _remedy(learner: "RAPF") -> str:
+    if learner.replay == "balanced":
+        return Diagnosis.remedy
+    return (
+        "With few rows, replay swamps a task and a random start is not trained away. "
+        "Give --preset data, and leave start, replay and lr to it."
     )
 
 

@@ -1,8 +1,7 @@
 """A Gaussian for each old class, which is all that RAPF remembers of its rows, and the ways to draw from them."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from copy import copy
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch.nn.functional import pad
 from rapf.devices import cpu_fallback, eigh, map_on_threads, one_thread
 from rapf.incremental.herding import herd
 from rapf.incremental.rows import ranks_in_class
-from rapf.machine import release_memory
+from rapf.parallel import release_memory
 
 RIDGE = 1e-6  # times a row's mean squared length: the authors' 1e-4 on features of length 10
 _NAPA_NEIGHBOURS = 5
@@ -73,7 +72,7 @@ class Gaussian:
         return draws
 
 
-_known: dict[Hashable, Gaussian] = {}  # while `known_gaussians` lasts
+Known = dict[Hashable, Gaussian]  # by the rows that each was fitted on
 
 
 def mean_variance(rows: Tensor) -> float:
@@ -109,7 +108,12 @@ def fit_gaussian(rows: Tensor, shrink: bool, fallback_variance: float = 0.0) -> 
 
 @one_thread()
 def fit_gaussians(
-    class_rows: Sequence[Tensor], variances: list[float], sampler: str, shrinkage: str, exemplars: int = 0
+    class_rows: Sequence[Tensor],
+    variances: list[float],
+    sampler: str,
+    shrinkage: str,
+    exemplars: int = 0,
+    known: Known | None = None,
 ) -> tuple[list[Gaussian], list[float]]:
     """Return these classes' Gaussians, and the mean `variances` of all classes so far that had more than one row.
 
@@ -122,7 +126,7 @@ def fit_gaussians(
     typical = float(np.mean(variances or [0.0]))
     if sampler != "gaussian":
         return [Gaussian(rows.mean(dim=0), rows[:0].clone(), typical, typical) for rows in class_rows], variances
-    return [_known_or_fitted(rows, _shrinks(rows, shrinkage), typical) for rows in class_rows], variances
+    return [_known_or_fitted(rows, _shrinks(rows, shrinkage), typical, known) for rows in class_rows], variances
 
 
 def _of_exemplars(rows: Tensor) -> Gaussian:
@@ -134,10 +138,10 @@ def _shrinks(rows: Tensor, shrinkage: str) -> bool:
     return {"on": True, "off": False, "auto": len(rows) < 0.75 * rows.shape[1]}[shrinkage]
 
 
-def _known_or_fitted(rows: Tensor, shrink: bool, fallback_variance: float) -> Gaussian:
-    if _known and (known := _known.get(_key(rows, shrink))):
-        own = copy(known)
-        own.mean = known.mean.clone()  # a method may move its own mean
+def _known_or_fitted(rows: Tensor, shrink: bool, fallback_variance: float, known: Known | None) -> Gaussian:
+    if known and (fitted := known.get(_key(rows, shrink))):
+        own = copy(fitted)
+        own.mean = fitted.mean.clone()  # a method may move its own mean
         return own
     return fit_gaussian(rows, shrink, fallback_variance)
 
@@ -148,11 +152,10 @@ def _key(rows: Tensor, shrink: bool) -> Hashable:
     return shrink, rows.shape, rows.device, (rows * direction).sum(dim=1).numpy(force=True).tobytes()
 
 
-@contextmanager
 def known_gaussians(
     rows_of: Callable[[int], Tensor], classes: int, shrinkages: set[str], device: torch.device
-) -> Iterator[None]:
-    """Fit each class once, for all the runs that take place within the block, and for workers forked there."""
+) -> Known:
+    """Fit each class once, for all the runs that train on its rows."""
 
     def fit(number: int) -> dict[Hashable, Gaussian]:
         rows = rows_of(number)
@@ -160,13 +163,7 @@ def known_gaussians(
         with one_thread(), cpu_fallback(device):
             return {_key(rows, shrink): fit_gaussian(rows, shrink) for shrink in choices}
 
-    fitted = {key: each for found in map_on_threads(fit, range(classes), device) for key, each in found.items()}
-    _known.update(fitted)
-    try:
-        yield
-    finally:
-        for key in fitted:
-            _known.pop(key, None)
+    return {key: each for found in map_on_threads(fit, range(classes), device) for key, each in found.items()}
 
 
 def draw_gaussian(gaussians: Sequence[Gaussian], classes: Tensor, random: np.random.Generator) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from rapf.errors import RapfError
-from rapf.incremental.rapf.defaults import MOST_NEIGHBOURS
+from rapf.incremental.rapf.presets import MOST_NEIGHBOURS
 
 _AUTO_SHARE = 0.05
 

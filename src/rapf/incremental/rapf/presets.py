@@ -1,9 +1,13 @@
-"""Named settings for RAPF: the paper's plain values, and the authors' for each dataset and scenario. They are exact."""
+"""RAPF's presets, which are exact, and its defaults, which follow the data. docs/methods.md gives the reasons."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-from rapf.errors import RapfError
-from rapf.terminal import log
+from rapf.incremental.task import DataProfile
+
+MOST_NEIGHBOURS = 0.5  # beyond this fraction of all pairs, "neighbour" singles nothing out
+
+_MANY_ROWS = 200  # a class
+_FEW_ROWS = 50
 
 _COLUMNS = "batch_size", "replay", "replay_classes", "hinge_draws", "fusion_bias", "alpha", "shrinkage"
 _SETTINGS = {
@@ -23,39 +27,33 @@ _SETTINGS = {
     ("cub200", 0, 20): (32, 1900, 10, 20, 0.8, 0.65, "on"),
 }
 
-USUAL_INCREMENT = {"cifar100": 10, "imagenet100": 10, "imagenet-r": 20, "cub200": 20, "imagenet1k": 100}
+PRESETS: dict[str, Mapping[str, object]] = {
+    "paper": {},  # the fields of `RAPF` hold the paper's values
+    "few-rows": {"fusion_bias": 0.8},
+    **{
+        f"{dataset}-b{base}-inc{increment}": dict(zip(_COLUMNS, values, strict=True))
+        for (dataset, base, increment), values in _SETTINGS.items()
+    },
+}
 
 
-@dataclass(frozen=True)
-class Preset:
-    name: str
-    parameters: dict[str, object]
-    sizes: tuple[int, int] | None = None  # the base and increment that it was made for
+def defaults_for(data: DataProfile, given: Mapping[str, object]) -> dict[str, object]:
+    """Return values in place of those of the paper's that would not learn from this data.
 
-
-_AUTHORS = [
-    Preset(f"{dataset}-b{base}-inc{increment}", dict(zip(_COLUMNS, values, strict=True)), (base, increment))
-    for (dataset, base, increment), values in _SETTINGS.items()
-]
-_PAPER = Preset("paper", {})  # the fields of `RAPF` hold the paper's values
-_FEW_ROWS = Preset("few-rows", {"fusion_bias": 0.8})
-
-PRESETS = {preset.name: preset for preset in (_PAPER, _FEW_ROWS, *_AUTHORS)}
-
-
-def authors_preset(dataset: str | None, base: int, increment: int) -> Preset | None:
-    return PRESETS.get(f"{dataset}-b{base}-inc{increment}")
-
-
-def find_preset(name: str, base: int, increment: int) -> Preset | None:
-    """Return the preset of that full name or, given a dataset's name, the one for this scenario."""
-    if name == "none":
-        return None
-    if name in PRESETS:
-        return PRESETS[name]
-    if name not in USUAL_INCREMENT:
-        raise RapfError(f"There is no preset '{name}'. Choose from: none, {', '.join([*USUAL_INCREMENT, *PRESETS])}.")
-    preset = authors_preset(name, base, increment)
-    if preset is None:
-        log.info("The authors released no settings for %s in this scenario, so the preset paper is used.", name)
-    return preset or _PAPER
+    `given` holds the values that the user has set, and the steps that a subclass overrides.
+    """
+    chosen: dict[str, object] = {}
+    if not 0 < (data.text_distances < 0.65).sum() <= MOST_NEIGHBOURS * len(data.text_distances):
+        chosen["alpha"] = "auto"
+    if data.rows < _MANY_ROWS:
+        chosen["replay"] = "balanced"  # 2,000 draws would swamp the task's own rows
+        for_width = 512 / data.width  # Adam moves every weight alike, so a wider adapter turns further
+        if data.zero_shot_error and "make_adapter" not in given and given.get("start") != "random":
+            chosen["start"] = "identity"  # zero-shot, which only the rows that it gets wrong are a reason to leave
+            rate = min(1e-4 * data.rows * data.zero_shot_error * for_width, 1e-3)
+        else:  # a random start has far to go, in few steps
+            rate = min(3e-3 * for_width, 0.1)
+        chosen["lr"] = float(f"{rate:.0e}")
+    if data.rows < _FEW_ROWS:
+        chosen["fusion_bias"] = 0.8  # the authors' value for CUB-200: 0.6 undoes too much of a short task
+    return chosen

@@ -52,7 +52,7 @@ def _file_name(group: SettingGroup, plot: Plot) -> str:
     words = [first.cache.dataset[:40], first.cache.sha256[:8], f"b{first.base}", f"inc{first.increment}"]
     words += [f"noise{first.label_noise}"] if first.label_noise else []
     words += [f"{name}{value}" for name, value in first.protocol.items()]
-    words += [fingerprint(first.scenario_flags)[:8]] if first.task_sizes else []
+    words += [fingerprint(first.scenario.flags())[:8]] if first.task_sizes else []
     words += [f"validation{group.validation}"] if group.validation else []
     words.append(plot.name[:80])
     if not re.fullmatch(r"[a-z0-9-]{,80}", plot.name):  # two users' methods may differ only in what is left out

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
-from rapf.experiment.ranking import gather
+from rapf.experiment.selection import gather
 from rapf.report.figures.style import MARKERS, Plot, drawable, new_figure, tint
 from rapf.report.layout import counted
 from rapf.report.settings import SettingGroup, SettingRuns

@@ -1,18 +1,16 @@
 """Takes the place of `RAPF.learn` where it computes the same thing. What several runs have in common is done once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rapf.incremental.identity import SOURCES_AT_IMPORT, patched_names, source_digest
-from rapf.incremental.learner import Learner
+from rapf.incremental.learner import Learner, Learning
 from rapf.incremental.rapf import definition, diagnostics
 from rapf.incremental.rapf.adapter import Linear, content, known_bases
 from rapf.incremental.rapf.batches import HingeBatches, HingePool, HingeRows, Schedule, epochs, fresh_hinge_batches
@@ -24,19 +22,13 @@ from rapf.incremental.rapf.fast.stack import Stack, TorchStack
 from rapf.incremental.task import Task
 
 # The definition that the tests found this equal to. After an edit of that file, every run trains by autograd.
-TESTED_DEFINITION = "1e8be1e207c1e9b5"
+TESTED_DEFINITION = "c45d1e78d2a5ab5e"
 
 # The steps that this code does in its own way. It calls the others, so those may be overridden.
 _REPLACED: tuple[str, ...] = "learn", "make_adapter", "make_optimizer", "draw", "loss", "hinge_loss"
 _REPLACED += "_cosines", "_train", "_remember_classes"
 _AS_DEFINED = {name: vars(RAPF)[name] for name in _REPLACED}
 _LR_DROPS = (4, 10)  # the rate falls tenfold after these many epochs
-
-
-class Learning(NamedTuple):
-    learner: Any  # a RAPF that `applies` to
-    task: Task
-    calling: Callable[[str], AbstractContextManager[None]]  # surrounds a call of what may be a user's code
 
 
 Twins = list[Learning]  # runs that would reach equal weights, so only the first is trained

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable
+from itertools import dropwhile
 from pathlib import Path
 
 import yaml
@@ -248,3 +249,46 @@ def _names_another(name: str, own: str, folders: set[str]) -> bool:
 
 def _letters(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))
+
+
+_CLASS_NUMBER = re.compile(r"\d{1,9}(\.\d+)?([eE]\+0\d)?")  # as typed, or as a spreadsheet or numpy.savetxt writes it
+
+
+def read_order(path: Path, classes: int) -> tuple[int, ...]:
+    """Read class numbers from the authors' `class_order: [...]` YAML, JSON, a row or a column."""
+    remedy = f"List each number from 0 to {classes - 1} once, bare or as `class_order: [...]`."
+    limits.ORDER_FILE.check_file(path)
+    try:
+        words = _order_words(read_text(path, "order file"))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise RapfError(f"Could not read the order file {path}: {reason(error)}. {remedy}") from error
+    if not words:
+        raise RapfError(f"The order file {path} holds no class order. {remedy}")
+    if strange := [repr(word[:20]) for word in words if not _CLASS_NUMBER.fullmatch(word) or float(word) % 1]:
+        raise RapfError(f"The order file {path} holds {some(strange)} where class numbers belong. {remedy}")
+    order = Counter(int(float(word)) for word in words)
+    if sorted(order.elements()) == list(range(1, classes + 1)):
+        remedy = "It seems to count from 1, and classes are numbered from 0: take 1 from each number."
+    faults = {
+        "repeats": [c for c, times in order.items() if times > 1],
+        "lacks": [c for c in range(classes) if c not in order],
+        "has the unknown": [c for c in order if c >= classes],
+    }
+    if found := [f"{fault} class {some(which)}" for fault, which in faults.items() if which]:
+        raise RapfError(f"The order file {path} {' and '.join(found)}. {remedy}")
+    return tuple(order)
+
+
+def _order_words(text: str) -> list[str]:
+    """Return the entries of the order: its key's value in a configuration, or else all that follows any heading."""
+    if re.search(r"""order["']?\s*:""", text):
+        content = yaml.load(text.expandtabs(), yaml.BaseLoader)  # all strings, so that 010 is ten
+        entries = content.get("class_order", content.get("order", [])) if isinstance(content, dict) else []
+        text = " ".join(
+            e if isinstance(e, str) else "[...]" for e in (entries if isinstance(entries, list) else [entries])
+        )
+        return re.findall(r"[^\s,;]+", text)
+    text = re.sub(r"#.*|^\s*-+(?=\s)|^\s*\w*order\s*=", "", text, flags=re.MULTILINE)
+    lines = [re.findall(r"""[^\s,;|"'\[\]()]+""", line) for line in text.splitlines()]
+    body = dropwhile(lambda line: not line or not line[0][0].isdecimal(), lines)
+    return [word for line in body for word in line]

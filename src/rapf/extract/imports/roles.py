@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rapf.cache.imports.stored import CLASS_FILE_ENDINGS, ENDINGS, StoredArray, class_file_entry, entries, parts_entry
 from rapf.errors import RapfError, some
+from rapf.extract.imports.stored import CLASS_FILE_ENDINGS, ENDINGS, StoredArray, class_file_entry, entries, parts_entry
 from rapf.terminal import log
 
 ROLES = "train_x", "train_y", "test_x", "test_y", "x", "y", "text", "names"

@@ -1,33 +1,38 @@
-"""What a sweep is asked to try: lists and ranges of values, as they are typed."""
+"""Reading a command's options: caches, methods, and lists and ranges of values as they are typed."""
 
 import itertools
-import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from rapf.cache.catalog import cache_folder, find_cache
+from rapf.cache.copies import without_copies
+from rapf.cache.embeddings import Cache
+from rapf.cache.hdf5 import read_cache
 from rapf.errors import RapfError
-from rapf.experiment.request import Request, number, scenario_fields
+from rapf.experiment.spec import Range, Values
+from rapf.files import PathLike, listed, user_path
 from rapf.incremental.methods import Method, find_method
-from rapf.incremental.parameters import UnknownParameterError
-from rapf.incremental.protocols import protocol_options
+from rapf.incremental.scenario import checked_option, scenario_options
 
 _FORMS = "Write a list A,B,C, steps LOW:HIGH:STEP or, with --trials, a range LOW:HIGH or LOW:HIGH:log."
 _MOST_STEPS = 1_000_000
 
 
-@dataclass(frozen=True)
-class Range:
-    """Values for a search to draw from. The ends are as typed, since the method says what type they have."""
-
-    low: str
-    high: str
-    log: bool
+def load_cache(path: PathLike | None = None, *, dataset: str | None = None, cache_dir: PathLike | None = None) -> Cache:
+    """Read and verify a cache: the one at `path`, else the one made last (of `dataset`), else the bundled sample."""
+    if path is not None and dataset is not None:
+        raise RapfError("Both a cache and a dataset were named. Give only one of --cache and --dataset.")
+    return read_cache(find_cache(cache_folder(cache_dir), dataset) if path is None else user_path(path))
 
 
-Values = list[Any] | Range
+def training_cache(
+    given: Cache | PathLike | None, dataset: str | None = None, cache_dir: PathLike | None = None
+) -> Cache:
+    """Return the cache under the hash of what it holds now, and with no test row among its training rows."""
+    cache = given.identified() if isinstance(given, Cache) else load_cache(given, dataset=dataset, cache_dir=cache_dir)
+    return without_copies(cache)
 
 
 def parse_values(name: str, given: object) -> Values:
@@ -51,33 +56,27 @@ def parse_values(name: str, given: object) -> Values:
     return list(dict.fromkeys(values))
 
 
-def parse_list(flag: str, given: object, kind: type | None = None) -> list[Any]:
+def parse_list(name: str, given: object, kind: type | None = None) -> list[Any]:
     """Read the values of an option that cannot be searched."""
-    values = parse_values(flag, given)
+    values = parse_values(flag := f"--{name.replace('_', '-')}", given)
     if isinstance(values, Range):
         raise RapfError(f"{flag} cannot be searched over a range. Give a list, such as 5,10.")
-    try:
-        return values if kind is None else list(dict.fromkeys(number(flag, value, kind) for value in values))
-    except RapfError as error:
-        wanted = "whole numbers" if kind is int else "numbers"
-        raise RapfError(f"{flag} cannot be '{given}'. Give {wanted}, with commas between them.") from error
+    return values if kind is None else list(dict.fromkeys(checked_option(name, value, kind) for value in values))
 
 
 def parse_scenarios(options: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Return every combination of the values of these scenario options."""
-    kinds, lists = {"base": int, "increment": int, "label_noise": float}, {}
-    for name, given in options.items():
-        values = parse_list(f"--{name.replace('_', '-')}", given, kinds.get(name))
+    lists = {name: parse_list(name, given) for name, given in options.items() if given is not None}
+    for name, values in lists.items():
         if name == "tasks" and all(isinstance(size, int) for size in values):  # the sizes of one scenario
-            values = [values]
-        elif name in protocol_options() and len(values) > 1:
-            values = ["none" if value is None else value for value in values]
-        lists[name] = values
-    return [scenario_fields(dict(zip(lists, values, strict=True))) for values in itertools.product(*lists.values())]
+            lists[name] = [values]
+        else:
+            lists[name] = ["none" if value is None else value for value in values]
+    return [scenario_options(dict(zip(lists, values, strict=True))) for values in itertools.product(*lists.values())]
 
 
 def parse_methods(given: Any) -> list[Method]:
-    several = given.split(",") if isinstance(given, str) else given if isinstance(given, Iterable) else [given]
+    several = given.split(",") if isinstance(given, str) else listed(given)
     methods = list(dict.fromkeys(find_method(each.strip() if isinstance(each, str) else each) for each in several))
     names = [method.name for method in methods]
     if not names or len(set(names)) < len(names):
@@ -118,47 +117,3 @@ def _parse_range(name: str, text: str) -> Values:
     if steps[0] <= 0 or (high - low) / steps[0] > _MOST_STEPS:
         raise RapfError(f"The step of {name} in {text} is too small. Give a larger one, above 0.")
     return [f"{low + step * steps[0]:f}" for step in range(int((high - low) / steps[0]) + 1)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Grid:
-    """Every combination of these, the last changing fastest."""
-
-    common: Request  # its orders, seeds, device and validation share hold for every setting
-    scenarios: Sequence[Mapping[str, Any]]  # each as `scenario_fields` has it
-    methods: Sequence[Method]
-    presets: Sequence[str | None] = (None,)
-    params: Mapping[str, Values]
-
-    def parts(self) -> Iterator[tuple[Request, dict[str, Values]]]:
-        """Yield a request for each scenario, method and preset, with the values that its parameters take."""
-        some_are_rapf = any(method.is_rapf for method in self.methods)
-        for scenario, method in itertools.product(self.scenarios, self.methods):
-            request = replace(self.common, method=method, **scenario)
-            for preset in self.presets if method.is_rapf or not some_are_rapf else [None]:
-                yield replace(request, preset=preset), own_params(method, self.params, self.methods)
-
-    def explain(self, error: RapfError) -> RapfError:
-        """Add the remedy for a parameter that only some of the methods have."""
-        if len(self.methods) > 1 and isinstance(error, UnknownParameterError):
-            return RapfError(f"{error} To set it for one method alone, write --set METHOD.NAME=VALUES.")
-        return RapfError(str(error))
-
-    def size(self) -> int:
-        """Count the settings without making them."""
-        return sum(math.prod(map(len, _lists(values_of).values())) for _, values_of in self.parts())
-
-    def requests(self) -> Iterator[Request]:
-        for request, values_of in self.parts():
-            for values in itertools.product(*_lists(values_of).values()):
-                yield replace(request, params=dict(zip(values_of, values, strict=True)))
-
-
-def _lists(values_of: dict[str, Values]) -> dict[str, list[Any]]:
-    for name, values in values_of.items():
-        if isinstance(values, Range):
-            raise RapfError(
-                f"{name} is given a range, and a grid needs values. "
-                f"Add --trials N to search it, or add a step: {values.low}:{values.high}:STEP."
-            )
-    return {name: values for name, values in values_of.items() if isinstance(values, list)}

@@ -1,12 +1,15 @@
-"""Whether two settings can be told apart: the paired t-test over their runs, and the margin of error of their rows."""
+"""Ranking settings, which only validation rows do, and whether two can be told apart."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from itertools import accumulate
 from statistics import harmonic_mean
+from typing import Protocol, TypeVar
 
+from rapf.errors import RapfError
 from rapf.experiment.result import Result, Spread, Summary
 
 LEVEL = 0.05
@@ -86,9 +89,9 @@ def margin_of_error(summary: Summary, metric: str = "last", validation: bool = F
     """Return half the 95% interval of one run's "last" or "avg", in points, from the rows that it scored."""
     scored = [run.validation.rows if validation and run.validation else run.test_rows for run in summary.runs]
     rows = harmonic_mean([_effective_rows(each, metric) for each in scored])  # tasks' rows vary with the class order
-    share = Spread.of([_score(run, metric, validation) for run in summary.runs]).mean / 100
-    share = min(max(share, 1 / (rows + 1)), rows / (rows + 1))  # a perfect score on few rows is not certain
-    return 100 * _NORMAL_QUANTILE * math.sqrt(share * (1 - share) / rows)
+    p = Spread.of([_score(run, metric, validation) for run in summary.runs]).mean / 100
+    p = min(max(p, 1 / (rows + 1)), rows / (rows + 1))  # a perfect score on few rows is not certain
+    return 100 * _NORMAL_QUANTILE * math.sqrt(p * (1 - p) / rows)
 
 
 def tied_with_best(summaries: Sequence[Summary], metric: str = "last", validation: bool = False) -> list[bool]:
@@ -127,3 +130,54 @@ def on_shared_orders(summaries: Sequence[Summary]) -> list[Summary]:
         files = tuple(summary.files[place] for place in kept if summary.files)
         restricted.append(Summary(tuple(summary.runs[place] for place in kept), files))
     return restricted
+
+
+class HasSummary(Protocol):
+    @property
+    def summary(self) -> Summary: ...
+
+
+Item = TypeVar("Item")
+Ranked = TypeVar("Ranked", bound=HasSummary)
+
+
+def check_metric(choose: str) -> None:
+    if choose not in ("last", "avg"):
+        raise RapfError(f"There is no metric '{choose}' to choose by. Choose from: last, avg.")
+
+
+def gather(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """Return the lists of items with equal keys, in order of first appearance."""
+    found = defaultdict(list)
+    for item in items:
+        found[key(item)].append(item)
+    return list(found.values())
+
+
+def comparable_key(row: HasSummary) -> Hashable:
+    """Means can be compared only under the same conditions, and with the same fraction of runs on each class order."""
+    runs = row.summary.runs
+    counts = Counter(run.order for run in runs)
+    return runs[0].conditions, frozenset((order, Fraction(count, len(runs))) for order, count in counts.items())
+
+
+def rank(rows: Iterable[Ranked], metric: str) -> list[list[Ranked]]:
+    """Return each set of settings that can be compared, best first where there are validation rows.
+
+    References come last. The other validation metric breaks a tie, and after it the order given.
+    """
+
+    def merit(row: Ranked) -> tuple[float, ...]:
+        scores, incremental = row.summary.validation, not row.summary.runs[0].is_reference
+        if not scores:
+            return (incremental,)
+        return incremental, scores[metric].mean, scores["last"].mean + scores["avg"].mean
+
+    return [sorted(alike, key=merit, reverse=True) for alike in gather(rows, comparable_key)]
+
+
+def tied_with_winner(ranking: Sequence[Ranked], metric: str) -> list[Ranked]:
+    """Return the other rows of a ranking that its validation rows cannot tell from the first."""
+    rivals = [row for row in ranking if row.summary.validation and not row.summary.runs[0].is_reference]
+    ties = tied_with_best([row.summary for row in rivals], metric, validation=True)
+    return [row for row, tied in zip(rivals[1:], ties[1:], strict=True) if tied]

@@ -7,15 +7,18 @@ import torch
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Embeddings, Integers
-from rapf.incremental.scenario import Scenario
+from rapf.experiment.result import Result
+from rapf.incremental.scenario import Order
 from rapf.incremental.trainer import Trainer
+
+_LEAST_EXPECTED = 5  # right answers. With fewer, none may be right by bad luck
 
 
 class ScoredRows:
     """Rows to be scored. They go to the device once, sorted by arrival, so the classes so far are the first rows."""
 
-    def __init__(self, split: Embeddings, scenario: Scenario, device: torch.device) -> None:
-        self._order, sizes = np.array(scenario.order), [len(classes) for classes in scenario.tasks()]
+    def __init__(self, split: Embeddings, tasks: list[Order], device: torch.device) -> None:
+        self._order, sizes = np.concatenate(tasks), [len(classes) for classes in tasks]
         arrival = self._order.argsort()[split.labels]
         self._sort = arrival.argsort(kind="stable")
         self._x, self._labels = torch.as_tensor(split.features[self._sort], device=device), arrival[self._sort]
@@ -53,3 +56,31 @@ def zero_shot_accuracy(rows: Embeddings) -> float | None:
 
 def accuracy(answers: Integers, labels: Integers) -> float:
     return float(100 * np.mean(answers == labels))
+
+
+def result_warnings(result: Result, remedy: str) -> dict[str, str]:
+    """Return the ways in which a run of any method has given a poor number with no error, each under a short name."""
+    found = {}
+    if unlearned := [task for task in range(len(result.correct)) if _is_unlearned(result, task)]:
+        task = unlearned[-1]
+        others = f", and {len(unlearned) - 1} more" if len(unlearned) > 1 else ""
+        found["unlearned task"] = (
+            f"{result.method} did not learn task {task + 1}{others}: just after it, {result.correct[task][task]} "
+            f"of its {result.test_rows[task]} test rows were right. {remedy}"
+        )
+    if result.zero_shot is not None and result.last < result.zero_shot - 1e-9:
+        found["below zero-shot"] = (
+            f"{result.method} ends at {result.last:.1f}, below the {result.zero_shot:.1f} of zero-shot, which learns "
+            f"nothing. {remedy}"
+        )
+    return found
+
+
+def _is_unlearned(result: Result, task: int) -> bool:
+    """Say whether a task had under a quarter of the older classes' accuracy or, for the first, no more than chance."""
+    right, rows = result.correct[task], result.test_rows
+    if task == 0:
+        by_chance = rows[0] / result.classes[0]
+        return result.classes[0] > 1 and by_chance >= _LEAST_EXPECTED and right[0] <= by_chance
+    expected = rows[task] * sum(right[:task]) / sum(rows[:task])
+    return expected >= _LEAST_EXPECTED and right[task] < expected / 4

@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapf.cache import limits
-from rapf.cache.class_file import read_rows
-from rapf.cache.imports.pickles import NUMPY_STAND_INS, as_text, unpickle, unwrap
 from rapf.errors import RapfError, reason
+from rapf.extract.imports.pickles import NUMPY_STAND_INS, as_text, unpickle, unwrap
+from rapf.extract.text_tables import read_rows
 from rapf.files import read_text
 
 ENDINGS = ".npz", ".npy", ".pt", ".pth", ".bin", ".safetensors", ".txt", ".json"

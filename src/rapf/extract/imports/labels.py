@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapf.cache import limits
-from rapf.cache.class_file import read_rows
 from rapf.cache.embeddings import Integers
-from rapf.cache.imports.pickles import as_text
-from rapf.cache.imports.stored import CLASS_FILE_ENDINGS, StoredArray
 from rapf.errors import RapfError, some
+from rapf.extract.imports.pickles import as_text
+from rapf.extract.imports.stored import CLASS_FILE_ENDINGS, StoredArray
+from rapf.extract.text_tables import read_rows
 from rapf.terminal import log
 
 Labels = NDArray[Any]  # [rows], whole numbers or strings

@@ -20,13 +20,13 @@ from rapf.cache.embeddings import (
     splits_hash,
 )
 from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
-from rapf.cache.imports.features import is_transposed, read_features, read_text_features, zero_shot_accuracy
-from rapf.cache.imports.fit import describe_misfit
-from rapf.cache.imports.labels import Labels, find_classes, read_labels, read_names, same_kind
-from rapf.cache.imports.roles import find_arrays, is_tip_adapter
-from rapf.cache.imports.stored import StoredArray, memory_entry
 from rapf.cache.sources import stamp
 from rapf.errors import RapfError, some
+from rapf.extract.imports.features import is_transposed, read_features, read_text_features, zero_shot_accuracy
+from rapf.extract.imports.fit import describe_misfit
+from rapf.extract.imports.labels import Labels, find_classes, read_labels, read_names, same_kind
+from rapf.extract.imports.roles import find_arrays, is_tip_adapter
+from rapf.extract.imports.stored import StoredArray, memory_entry
 from rapf.files import file_hash, fingerprint
 from rapf.terminal import log
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from rapf.cache import limits
 from rapf.cache.embeddings import Floats, Integers, check_finite
-from rapf.cache.imports.stored import StoredArray
 from rapf.errors import RapfError, some
+from rapf.extract.imports.stored import StoredArray
 from rapf.terminal import log
 
 
