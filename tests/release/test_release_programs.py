@@ -1,4 +1,4 @@
-"""Programs written against the release's README and docs keep working. Later additions fail none of these."""
+"""Programs written against each release's README and docs keep working. Later additions fail none of these."""
 
 import json
 import logging
@@ -7,76 +7,46 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from release_inputs import COMMANDS, JSON_COMMANDS, STORED, command, csv_rows, features, flags, recorded, signature
+from release_inputs import (
+    JSON_COMMANDS,
+    STORED,
+    assert_holds,
+    command,
+    csv_rows,
+    each_recorded,
+    features,
+    flags,
+    paint,
+    recorded,
+    signature,
+)
+from release_programs import PROGRAMS
 
 import rapf
 
-FREE_VALUES = {"seconds", "versions", "files", "warnings", "caveat", "command"}  # times, paths and prose
 QUICK = {"epochs": 2, "replay": 40}
-
-
-def assert_holds(value, old, where="the output"):
-    """Each key that the release printed is there, with its value. There may be more keys."""
-    if isinstance(old, dict):
-        for key in old:
-            assert key in value, f"{where} lacks {key}"
-            if key in FREE_VALUES:
-                assert type(value[key]) is type(old[key]), f"{where}: {key}"
-            else:
-                assert_holds(value[key], old[key], f"{where}: {key}")
-    elif isinstance(old, list):
-        assert len(value) == len(old), where
-        for number, (item, old_item) in enumerate(zip(value, old, strict=True)):
-            assert_holds(item, old_item, f"{where}[{number}]")
-    else:
-        assert value == (pytest.approx(old, abs=1e-4) if isinstance(old, float) else old), where
-
-
-@pytest.fixture(scope="module")
-def clip(tmp_path_factory):
-    """A folder with a one-layer CLIP, whose weights are random."""
-    import open_clip
-    import torch
-    from safetensors.torch import save_file
-
-    config = {
-        "embed_dim": 16,
-        "vision_cfg": {"image_size": 16, "layers": 1, "width": 64, "patch_size": 8},
-        "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1},
-    }
-    folder = tmp_path_factory.mktemp("clip")
-    torch.manual_seed(0)
-    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
-    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    return folder
-
-
-def paint(folder, *colours):
-    """Make a class folder of ten shades of each colour."""
-    for colour in colours:
-        Path(folder, colour).mkdir(parents=True)
-        for number in range(10):
-            image = Image.new("RGB", (16, 16), colour)
-            image.paste("grey", (0, 0, number + 1, 1))
-            image.save(Path(folder, colour, f"{number}.png"))
 
 
 def test_the_exported_names_stay():
     names = {"Classifier", "RapfError", "extract_features", "import_features", "learn", "load_cache", "load_result"}
-    assert names | {"run"} <= set(rapf.__all__)
+    names |= {"Results", "cache_from_arrays", "concat_caches", "load_results", "run", "sweep"}
+    assert names <= set(rapf.__all__)
+    assert issubclass(rapf.RAPF, rapf.Learner)
     assert issubclass(rapf.RapfError, Exception)
     assert command("--version").split() == ["rapf", rapf.__version__]
 
 
-@pytest.mark.parametrize(("name", "parameters"), recorded("signatures").items())
-def test_a_function_takes_the_same_arguments(name, parameters):
-    now = signature(name)
+@pytest.mark.parametrize(("release", "name"), each_recorded("signatures"))
+def test_a_function_takes_the_same_arguments(release, name):
+    now, parameters = signature(name), recorded(release, "signatures")[name]
     by_position = [each for each in parameters if each[1] == "POSITIONAL_OR_KEYWORD"]
     assert [each[:2] for each in now[: len(by_position)]] == [each[:2] for each in by_position]
     defaults = {name: default for name, kind, default in now if not kind.startswith("VAR_")}
     takes_any_keyword = any(kind == "VAR_KEYWORD" for _, kind, _ in now)
     for keyword, kind, default in parameters:
-        if kind == "VAR_KEYWORD" or keyword not in defaults:
+        if kind == "VAR_POSITIONAL":
+            assert kind in [each[1] for each in now], keyword
+        elif kind == "VAR_KEYWORD" or keyword not in defaults:
             assert takes_any_keyword, keyword
         elif default != "required":
             assert defaults[keyword] == default, keyword
@@ -84,16 +54,25 @@ def test_a_function_takes_the_same_arguments(name, parameters):
     assert {keyword for keyword, default in defaults.items() if default == "required"} <= required
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_command_keeps_its_flags(name):
-    assert {"--help"} < set(recorded("flags")[name]) <= set(flags(name))
+@pytest.mark.parametrize(("release", "name"), each_recorded("flags"))
+def test_a_command_keeps_its_flags(release, name):
+    assert {"--help"} <= set(recorded(release, "flags")[name]) <= set(flags(name))
 
 
-@pytest.mark.parametrize("name", JSON_COMMANDS)
-def test_a_command_prints_the_same_json(name, monkeypatch):
-    # Label noise makes classes unequal, which the release's gda did not allow for. All else must be as it was.
-    monkeypatch.setattr("rapf.incremental.baselines.gda.are_unequal", lambda _: False)
-    assert_holds(json.loads(command(*JSON_COMMANDS[name])), recorded("commands")[name])
+@pytest.mark.parametrize(("release", "name"), each_recorded("commands"))
+def test_a_command_prints_the_same_json(release, name):
+    printed, old = json.loads(command(*JSON_COMMANDS[release][name])), recorded(release, "commands")[name]
+    if (release, name) == ("0.2", "sweep of rapf"):  # the changelog says that Avg's margin of error is wider
+        assert printed["best"][0]["margin_of_error"] > old["best"][0].pop("margin_of_error")
+    keys_only = (release, name) == ("0.1", "run with noise")  # it makes classes unequal, which gda allows for since 0.2
+    assert_holds(printed, old, None if keys_only else 1e-4)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_program_gets_the_same_values(program):
+    if PROGRAMS[program]:
+        pytest.importorskip(PROGRAMS[program])
+    assert_holds(json.loads(json.dumps(program())), recorded("0.2", "programs")[program.__name__], 1e-3)
 
 
 def test_a_search_prints_its_keys():
@@ -101,7 +80,7 @@ def test_a_search_prints_its_keys():
     found = json.loads(
         command("sweep", "--cache=first.h5", "--method=gda", "--set=a=0.1:9:log", "--trials=2", "--json")
     )
-    assert found.keys() >= recorded("commands")["sweep"].keys()
+    assert found.keys() >= recorded("0.2", "commands")["sweep"].keys()
     assert [0.1 <= row["params"]["a"] <= 9 for row in found["rows"]] == [True, True]
 
 
@@ -114,7 +93,7 @@ def test_reproduce_prints_its_keys():
     assert (table["comparable"], len(table["rows"])) == (False, 5)
     for row in table["rows"]:
         assert row.keys() >= {"published", "quoted_only", "ours", "last_difference", "failure"}
-        assert row["ours"].keys() >= recorded("commands")["run"].keys()
+        assert row["ours"].keys() >= recorded("0.2", "commands")["run"].keys()
 
 
 def test_a_loop_over_settings_reads_summaries_and_results():
@@ -125,7 +104,7 @@ def test_a_loop_over_settings_reads_summaries_and_results():
         for metric in "avg", "last", "forgetting":
             values, spread = [getattr(run, metric) for run in summary.runs], getattr(summary, metric)
             assert (spread.mean, spread.std) == pytest.approx((np.mean(values), np.std(values, ddof=1)))
-        assert summary.to_dict().keys() >= recorded("commands")["run"].keys()
+        assert summary.to_dict().keys() >= recorded("0.2", "commands")["run"].keys()
         for number, (run, file) in enumerate(zip(summary.runs, summary.files, strict=True)):
             assert (file.parent.name, rapf.load_result(file).accuracy) == ("runs", run.accuracy)
             assert list(run.order) == np.random.RandomState(1993 + number).permutation(6).tolist()
@@ -133,8 +112,9 @@ def test_a_loop_over_settings_reads_summaries_and_results():
             assert run.last == pytest.approx(100 * np.mean(np.equal(run.predictions, run.labels)))
 
 
-def test_a_new_result_has_every_field_that_the_release_saved():
-    old = json.loads(next((STORED / "runs").glob("rapf-*.json")).read_text())
+@pytest.mark.parametrize("release", STORED)
+def test_a_new_result_has_every_field_that_the_release_saved(release):
+    old = json.loads(next((STORED[release] / "runs").glob("rapf-*.json")).read_text())
     summary = rapf.run("first.h5", increment=2, **QUICK)
     saved = json.loads(summary.files[0].read_text())
     assert saved.keys() >= old.keys()
