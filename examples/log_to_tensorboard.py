@@ -11,11 +11,11 @@ import rapf
 
 with SummaryWriter("logs") as writer:
 
-    def log(learner, figures):
-        task, losses = figures["task"], figures["losses"]
+    def log(learner, metrics):
+        task, losses = metrics["task"], metrics["losses"]
         for epoch, loss in enumerate(losses):
             writer.add_scalar("loss", loss, task * len(losses) + epoch)
-        writer.add_scalar("accuracy", figures["accuracy"], task)
+        writer.add_scalar("accuracy", metrics["accuracy"], task)
         writer.add_histogram("adapter", learner.adapter.weight, task)
 
     summary = rapf.run(on_task=log)

@@ -1,5 +1,5 @@
 # A paper's results section:  rapf sweep examples/paper.yaml
-# Each `dataset` names a cache that `rapf extract` or `rapf import cars-clip-b32.npz` made. See docs/paper.md.
+# Each `dataset` names a cache that `rapf extract` or `rapf import cars-clip-b32.npz` made. See docs/sweeps.md.
 orders: 3
 
 datasets:
