@@ -1,4 +1,4 @@
-"""Run `rapf ablate` over 3 orders. Fails if the last row gains under 2 points of Last on cifar100."""
+"""Run `rapf ablate --preset paper` over 3 orders. Fails if the last row gains under 2 points of Last on cifar100."""
 
 import argparse
 import sys
@@ -14,11 +14,12 @@ def main() -> None:
     args, passed = parse(parser, ["cifar100"]), True
     for features in chosen_sets(args):
         with tempfile.TemporaryDirectory() as scratch:
-            printed = command("ablate", features.cache(scratch), args.runs_dir or scratch, *flags(features.scenario))
+            options = flags(features.scenario | {"preset": "paper"})
+            printed = command("ablate", features.cache(scratch), args.runs_dir or scratch, *options)
         print(f"| {features.name} | Avg | Last | From the baseline | From the row above |")
         for row in printed["rows"]:
-            figures = [row["avg"], row["last"], *row["last_difference"].values()]
-            print("|", row["name"], *(f"| {spread['mean']:.2f} ± {spread['std']:.2f}" for spread in figures), "|")
+            metrics = [row["avg"], row["last"], *row["last_difference"].values()]
+            print("|", row["name"], *(f"| {spread['mean']:.2f} ± {spread['std']:.2f}" for spread in metrics), "|")
         if (least := features.recorded.ablation_gain) is not None:
             passed &= printed["rows"][-1]["last_difference"]["from_baseline"]["mean"] >= least
     sys.exit(not passed)

@@ -38,8 +38,8 @@ def compare(features: Set, scratch: str, use_reference: bool) -> bool:
     cache, other = rapf.load_cache(features.cache(scratch)), features.recorded.authors
     if other is None and use_reference:
         other = reference_scores(cache, features)
-    same = mean_scores(cache, features, **features.params)
-    unasked, bare = (mean_scores(cache, features, preset=preset, **features.alpha) for preset in (None, "none"))
+    same = mean_scores(cache, features, preset="paper", **features.params)
+    unasked, bare = (mean_scores(cache, features, preset=preset, **features.alpha) for preset in (None, "paper"))
     cells = ("not run" if pair is None else "{:.2f} / {:.2f}".format(*pair) for pair in (other, same, unasked, bare))
     print(f"| {features.name} | {' | '.join(cells)} |", flush=True)
     return other is None or (np.abs(same - other).max() <= TOLERANCE and unasked[1] >= other[1] - TOLERANCE)
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--reference", action="store_true", help="run the slow loop on sets without the authors'")
     args = parse(parser, WITH_PARAMS)
     sets = chosen_sets(args)
-    print("| Avg / Last | Other loop | rapf, same settings | rapf, alpha alone | and `--preset none` |")
+    print("| Avg / Last | Other loop | rapf, same settings | rapf, alpha alone | and `--preset paper` |")
     with tempfile.TemporaryDirectory() as scratch:
         bundled = rapf.load_cache(cache_dir=scratch).path  # the folder has no cache yet
         sample = Set("sample", bundled, scenario={"base": 0, "increment": 2}, params=SAMPLE_PARAMS)

@@ -2,7 +2,7 @@
 
 shared: Last and the expected calibration error on each set, over 3 orders.
 others: the same on the bundled sample, scikit-learn's digits and any --cache, beside the other incremental methods.
-speed:  its time as a share of rapf's, on cifar100 or, if that is not among the sets, on each of them.
+speed:  its time as a fraction of rapf's, on cifar100 or, if that is not among the sets, on each of them.
 large:  adding 10 classes to 990, and the size of the model file.
 """
 
@@ -104,7 +104,8 @@ def speed(args) -> bool:
         cache = rapf.load_cache(features.cache(args.scratch))
         run = partial(rapf.run, cache, device="cpu", save=False, **features.scenario)
         rounds = [
-            (run(method="auto").runs[0].seconds, run(**features.params).runs[0].seconds) for _ in range(args.rounds)
+            (run(method="auto").runs[0].seconds, run(preset="paper", **features.params).runs[0].seconds)
+            for _ in range(args.rounds)
         ]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         ratios = [auto / paper for auto, paper in rounds]

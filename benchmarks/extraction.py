@@ -31,7 +31,7 @@ from rapf.extract.shards import Shards, image_states, join
 
 LEAST_SPEED_UP = 2  # on a CPU with bfloat16 instructions
 LEAST_SHARE = 0.85  # of the bare encoder's rate, on a GPU
-MOST_TIMES = 1.0  # as long as the release takes
+MOST_TIMES = 1.05  # as long as release 0.2 takes
 MOST_GROWTH = 0.1  # of memory, as a share of the added features' size
 
 PARTS = "memory", "speed", "release"

@@ -31,13 +31,15 @@ def seconds_a_step(rows: int, image_width: int, text_width: int) -> float:
 
 
 def floor(result) -> float:
+    if result.params["replay"] == "balanced":
+        raise SystemExit("The floor needs a fixed number of replayed rows. Run with --preset paper.")
     train = rapf.load_cache(result.cache.path).train
     widths = train.features.shape[1], train.text.shape[1]
     seconds = 0.0
-    for number, (classes, figures) in enumerate(zip(tasks_of(result), result.tasks, strict=True)):
+    for number, (classes, metrics) in enumerate(zip(tasks_of(result), result.tasks, strict=True)):
         real = sum(int((train.labels == label).sum()) for label in classes)
         replayed = result.params["replay"] if number else 0
-        steps = math.ceil(real / figures["batch_size"])
+        steps = math.ceil(real / metrics["batch_size"])
         seconds += result.params["epochs"] * steps * seconds_a_step((real + replayed) // steps, *widths)
     return seconds
 

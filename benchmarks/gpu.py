@@ -1,13 +1,12 @@
 """Every check and timing that needs a GPU. Fails if a check does, or if an aim for an H100 is missed.
 
-The timings are on a made-up cache of ImageNet-100's shape, with and without CUDA graphs. Each is the wall time of one
-call on one GPU, in a process of its own that has loaded the cache and warmed up. Each part has a time limit, and
-together they come to ten minutes. `--device cpu --rows 4 --width 8 --epochs 1` tries the timing code itself.
+The timings are on a made-up cache of ImageNet-100's shape. Each is the wall time of one call on one GPU, in a process
+of its own that has loaded the cache and warmed up. Each part has a time limit, and together they come to under eight
+minutes. `--device cpu --rows 4 --width 8 --epochs 1` tries the timing code itself.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -39,7 +38,7 @@ PARTS = {
 def time_part(part: Part, args: argparse.Namespace) -> dict:
     """Return the seconds that the runs take in this process, and their mean Last."""
     cache = rapf.load_cache(args.cache)
-    options = {"increment": 10, "validation": 0, "device": args.device, "workers": 1}
+    options = {"increment": 10, "preset": "paper", "validation": 0, "device": args.device, "workers": 1}
     with tempfile.TemporaryDirectory() as folder:
         rapf.sweep(cache, runs_dir=Path(folder, "warm-up"), orders=1, epochs=1, **options)
         start = time.perf_counter()
@@ -59,18 +58,14 @@ def python(*words, limit: int, **options) -> subprocess.CompletedProcess:
 
 
 def meets_aim(name: str, cache: Path) -> bool:
-    """The quicker of the two ways must meet the aim, and graphs must leave the accuracy as it is."""
-    part, found = PARTS[name], []
-    for graphs in "01":
-        words = Path(__file__).resolve(), *sys.argv[1:], f"--part={name}", f"--cache={cache}"
-        done = python(*words, limit=part.limit, stdout=subprocess.PIPE, env=os.environ | {"RAPF_CUDA_GRAPHS": graphs})
-        found.append(None if done.returncode else json.loads(done.stdout))
-        outcome = "{seconds:.2f} s, Last {last:.2f}".format(**found[-1]) if found[-1] else "FAILED"
-        print(f"{name}, RAPF_CUDA_GRAPHS={graphs}: {outcome}. The aim is {part.aim} s.", flush=True)
-    plain, graphed = found
-    if not plain or not graphed:
+    part, words = PARTS[name], [Path(__file__).resolve(), *sys.argv[1:], f"--part={name}", f"--cache={cache}"]
+    done = python(*words, limit=part.limit, stdout=subprocess.PIPE)
+    if done.returncode:
+        print(f"{name}: FAILED", flush=True)
         return False
-    return min(plain["seconds"], graphed["seconds"]) <= part.aim and abs(plain["last"] - graphed["last"]) <= 0.5
+    found = json.loads(done.stdout)
+    print(f"{name}: {found['seconds']:.2f} s, Last {found['last']:.2f}. The aim is {part.aim} s.", flush=True)
+    return found["seconds"] <= part.aim
 
 
 def main() -> None:

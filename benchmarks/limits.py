@@ -3,6 +3,7 @@
 Each refusal is a whole command in a process of its own, imports included.
 """
 
+import argparse
 import io
 import json
 import logging
@@ -20,7 +21,6 @@ from pathlib import Path
 import numpy as np
 
 import rapf
-from rapf.cache import limits
 from rapf.extract.folders import read_folder
 from rapf.extract.splits import file_split
 from rapf.extract.text_tables import read_class_names, read_order
@@ -28,6 +28,10 @@ from rapf.extract.text_tables import read_class_names, read_order
 MOST_SECONDS = 5
 MOST_GB = 1
 MOST_GROWTH = 20  # for ten times the input, where work in proportion gives 10 and quadratic work 100
+
+# The limits that the docs give.
+CLASSES, WIDTH = 50_000, 32_768
+IMAGE_BYTES, TEXT_BYTES, DATA_BYTES = 10**9, 200 * 10**6, 64 * 10**9
 
 SMALL = {"train_x": np.eye(2), "train_y": np.arange(2), "test_x": np.eye(2) + 1, "test_y": np.arange(2)}
 DECODE = """
@@ -90,24 +94,24 @@ def tree(folder: Path, classes: int, files: int) -> Path:
 
 def refusals() -> Iterator[tuple[str, list[object], str]]:
     """Yield what is refused, the Python command that meets it, and words that its message must have."""
-    command, over = ["-m", "rapf"], limits.CLASSES.most + 1
+    command, over = ["-m", "rapf"], CLASSES + 1
     yield "image of 8 billion pixels", ["-c", DECODE, png("large.png", 90_000, 90_000)], "limit"
     yield "image of 1 by 100,000", ["-c", DECODE, png("thin.png", 1, 100_000)], "limit"
-    yield "image file too long", ["-c", DECODE, sparse("long.png", limits.IMAGE_FILE.most + 1)], "limit"
+    yield "image file too long", ["-c", DECODE, sparse("long.png", IMAGE_BYTES + 1)], "limit"
     yield "too many class folders", [*command, "extract", "--dataset", tree(Path("many"), over, 0)], "limit"
     extract = [*command, "extract", "--dataset", tree(Path("few"), 2, 2)]
     for option in "--class-file", "--split-file":
-        yield f"{option} too long", [*extract, option, sparse("long.txt", limits.TEXT_FILE.most + 1)], "limit"
+        yield f"{option} too long", [*extract, option, sparse("long.txt", TEXT_BYTES + 1)], "limit"
     cache = rapf.import_features(npz("small.npz"))
     run = [*command, "run", "--method", "ncm", "--cache"]
     yield "--order-file too long", [*run, cache, "--order-file", "long.txt"], "limit"
-    os.truncate(long := rapf.import_features("small.npz", out="long.h5"), limits.DATA_FILE.most + 1)
+    os.truncate(long := rapf.import_features("small.npz", out="long.h5"), DATA_BYTES + 1)
     yield "cache too long", [*run, long], "limit"
 
     command.append("import")
     yield "too many labels", [*command, npz("a.npz", train_x=np.ones((over, 2)), train_y=np.arange(over))], "limit"
-    yield "features too wide", [*command, npz("b.npz", train_x=np.ones((2, limits.WIDTH.most + 1)))], "limit"
-    yield ".npz too long", [*command, sparse("long.npz", limits.DATA_FILE.most + 1)], "limit"
+    yield "features too wide", [*command, npz("b.npz", train_x=np.ones((2, WIDTH + 1)))], "limit"
+    yield ".npz too long", [*command, sparse("long.npz", DATA_BYTES + 1)], "limit"
     yield ".npz that declares 8 TB", [*command, declaring("c.npz", 10**12, 0)], "declares"
     yield ".npz that unpacks to 1.2 GB", [*command, declaring("d.npz", 150 * 10**6, 1200)], "declares"
     subprocess.run([sys.executable, "-c", EXPANDED], check=True)
@@ -162,6 +166,7 @@ def best_seconds(call: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     logging.getLogger("rapf").setLevel(logging.ERROR)
     os.environ.pop("RAPF_CACHE_DIR", None)
     passed = True

@@ -25,8 +25,7 @@ def why_not(method: str, cache) -> str | None:
 
 def measure(method: str, features: Set, cache) -> tuple[str, bool]:
     """Return a cell of the table, and whether it misses its recorded figure."""
-    params = features.alpha if method == "rapf" else {}
-    run = rapf.run(cache, method=method, save=False, **features.scenario, **params).runs[0]
+    run = rapf.run(cache, method=method, save=False, **features.scenario).runs[0]
     gap = run.last - features.recorded.last.get(method, run.last)
     missed = abs(gap) > 0.1 if method == "zero-shot" else gap < -1.5
     return f"{run.avg:.1f} / {run.last:.1f} ({run.seconds:.0f} s){f' MISSED by {gap:+.1f}' if missed else ''}", missed

@@ -74,7 +74,7 @@ def main() -> None:
         ours = measure(paper, caches[paper.template], order_file)
         misses.append(is_missed(paper, ours))
         figures = " | ".join(f"{entry.avg:.2f} / {entry.last:.2f}" for entry in (ours, paper))
-        gaps = f"{ours.avg - paper.avg:+.2f} / {ours.last - paper.last:+.2f}{' MISSED' * misses[-1]}"
+        gaps = f"{ours.avg - paper.avg:+.2f} / {ours.last - paper.last:+.2f}{' MISSED' if misses[-1] else ''}"
         print(f"| {paper.name} | B{paper.base} Inc{paper.increment} | {figures} | {gaps} |", flush=True)
     sys.exit(any(misses))
 

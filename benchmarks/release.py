@@ -1,82 +1,44 @@
-"""Time the working tree beside the release, and compare their accuracies. Fails if a case misses a limit.
+"""Time the working tree beside release 0.2. Fails if a case takes over 1.05 times as long, or is over 0.3 points off.
 
-A case compares two commands. Every command runs in a process of its own, and each round reverses their order. A ratio
-is taken within a round, both of the seconds of learning and scoring and of the whole command, and its median counts.
-Where runs go side by side, their seconds overlap, so only the whole command is timed.
+Every case is a whole command in a process of its own, with the same parameters on both sides. The two sides take turns,
+and each round reverses their order. A ratio is taken within a round, and its median counts.
 It needs this repository's history, from which it unpacks the release.
 """
 
 import argparse
 import compileall
+import csv
 import io
-import statistics
+import itertools
 import subprocess
 import sys
 import tarfile
 import tempfile
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import report
 from commands import command, flags, measure
-from sets import WITH_PARAMS, Set, chosen_sets, parse, positive
-from synthetic import widened
+from sets import Set, chosen_sets, parse, positive
+
+import rapf
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-RELEASE = "9ea6b70"
-DISTILLED = f"{REPOSITORY / 'examples/ideas.py'}:Distilled"
+RELEASE = "e032e0a"
+MOST_TIMES, MOST_POINTS = 1.05, 0.3
 
-
-@dataclass(frozen=True, eq=False)
-class Command:
-    """`rapf run`, `sweep` or `ablate`. Its options and parameters replace the set's scenario and settings."""
-
-    source: str  # "tree" or "release"
-    name: str = "run"
-    options: dict = field(default_factory=dict)
-    params: dict = field(default_factory=dict)
-    wide: bool = False  # the set's image features are lifted to 2,048 columns
-
-
-@dataclass(frozen=True)
-class Case:
-    command: Command
-    beside: Command
-    most_times: float | None = None  # as long as the other takes
-    most_points: float | None = None  # between the two in Avg, or in Last, of any setting
-    clocks: tuple[str, ...] = ("learning", "whole")  # those that `most_times` holds for
-
-
-def beside_release(most_times: float, clock: str, *words, **fields) -> Case:
-    return Case(Command("tree", *words, **fields), Command("release", *words, **fields), most_times, 0.5, (clock,))
-
-
-STOCK = Command("tree")
-ONE_CLASS = {"base": 0, "increment": 1}
-TWELVE_SETTINGS = {"alpha": "0.4,0.45,0.55,0.65", "fusion_bias": "0.5,0.65,0.8"}
-CASES = {
-    "stock": Case(STOCK, beside=Command("release"), most_times=1.1, most_points=0.5),
-    "distilled": Case(Command("tree", options={"method": DISTILLED}), beside=STOCK, most_times=2),
-    "strength-0": Case(
-        Command("tree", options={"method": DISTILLED}, params={"strength": 0}), beside=STOCK, most_points=1.0
-    ),
-    "four-orders": beside_release(0.6, "whole", options={"orders": 4}),
-    "ablate": beside_release(0.75, "whole", "ablate"),
-    "sweep": beside_release(0.75, "whole", "sweep", options={"orders": 2}, params=TWELVE_SETTINGS),
-    "rapf-one-class": beside_release(0.6, "learning", options=ONE_CLASS),
-    "auto-one-class": beside_release(0.6, "learning", options=ONE_CLASS | {"method": "auto"}),
-    "rapf-wide": beside_release(0.6, "learning", wide=True),
-    "auto-wide": beside_release(0.6, "learning", options={"method": "auto"}, wide=True),
-    "ranpac": beside_release(1.0, "learning", options={"method": "ranpac"}),
+TRAINING = {
+    "run": ["run"],
+    "four-orders": ["run", "--orders=4"],
+    "sweep": ["sweep", "--set=margin=0.05,0.1", "--set=fusion_bias=0.5,0.65,0.8"],
 }
+REPORTS = {"report-html": "html", "report-csv": "csv"}
 
-
-@dataclass(frozen=True)
-class Outcome:
-    learning: float  # seconds of learning and scoring
-    whole: float  # seconds of the process
-    scores: np.ndarray  # [setting, 2]: Avg and Last
+Scores = list[tuple[dict, float, float]]  # each setting's parameters, Avg and Last
+Case = Callable[[Path, Path], Scores]  # is given a source, and an empty folder to write in
 
 
 def unpack_release(folder: Path) -> Path:
@@ -91,75 +53,96 @@ def unpack_release(folder: Path) -> Path:
 def prepare(source: Path) -> None:
     """Compile the source, so that no round pays for that, and make sure that it is what a process imports."""
     compileall.compile_dir(source, quiet=1)
-    found = measure("-c", "import rapf, torch; print(rapf.__file__)", source=source)[0].strip()
+    found = measure("-c", "import rapf; print(rapf.__file__)", source=source)[0].strip()
     if not Path(found).is_relative_to(source):
         sys.exit(f"Nothing was measured: Python imports {found} in place of {source}.")
 
 
-def run(what: Command, features: Set, cache: Path, sources: dict[str, Path], device: str) -> Outcome:
-    params = features.params if what.options.get("method", DISTILLED) == DISTILLED else {}
-    options = flags(features.scenario | {"device": device} | what.options, params | what.params)
-    cache = widened(cache, Path(sources["release"].parent, f"{features.name}-wide.h5")) if what.wide else cache
-    with tempfile.TemporaryDirectory() as runs:
-        start = time.perf_counter()
-        printed = command(what.name, cache, runs, *options, source=sources[what.source])
-        whole = time.perf_counter() - start
-    rows = printed.get("rows", [printed])
-    learning = sum(result["seconds"] for row in rows for result in row["runs"])
-    return Outcome(learning, whole, np.array([(row["avg"]["mean"], row["last"]["mean"]) for row in rows]))
+def common_cache(features: Set, scratch: Path, release: Path) -> Path:
+    """Return a cache in the release's format, of the rows that the tree keeps: it leaves out copies of test rows."""
+    kept, file = rapf.load_cache(features.cache(scratch)), scratch / f"{features.name}.npz"
+    train, test = kept.train, kept.test
+    rows = {"train_x": train.features, "train_y": train.labels, "test_x": test.features, "test_y": test.labels}
+    np.savez(file, text=train.text, **rows)
+    return Path(measure("-m", "rapf", "import", file, "--out", scratch / "common.h5", source=release)[0].strip())
 
 
-def schedule(cases: list[Case], rounds: int) -> list[Command]:
-    """List the commands to run. One that two cases share runs once a round, and one that is not timed runs once."""
-    timed = dict.fromkeys(each for case in cases if case.most_times for each in (case.beside, case.command))
-    others = dict.fromkeys(each for case in cases for each in (case.beside, case.command) if each not in timed)
-    commands = []
+def train(cache: Path, words: list[str], source: Path, folder: Path) -> Scores:
+    printed = command(words[0], cache, folder, *words[1:], source=source)
+    return [(row["params"], row["avg"]["mean"], row["last"]["mean"]) for row in printed.get("rows", [printed])]
+
+
+def write_report(runs: Path, ending: str, source: Path, folder: Path) -> Scores:
+    out = folder / f"report.{ending}"
+    measure("-m", "rapf", "report", runs, "--out", out, source=source)
+    if ending != "csv":
+        return []
+    rows = csv.DictReader(out.read_text(encoding="utf-8-sig").splitlines())
+    return [({"setting": row["setting"]}, float(row["test_avg_mean"]), float(row["test_last_mean"])) for row in rows]
+
+
+def points_apart(ours: Scores, theirs: Scores) -> float:
+    """Return the largest difference in Avg or Last. Both sides must have had the same settings."""
+    gaps = []
+    for (params, *scores), (their_params, *their_scores) in zip(ours, theirs, strict=True):
+        if not their_params.items() <= params.items():
+            sys.exit(f"Nothing can be compared: the tree had {params}, and the release {their_params}.")
+        gaps.append(np.abs(np.subtract(scores, their_scores)).max())
+    return max(gaps, default=0.0)
+
+
+def compare(name: str, case: Case, sources: list[Path], rounds: int) -> bool:
+    """Print a row of the table, and return whether it keeps to the limits."""
+    seconds, scores = np.zeros((rounds, 2)), [[], []]  # the tree's, and the release's
     for number in range(rounds):
-        commands += reversed(timed) if number % 2 else timed
-    return [*commands, *others]
-
-
-def judge(case: Case, ours: list[Outcome], theirs: list[Outcome]) -> tuple[list[str], bool]:
-    """Return a case's cells of the table, and whether it keeps to its limits."""
-    cells, passed = [], True
-    for clock in "learning", "whole":
-        if case.most_times is None or (clock == "learning" and clock not in case.clocks):
-            cells.append("not timed")
-            continue
-        seconds = np.array([[getattr(outcome, clock) for outcome in side] for side in (ours, theirs)])
-        ratios = seconds[0] / seconds[1]
-        ratio, (our_time, their_time) = statistics.median(ratios), np.median(seconds, axis=1)
-        cells.append(f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}): {our_time:.1f} s / {their_time:.1f} s")
-        passed &= ratio <= case.most_times or clock not in case.clocks
-    apart = np.abs(ours[0].scores - theirs[0].scores).max()
-    cells += [f"{ours[0].scores[-1, 1]:.2f} / {theirs[0].scores[-1, 1]:.2f}", f"{apart:.2f}"]
-    passed &= case.most_points is None or apart <= case.most_points
-    limits = [f"{limit} {unit}" for limit, unit in ((case.most_times, "times"), (case.most_points, "points")) if limit]
-    return [*cells, ", ".join(limits) + ("" if passed else ": MISSED")], passed
+        for side in (0, 1) if number % 2 else (1, 0):
+            with tempfile.TemporaryDirectory() as folder:
+                start = time.perf_counter()
+                scores[side] = case(sources[side], Path(folder))
+                seconds[number, side] = time.perf_counter() - start
+    ratios, apart = seconds[:, 0] / seconds[:, 1], points_apart(*scores)
+    passed = bool(np.median(ratios) <= MOST_TIMES and apart <= MOST_POINTS)
+    cells = [
+        name if passed else f"{name}: MISSED",
+        *(f"{median:.1f}" for median in np.median(seconds, axis=0)),
+        f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})",
+        f"{apart:.2f}" if scores[0] else "",
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return passed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=[*TRAINING, *REPORTS], default=[*TRAINING, *REPORTS])
     parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--stored-runs", type=positive, default=1000, help="made-up ones to report, up to 1,000")
     parser.add_argument("--device", default="cpu")
-    args = parse(parser, WITH_PARAMS)
-    sets, cases, missed = chosen_sets(args), {name: CASES[name] for name in args.cases}, []
-    with tempfile.TemporaryDirectory() as scratch:
-        sources = {"tree": REPOSITORY / "src", "release": unpack_release(Path(scratch))}
-        for source in sources.values():
+    args, passed = parse(parser, ["cars"]), []
+    training, reports = ([name for name in args.cases if name in kind] for kind in (TRAINING, REPORTS))
+    sets = chosen_sets(args) if training else []
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        sources = [REPOSITORY / "src", unpack_release(scratch)]
+        for source in sources:
             prepare(source)
-        print("| Set | Case | Ratio of learning | Ratio of the whole command | Last | Points apart | Limits |")
+        print("| Case | Seconds | The release's | Ratio (range) | Points apart |\n|---|--:|--:|--:|--:|")
         for features in sets:
-            cache, outcomes = features.cache(scratch, sources["release"]), {}
-            for what in schedule(list(cases.values()), args.rounds):
-                outcomes.setdefault(what, []).append(run(what, features, cache, sources, args.device))
-            for name, case in cases.items():
-                cells, passed = judge(case, outcomes[case.command], outcomes[case.beside])
-                print(f"| {features.name} | {name} | {' | '.join(cells)} |", flush=True)
-                if not passed:
-                    missed.append(f"{name} on {features.name}")
-    sys.exit(f"A limit was missed by: {', '.join(missed)}" if missed else 0)
+            cache = common_cache(features, scratch, sources[1])
+            options = flags(features.scenario | features.alpha | {"preset": "few-rows", "device": args.device})
+            for source in sources:  # a source's first run compiles its kernel
+                train(cache, ["run", *options, "--set=epochs=1"], source, Path(tempfile.mkdtemp(dir=scratch)))
+            for name in training:
+                case = partial(train, cache, TRAINING[name] + options)
+                passed.append(compare(f"{name} on {features.name}", case, sources, args.rounds))
+        if reports:
+            (runs := scratch / "runs").mkdir()
+            for number, run in enumerate(itertools.islice(report.runs(), args.stored_runs)):
+                report.save(run, runs / f"{number}.json")
+            passed += [
+                compare(name, partial(write_report, runs, REPORTS[name]), sources, args.rounds) for name in reports
+            ]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

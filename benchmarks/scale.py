@@ -27,7 +27,8 @@ def main() -> None:
     for classes, rows in SHAPES:
         with tempfile.TemporaryDirectory() as scratch:
             cache = write_synthetic(Path(scratch, "made-up.h5"), classes, rows, args.dtype)
-            options = f"--increment={classes // TASKS}", f"--set=epochs={args.epochs}", "--device=cpu", "--json"
+            options = f"--increment={classes // TASKS}", f"--set=epochs={args.epochs}", "--preset=paper"
+            options += "--device=cpu", "--json"
             printed, peak = measure("-m", "rapf", "run", "--cache", cache, "--runs-dir", scratch, *options)
             summary = json.loads(printed)
             floor = float(measure(FLOOR, summary["files"][0])[0])

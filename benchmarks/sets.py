@@ -34,8 +34,7 @@ class Set:
     name: str
     file: Path
     scenario: dict = field(default_factory=dict)  # base and increment; rapf chooses those that are left out
-    params: dict = field(default_factory=dict)  # RAPF's, as the authors would set them
-    alphas: tuple[float, ...] = (0.35, 0.45, 0.55, 0.65, 0.75)  # the fixed thresholds that `alpha=auto` must match
+    params: dict = field(default_factory=dict)  # RAPF's, as the authors would set them, on top of the preset `paper`
     recorded: Recorded = Recorded()
 
     @property
@@ -58,7 +57,6 @@ def authors_params(*values) -> dict:
 
 
 CIFAR_PARAMS = authors_params(0.55, 100, 2000, 2, 40, 0.6, "off")
-CIFAR_ALPHAS = 0.45, 0.5, 0.55, 0.65, 0.75
 
 SETS = {
     each.name: each
@@ -78,7 +76,6 @@ SETS = {
             Path("dtd-clip-b32.npz"),
             scenario={"base": 7, "increment": 10},
             params=authors_params(0.45, 32, 800, 10, 20, 0.8, "on"),
-            alphas=(0.35, 0.4, 0.45, 0.55, 0.65),
             recorded=Recorded(
                 authors=(74.75, 67.40),
                 last={"zero-shot": 44.8, "ncm": 63.3, "gda": 70.3, "ranpac": 69.6, "joint": 68.5},
@@ -89,7 +86,6 @@ SETS = {
             Path("cifar50-clip-b16.npz"),
             scenario={"base": 0, "increment": 5},
             params=CIFAR_PARAMS,
-            alphas=CIFAR_ALPHAS,
             recorded=Recorded(last={"zero-shot": 74.5}),
         ),
         Set(
@@ -97,7 +93,6 @@ SETS = {
             Path("cifar100-dinov2.npz"),
             scenario={"base": 0, "increment": 10},
             params=CIFAR_PARAMS,
-            alphas=CIFAR_ALPHAS,
             recorded=Recorded(
                 authors=(77.83, 69.93),
                 last={"ncm": 60.8, "gda": 67.6, "ranpac": 73.7, "joint": 73.6},  # ranpac's is rapf's own
@@ -145,8 +140,8 @@ def parse(parser: argparse.ArgumentParser, default: Iterable[str]) -> argparse.N
         help="a cache of your own, or features to import. A listed set's NAME lends its scenario and settings, "
         "but not its recorded figures",
     )
-    logging.getLogger("rapf").setLevel(logging.ERROR)
     args = parser.parse_args()
+    logging.getLogger("rapf").setLevel(logging.ERROR)
     args.sets = args.sets or ([] if args.cache else list(default))
     return args
 
@@ -167,3 +162,17 @@ def tasks_of(result) -> list[list[int]]:
     """Return the classes of each task of a run."""
     starts = range(result.base or result.increment, len(result.order), result.increment)
     return [task.tolist() for task in np.split(np.array(result.order), starts)]
+
+
+def shuffled_ranks(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Number each class's rows from 0 in a random order, so that `ranks < k` picks k rows a class."""
+    rows, ranks = random.permutation(len(labels)), np.zeros_like(labels)
+    for label, count in enumerate(np.bincount(labels)):
+        ranks[rows[labels[rows] == label]] = range(count)
+    return ranks
+
+
+def validation_rows(labels: np.ndarray, fraction: float) -> np.ndarray:
+    """Mark a fraction of each class's rows: at least one, and never all."""
+    counts = np.bincount(labels)[labels]
+    return shuffled_ranks(labels, np.random.default_rng(0)) < np.rint(fraction * counts).clip(1, counts - 1)

@@ -2,7 +2,7 @@
 
 small:   25 large classes and then 5 of few rows, without text: the mean recall of all, and of the 5.
 text:    the same with aligned text, and with the 5 added by name alone.
-equal:   auto's Last and calibration error with all rows, beside the release's Last.
+equal:   auto's Last and calibration error with all rows, beside its Last in 0.1.
 shots:   1, 2 or 5 rows for every class, beside zero-shot: the accuracy after the first task and after the last.
 tail:    long-tailed sets, beside zero-shot: Last, and the accuracy on the third of the classes with the fewest rows.
 unknown: 30 known classes against the others: the AUROC of familiarity, and what --reject 0.05 turns away.
@@ -18,16 +18,15 @@ from itertools import product
 
 import numpy as np
 from auto import MOST_ERROR, ORDERS, measure
-from sets import SETS, chosen_sets, parse, positive, tasks_of
+from sets import SETS, chosen_sets, parse, positive, shuffled_ranks, tasks_of, validation_rows
 from sklearn.metrics import roc_auc_score
 
 import rapf
-from rapf.incremental.rows import held_out_rows, ranks_in_class
 
 METHODS = ["auto", "gda"]
 LARGE, CLASSES = 25, 30
 LEAST_RECALLS = {("cifar100", 1): (73.5, 42), ("cifar100", 3): (77, 57), ("cars", 1): (89, 70), ("cars", 3): (92, 83)}
-RELEASE_LAST = {"cars": 80.43, "dtd": 70.30, "imagenet1k": 65.71, "cifar100": 71.94}
+FIRST_LAST = {"cars": 80.43, "dtd": 70.30, "imagenet1k": 65.71, "cifar100": 71.94}
 MOST_FALL, MOST_BELOW_ZERO_SHOT = 0.2, 1
 LEAST_AUROC, AUROC_SETS = 0.81, {"cifar100", "cars"}
 REJECT, REJECTED_KNOWN = 0.05, (2, 10)
@@ -39,7 +38,7 @@ class Draw:
     def __init__(self, cache, seed: int, with_text: bool = False):
         random = np.random.default_rng(seed)
         self.classes = random.permutation(len(cache.train.ids))[:CLASSES]
-        self.ranks = ranks_in_class(cache.train.labels, random)
+        self.ranks = shuffled_ranks(cache.train.labels, random)
         self.most_rows = 200 if cache.train.counts().min() >= 200 else 20
         self.train, self.test = cache.train if with_text else replace(cache.train, text=None), cache.test
 
@@ -88,8 +87,8 @@ def row(*cells) -> None:
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def pair(figures) -> str:
-    return " / ".join(f"{figure:.1f}" for figure in figures)
+def pair(numbers) -> str:
+    return " / ".join(f"{number:.1f}" for number in numbers)
 
 
 def drawable(args, with_text: bool = False) -> dict:
@@ -125,11 +124,11 @@ def text(args) -> bool:
 
 
 def equal(args) -> bool:
-    row("Set", "Last", "The release's", "Calibration error")
+    row("Set", "Last", "In 0.1", "Calibration error")
     passed = True
     for name, (features, cache) in args.caches.items():
         last, error, _ = map(np.mean, measure(cache, features.scenario))
-        before = RELEASE_LAST.get(name) if features.recorded.last else None
+        before = FIRST_LAST.get(name) if features.recorded.last else None
         row(name, f"{last:.2f}", before or "not recorded", f"{error:.3f}")
         passed &= error < MOST_ERROR and last >= (before or 0) - MOST_FALL
     return passed
@@ -157,7 +156,7 @@ def shots(args) -> bool:
     passed = True
     for name, (features, cache) in aligned(args).items():
         runs = rapf.run(cache, method="zero-shot", orders=ORDERS, save=False, **features.scenario).runs
-        draws = [(tasks_of(run), ranks_in_class(cache.train.labels, np.random.default_rng(run.order))) for run in runs]
+        draws = [(tasks_of(run), shuffled_ranks(cache.train.labels, np.random.default_rng(run.order))) for run in runs]
         for rows in 1, 2, 5:
             found = {
                 method: np.array([few_shot_accuracies(cache, method, tasks, ranks < rows) for tasks, ranks in draws])
@@ -214,7 +213,7 @@ def named(args) -> bool:
 def on_validation_rows(cache):
     """Return a cache in which a fifth of each class's training rows takes the place of the test rows."""
     train = cache.train
-    held, classes = held_out_rows(train.labels, 0.2, (0,)), range(len(train.ids))
+    held, classes = validation_rows(train.labels, 0.2), range(len(train.ids))
     return replace(cache, train=train.select(classes, ~held), test=train.select(classes, held))
 
 

@@ -1,12 +1,14 @@
 """Kill commands, fill the disk and flip bits. Fails if a file is harmed, or a result is wrong, or anything crashes.
 
 Every command runs in a fork of this process, so that its time goes on its work and not on imports. Linux only.
+`--minutes 3` is a short soak: it makes every kind of trial, and as many kills and flips as there is time for.
 """
 
 import argparse
 import contextlib
 import importlib
 import json
+import math
 import multiprocessing
 import os
 import pkgutil
@@ -130,7 +132,7 @@ class Case:
 
 
 EXTRACT = "extract --model ../clip --out out.h5 --batch-size 8 --decoders 1 --dataset"
-SWEEP = "sweep --cache ../small.h5 --set epochs=3 --set replay=200"
+SWEEP = "sweep --cache ../small.h5 --preset paper --set epochs=3 --set replay=200"
 CASES = {
     "extract": Case(f"{EXTRACT} ../few", f"{EXTRACT} ../many", cache_contents),
     "import": Case("import ../small.npz --out out.h5", "import ../large.npz --out out.h5", cache_contents),
@@ -169,7 +171,9 @@ def succeed(words: str) -> None:
     require(status == 0, f"`rapf {words}` ended with status {status}: {printed}")
 
 
-def soak(name: str, case: Case, template: Path, args: argparse.Namespace, chance: random.Random) -> None:
+def soak(name: str, case: Case, template: Path, args: argparse.Namespace, chance: random.Random) -> list[str]:
+    """Return the tracebacks that signals caused. They fail the soak at its end, where harm to a file does at once."""
+    out_of_time, tracebacks = after(args.seconds_each), []
     template.mkdir()
     os.chdir(template)
     succeed(case.before)
@@ -192,31 +196,34 @@ def soak(name: str, case: Case, template: Path, args: argparse.Namespace, chance
         require(read(case.contents) == new, "the resumed result is not the unbroken one")
         return state
 
-    for sent, wanted in (signal.SIGKILL, args.kills), (signal.SIGINT, args.interrupts):
-        left: Counter[str] = Counter()
-        while left.total() < wanted:
-            start_from(template)
-            due = writing if left.total() % 2 else after(chance.uniform(0.1, 1) * seconds)
-            status, printed = in_fork(command(case.words), stop=(due, sent))
-            if status:  # else it had finished
-                require("Traceback" not in printed, printed)
-                left[check_and_resume()] += 1
-        print(f"{name}: {wanted} times {sent.name} left {dict(left)}; all resumed to the unbroken result", flush=True)
-
-    for share in 0.02, 0.1, 0.5, 0.95:
+    for fraction in 0.02, 0.1, 0.5, 0.95:
         start_from(template)
-        status, printed = in_fork(command(case.words), most_bytes=int(share * largest))
+        status, printed = in_fork(command(case.words), most_bytes=int(fraction * largest))
         require(status == 1 and "Error: " in printed and "Traceback" not in printed, f"status {status}: {printed}")
         check_and_resume()
     print(f"{name}: a full disk at 4 points gave one message each, and lost nothing", flush=True)
 
+    for sent, wanted in (signal.SIGINT, args.interrupts), (signal.SIGKILL, args.kills):
+        left: Counter[str] = Counter()
+        while left.total() < (min(wanted, 2) if out_of_time() else wanted):  # one at any moment, and one in a write
+            start_from(template)
+            due = writing if left.total() % 2 else after(chance.uniform(0.1, 1) * seconds)
+            status, printed = in_fork(command(case.words), stop=(due, sent))
+            if status:  # else it had finished
+                if "Traceback" in printed:
+                    tracebacks.append(f"`rapf {name}` answered {sent.name} with a traceback:\n{printed}")
+                left[check_and_resume()] += 1
+        print(f"{name}: {left.total()} times {sent.name} left {dict(left)}; all resumed rightly", flush=True)
+    return tracebacks
 
-def flip_bits(name: str, template: Path, count: int, chance: random.Random) -> None:
+
+def flip_bits(name: str, template: Path, args: argparse.Namespace, chance: random.Random) -> None:
     """Half of the flips are in the first and last 4 kB, where most of HDF5's own structures are."""
     start_from(template)
     path, contents = Path("out.h5"), CASES[name].contents
     whole, right, outcomes = path.read_bytes(), read(contents), Counter()
-    for number in range(count):
+    out_of_time = after(args.seconds_each / 4)
+    for number in range(args.flips):
         place = chance.randrange(len(whole)) if number % 2 else chance.randrange(-4096, 4096) % len(whole)
         flipped = bytearray(whole)
         flipped[place] ^= 1 << chance.randrange(8)
@@ -224,7 +231,9 @@ def flip_bits(name: str, template: Path, count: int, chance: random.Random) -> N
         found = read(contents)
         require(found in (right, "refused"), f"a flip in byte {place} gave a wrong result")
         outcomes["refused" if found == "refused" else "unchanged"] += 1
-    print(f"{count} flips in what `{name}` wrote: {dict(outcomes)}", flush=True)
+        if out_of_time():
+            break
+    print(f"{outcomes.total()} flips in what `{name}` wrote: {dict(outcomes)}", flush=True)
 
 
 def main() -> None:
@@ -234,18 +243,22 @@ def main() -> None:
     parser.add_argument("--interrupts", type=positive, default=3, help="for each command")
     parser.add_argument("--flips", type=positive, default=250, help="in a cache, and in a model")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--minutes", type=float, default=math.inf, help="make fewer trials, to end in about this time")
     args = parser.parse_args()
+    args.seconds_each = 60 * args.minutes / (len(args.commands) + 1)  # one part is left for the start and the flips
     chance, scratch = random.Random(args.seed), Path(tempfile.mkdtemp())  # kept after a failure
     os.chdir(scratch)
     import_everything()
     status, printed = in_fork(prepare)
     require(status == 0, printed)
     mock.patch("rapf.extract.shards._SECONDS_A_SHARD", 0.05).start()  # so that kills fall between shards
+    tracebacks = []
     for name in args.commands:
-        soak(name, CASES[name], scratch / name, args, chance)
+        tracebacks += soak(name, CASES[name], scratch / name, args, chance)
         if name in ("import", "learn"):
-            flip_bits(name, scratch / name, args.flips, chance)
+            flip_bits(name, scratch / name, args, chance)
     shutil.rmtree(scratch)
+    sys.exit("\n".join(["FAILED, though no file was harmed.", *tracebacks]) if tracebacks else 0)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ MOST_GB = 2
 
 def time_set(features: Set, scratch: str, orders: int, rounds: int) -> bool:
     words = ["-m", "rapf", "run", "--cache", features.cache(scratch), "--runs-dir", scratch, "--device=cpu", "--json"]
-    words += flags(features.scenario | {"orders": orders}, features.params)
+    words += flags(features.scenario | {"orders": orders, "preset": "paper"}, features.params)
     floors, timings = [], defaultdict(list)
     for _ in range(rounds):
         for asked in "auto", "float32":

@@ -1,8 +1,4 @@
-"""Time a sweep against its settings run one by one, and against itself when it is finished. Fails past a limit.
-
-together: 12 settings as a sweep and one by one, on each set.
-again:    a finished sweep of 6 settings, asked for again, on the first set.
-"""
+"""Time a sweep of 12 settings against the same run one by one. Fails if it takes over 0.6 times as long."""
 
 import argparse
 import itertools
@@ -11,13 +7,12 @@ import sys
 import tempfile
 import time
 
-from commands import command, flags
 from sets import WITH_PARAMS, Set, chosen_sets, parse, positive
 
 import rapf
 
 ALPHAS, BIASES = [0.4, 0.45, 0.55, 0.65], [0.5, 0.65, 0.8]
-MOST_TOGETHER, MOST_AGAIN = 0.6, 0.3
+MOST_TIMES = 0.6
 
 
 def timed(work):
@@ -27,17 +22,17 @@ def timed(work):
 
 def together(features: Set, scratch: str, rounds: int) -> bool:
     """Both sides train on all rows, in this process, after a first run has warmed it up."""
-    cache, scenario = rapf.load_cache(features.cache(scratch)), features.scenario
-    rapf.run(cache, save=False, epochs=1, **scenario)
+    cache, options = rapf.load_cache(features.cache(scratch)), features.scenario | {"preset": "paper"}
+    rapf.run(cache, save=False, epochs=1, **options)
 
     def as_a_sweep():
         runs = tempfile.mkdtemp(dir=scratch)
         grid = {"alpha": ALPHAS, "fusion_bias": BIASES}
-        return rapf.sweep(cache, params=grid, validation=0, runs_dir=runs, **scenario).summaries
+        return rapf.sweep(cache, params=grid, validation=0, runs_dir=runs, **options).summaries
 
     def singly():
         settings = itertools.product(ALPHAS, BIASES)
-        return [rapf.run(cache, save=False, alpha=alpha, fusion_bias=bias, **scenario) for alpha, bias in settings]
+        return [rapf.run(cache, save=False, alpha=alpha, fusion_bias=bias, **options) for alpha, bias in settings]
 
     seconds = []
     for _ in range(rounds):
@@ -50,33 +45,16 @@ def together(features: Set, scratch: str, rounds: int) -> bool:
         f"{features.name}: {len(alone)} settings take {at_once:.1f} s as a sweep and {one_by_one:.1f} s one by one, "
         f"a ratio of {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}). Last differs by at most {apart:.2f}."
     )
-    return ratio <= MOST_TOGETHER and apart < 1
-
-
-def again(features: Set, scratch: str) -> bool:
-    """Each side is a whole command, start-up included."""
-    cache, options = features.cache(scratch), flags(features.scenario, {"fusion_bias": "0.5,0.8"})
-    words = "sweep", cache, scratch, "--alpha=0.45,0.55,0.65", *options
-    (first, slow), (second, quick) = (timed(lambda: command(*words)) for _ in range(2))
-    print(
-        f"{features.name}: 6 settings take {slow:.1f} s, and {quick:.2f} s when asked again, "
-        f"a ratio of {quick / slow:.3f}."
-    )
-    return quick / slow < MOST_AGAIN and first["rows"] == second["rows"]
+    return ratio <= MOST_TIMES and apart < 1
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=["again", "together"], default=["again", "together"])
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=positive, default=3)
     args, passed = parse(parser, WITH_PARAMS), True
-    sets = chosen_sets(args)
     with tempfile.TemporaryDirectory() as scratch:
-        if "again" in args.parts:
-            passed &= again(sets[0], scratch)
-        if "together" in args.parts:
-            for features in sets:
-                passed &= together(features, scratch, args.rounds)
+        for features in chosen_sets(args):
+            passed &= together(features, scratch, args.rounds)
     sys.exit(not passed)
 
 

@@ -28,17 +28,3 @@ def write_synthetic(path: Path, classes: int, rows: int, dtype: str = "float16",
                     file.write((centre + 4 * random.standard_normal((count, width), np.float32)).astype(dtype))
         measure("-m", "rapf", "import", folder, "--out", path, "--no-aligned")
     return path
-
-
-def widened(cache: Path, path: Path, width: int = 2048) -> Path:
-    """Return a cache of these image features lifted to a ResNet's width, by a random layer with a ReLU."""
-    if not path.exists():
-        import rapf
-
-        narrow, arrays = rapf.load_cache(cache), {}
-        layer = np.random.default_rng(0).standard_normal((narrow.train.features.shape[1], width), np.float32)
-        for name, split in ("train", narrow.train), ("test", narrow.test):
-            arrays |= {f"{name}_x": np.maximum(split.features @ layer, 0) / width**0.5, f"{name}_y": split.labels}
-        np.savez(path.with_suffix(".npz"), text=narrow.train.text, **arrays)
-        rapf.import_features(path.with_suffix(".npz"), out=path, aligned=False)
-    return path
