@@ -4,11 +4,13 @@ import secrets
 from dataclasses import replace
 from pathlib import Path
 
+import rapf
 from rapf.cache.embeddings import Backbone
 from rapf.experiment.result import Result, Source, Validation
 from rapf.experiment.store import save_result
 from rapf.incremental.rapf.diagnostics import DISTANCE_BINS
 from rapf.incremental.scenario import seeded_order
+from rapf.report.table import Table
 
 SOURCE = Source("cache/pets.h5", "a" * 64, "pets", Backbone("test"))
 LABELS = [label for label in range(4) for _ in range(50)]
@@ -51,6 +53,18 @@ def result(last=50, *, first=90, held_out=None, order=0, method="rapf", params=N
 
 def save(*results, folder="runs"):
     return [save_result(run, Path(folder) / f"{secrets.token_hex(8)}.json") for run in results]
+
+
+def settings_tables():
+    """Return the tables of settings that `rapf report` prints, with those on shared orders."""
+    tables = [block for block in rapf.load_results().tables() if isinstance(block, Table)]
+    return [table for table in tables if "Runs" in table.columns]
+
+
+def plots(formats=()):
+    from rapf.report.figures import draw  # imports matplotlib
+
+    return [plot for group in draw(rapf.load_results().groups, formats) for plot in group]
 
 
 def mistaken(mistakes):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rapf.incremental.contract import check_method as check_method
     from rapf.incremental.learner import Learner as Learner
     from rapf.incremental.rapf.definition import RAPF as RAPF
-    from rapf.report.interface import Results, load_results
+    from rapf.report.results import Results, load_results
 
 # The names that need no torch.
 __all__ = [
@@ -42,11 +42,11 @@ _MODULES = dict.fromkeys(__all__, "api") | {
     "Learner": "incremental.learner",
     "RAPF": "incremental.rapf.definition",
     "RapfError": "errors",
-    "Results": "report.interface",
+    "Results": "report.results",
     "check_method": "incremental.contract",
     "learn": "classifier.classifier",
     "load_cache": "experiment.options",
-    "load_results": "report.interface",
+    "load_results": "report.results",
     **dict.fromkeys(["load_result", "run", "sweep"], "api_runs"),
 }
 

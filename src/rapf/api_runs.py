@@ -17,8 +17,7 @@ from rapf.experiment.store import read_result, runs_folder
 from rapf.files import PathLike, listed, user_path, user_paths
 from rapf.incremental.methods import find_method
 from rapf.incremental.scenario import OPTIONS, checked_option, scenario_options
-from rapf.report.interface import Results
-from rapf.report.output import check_destinations
+from rapf.report.results import Results, check_destinations
 from rapf.terminal import log
 
 if TYPE_CHECKING:
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 Caches: TypeAlias = Cache | PathLike | Iterable[Cache | PathLike]
 Several: TypeAlias = Value | Iterable[Value] | str
+Params = Mapping[str, object]
 OnTask = Callable[[Any, dict[str, Any]], object]
 
 
@@ -48,7 +48,7 @@ def run(
     save: bool = True,
     workers: int | None = None,
     scheduler: str | None = None,
-    params: Mapping[str, object] | None = None,
+    params: Params | None = None,
     on_task: OnTask | None = None,
     **keywords: object,
 ) -> Summary:
@@ -107,7 +107,7 @@ def sweep(
     runs_dir: PathLike | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
-    params: Mapping[str, object] | None = None,
+    params: Params | None = None,
     on_task: OnTask | None = None,
     **keywords: object,
 ) -> Results:
@@ -143,8 +143,6 @@ def sweep(
         with within(path):
             experiment = experiment_of(file, path.parent, cache_dir, **options)
     else:
-        methods = parse_methods("rapf" if method is None else method)
-        values = {name: parse_values(name, given) for name, given in varied.items()}
         common = {
             "orders": repeats.get("orders"),
             "order_files": user_paths(order_files),
@@ -152,19 +150,12 @@ def sweep(
             "validation": repeats.get("validation", 0.1),
             "also_score": tuple(map(training_cache, listed(also_score))),
         }
-        with_presets = [each for each in methods if each.load().presets] or methods
         caches = [
             training_cache(each, name, cache_dir)
             for each in listed(cache) or [None]
             for name in parse_list("dataset", dataset)
         ]
-        settings = [
-            Setting(
-                cache=its, scenario=tasks, method=each, preset=name, varied=own_params(each, values, methods), **common
-            )
-            for its, tasks, each in itertools.product(caches, parse_scenarios(scenario), methods)
-            for name in (parse_list("preset", preset) if each in with_presets else [None])
-        ]
+        settings = _grid(caches, scenario, "rapf" if method is None else method, preset, varied, common)
         experiment = Experiment(settings=settings, choose=choose or "last", trials=trials, prune=prune, **options)
 
     for destination in outs or [None]:
@@ -183,6 +174,20 @@ def sweep(
     return results
 
 
+def _grid(
+    caches: list[Cache], scenario: dict[str, object], method: Any, preset: Any, varied: Params, common: dict[str, Any]
+) -> list[Setting]:
+    """Return a setting for each cache, scenario, method and preset. Each has its parameters' values to try."""
+    methods = parse_methods(method)
+    values = {name: parse_values(name, given) for name, given in varied.items()}
+    with_presets = [each for each in methods if each.load().presets] or methods
+    return [
+        Setting(cache=its, scenario=tasks, method=each, preset=name, varied=own_params(each, values, methods), **common)
+        for its, tasks, each in itertools.product(caches, parse_scenarios(scenario), methods)
+        for name in (parse_list("preset", preset) if each in with_presets else [None])
+    ]
+
+
 def load_result(path: PathLike) -> Result:
     """Read and verify a result that `run` saved."""
     return read_result(user_path(path))
@@ -196,7 +201,7 @@ def _setting(
     also_score: Caches,
     seed: int,
     preset: str | None,
-    params: Mapping[str, object] | None,
+    params: Params | None,
     **keywords: object,
 ) -> Setting:
     found, scenario = find_method(method), {name: keywords.pop(name, None) for name in OPTIONS}
@@ -227,7 +232,7 @@ def _results(
     return Results.of(experiment, outcomes, trained, reused, marks)
 
 
-def _joined(params: Mapping[str, object] | None, keywords: Mapping[str, object]) -> dict[str, object]:
+def _joined(params: Params | None, keywords: Params) -> dict[str, object]:
     for name in keywords.keys() & (params or {}).keys():
         raise RapfError(f"{name} is given both as a keyword and in params. Keep one.")
     return {**keywords, **(params or {})}

@@ -7,15 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from report_inputs import HOSTILE, SOURCE, result, save
+from report_inputs import HOSTILE, SOURCE, plots, result, save
 from rich.console import Console
 
 import rapf
 from rapf.experiment.result import Summary
 from rapf.experiment.spec import Experiment, Outcome, Setting
-from rapf.report.figures import draw
-from rapf.report.interface import Results, gather_report
-from rapf.report.main_table import in_terminal
+from rapf.report.table import in_terminal
 
 CARS = replace(SOURCE, path="/home/me/cars.h5", sha256="c" * 64, dataset="cars")
 
@@ -25,14 +23,14 @@ def over_orders(lasts, **changes):
 
 
 def last_column(table, column):
-    return {row[0].text: (row[column].text, row[column].bold, row[column].marks) for row in table.rows}
+    return {row[0].text: (row[column].text, row[column].bold, row[column].marks) for row in table.cells}
 
 
 def test_the_best_is_bold_ties_are_marked_and_only_shared_orders_count(cli):
     save(*over_orders([80, 82, 84]), *over_orders([82, 79, 82], method="gda"), *over_orders([60, 61, 65], method="ncm"))
     save(*over_orders([90, 90, 90], method="joint"))
     save(*over_orders([50, 99], cache=CARS), *over_orders([70], method="ncm", cache=CARS))
-    (table,) = gather_report([Path("runs")]).tables
+    (table,) = rapf.load_results().main_tables()
     assert table.spans == [[("", 1), ("cars", 2), ("pets", 2)], [("", 1), ("B0 Inc2", 2), ("B0 Inc2", 2)]]
     assert last_column(table, 4) == {
         "rapf": ("82.00 ± 2.00", True, ""),
@@ -51,8 +49,8 @@ def test_the_best_is_bold_ties_are_marked_and_only_shared_orders_count(cli):
 
 def test_validation_and_never_test_accuracy_chooses_a_methods_row():
     save(result(90, held_out=10, params={"alpha": 0.5}), result(40, held_out=20), result(cache=CARS))
-    (table,) = gather_report([Path("runs")]).tables
-    assert [cell.text for cell in table.rows[0]] == ["rapf", "70.00", "50.00", "65.00", "40.00"]
+    (table,) = rapf.load_results().main_tables()
+    assert [cell.text for cell in table.cells[0]] == ["rapf", "70.00", "50.00", "65.00", "40.00"]
 
 
 def test_latex_has_a_label_for_each_table_and_no_local_path():
@@ -75,7 +73,9 @@ def test_users_names_stay_text_and_the_ablation_pairs_its_rows():
         for name, summary in zip(rows, summaries, strict=True)
     ]
     captions = {table: (HOSTILE[2], f"tab:{table}") for table in ("main", "ablation")}
-    results = Results.of(Experiment(settings=[each.setting for each in outcomes], captions=captions), outcomes, 0, 4)
+    results = rapf.Results.of(
+        Experiment(settings=[each.setting for each in outcomes], captions=captions), outcomes, 0, 4
+    )
     page = results.save_report("a.html").read_text(encoding="utf-8")
     assert "<script" not in page
     assert "\N{MINUS SIGN}2.00 ± 1.41" in page
@@ -88,12 +88,10 @@ def test_a_method_keeps_its_colour_whatever_stands_beside_it():
     mine = {"method": "Mine", "method_source": "a.py:Mine"}
     save(result(), result(method="ncm"), result(**mine), result(cache=CARS), result(cache=CARS, **mine))
     colours = []
-    for chapter in gather_report([Path("runs")]).chapters:
-        for plot, _ in draw(chapter, [])[:2]:
-            (legend,) = plot.figure.legends
-            colours += zip(
-                (t.get_text() for t in legend.texts), (h.get_color() for h in legend.legend_handles), strict=True
-            )
+    for (legend,) in (plot.figure.legends for plot in plots() if plot.kind in ("accuracy", "cost")):
+        colours += zip(
+            (t.get_text() for t in legend.texts), (h.get_color() for h in legend.legend_handles), strict=True
+        )
     assert len(set(colours)) == len({colour for _, colour in colours}) == 3
 
 
@@ -102,15 +100,13 @@ def test_a_method_keeps_its_colour_whatever_stands_beside_it():
 )
 def test_values_that_go_by_factors_get_a_log_axis(values, scale):
     save(*(result(params={"alpha": value}) for value in values))
-    axes = draw(gather_report([Path("runs")]).chapters[0], [])[2][0].figure.axes[0]
+    axes = plots()[2].figure.axes[0]
     assert axes.get_xscale() == scale
     assert [float(label.get_text()) for label in axes.get_xticklabels()] == values
 
 
 def test_one_setting_is_one_row_and_a_narrow_terminal_folds_no_figure():
     save(result(), result(40, params={"alpha": 0.5}), *(result(cache=CARS, label_noise=n / 10) for n in range(4)))
-    tables = gather_report([Path("runs")]).tables
-    assert [row[0].text for row in tables[0].rows] == ["rapf alpha=0.65", "rapf alpha=0.5"]
-    console = Console(width=60, record=True)
-    console.print(in_terminal(tables))
-    assert console.export_text().split().count("50.00") == 5
+    tables = rapf.load_results().main_tables()
+    assert [row[0].text for row in tables[0].cells] == ["rapf alpha=0.65", "rapf alpha=0.5"]
+    assert in_terminal(tables, Console(width=60)).split().count("50.00") == 5

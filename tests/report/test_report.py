@@ -13,13 +13,11 @@ from pathlib import Path
 
 import pytest
 from helpers import blobs
-from report_inputs import SOURCE, hinge_twins, result, save
+from report_inputs import SOURCE, hinge_twins, plots, result, save, settings_tables
 
+import rapf
 from rapf.experiment.result import Validation
-from rapf.report.comparison import confusion
-from rapf.report.interface import gather_report
-from rapf.report.sensitivity import find_sweeps
-from rapf.report.tables import class_tables, results_table
+from rapf.report.compare import class_tables, compared_rows
 
 
 @pytest.fixture
@@ -32,13 +30,17 @@ def rows(cli):
     return read
 
 
-def chapter(*compare):
-    (only,) = gather_report([Path("runs")], compare).chapters
+def group(*compare):
+    (only,) = rapf.load_results().comparing(compare).groups
     return only
 
 
+def captions(kind):
+    return [plot.caption for plot in plots() if plot.kind == kind]
+
+
 def texts(table):
-    return [[cell.text for cell in row] for row in table.rows]
+    return [[cell.text for cell in row] for row in table.cells]
 
 
 def test_a_settings_orders_and_seeds_are_averaged(rows, cli):
@@ -85,7 +87,7 @@ def test_a_run_counts_once_and_the_later_file_stands(rows, cli):
 
 def test_labels_hold_the_parameters_that_differ():
     save(*(result(params={"alpha": alpha}) for alpha in ("auto", 10, 0.5, 2)), result(method="ncm"))
-    table = results_table(chapter().group)
+    table = settings_tables()[0]
     assert [row[0] for row in texts(table)] == ["ncm", *(f"rapf alpha={alpha}" for alpha in (0.5, 2, 10, "auto"))]
     assert "Every row of rapf has epochs=15 pairs=text." in table.notes
 
@@ -96,8 +98,8 @@ def test_validation_ranks_and_test_accuracy_does_not(rows, cli):
     )
     assert [(row["param_alpha"], row["validation_rank"]) for row in rows()] == [("2", "1"), ("3", "2"), ("1", "3")]
     assert "Winner by validation Last: rapf alpha=2." in cli("report").out
-    assert [setting.label for setting in chapter().compared.settings] == ["rapf alpha=3", "rapf alpha=2"]
-    assert find_sweeps(chapter().group)[0].anchor.label == "rapf alpha=2"
+    assert [setting.label for setting in compared_rows(group())] == ["rapf alpha=3", "rapf alpha=2"]
+    assert "one parameter of rapf alpha=2," in captions("sensitivity")[0]
 
 
 def test_choose_names_the_validation_metric(cli):
@@ -111,8 +113,8 @@ def test_choose_names_the_validation_metric(cli):
 def test_nothing_is_chosen_without_validation(cli, accuracies):
     save(*(result(last, params={"alpha": alpha}) for alpha, last in enumerate(accuracies)))
     assert "no winner is named" in cli("report").out
-    assert [setting.label for setting in chapter().compared.settings] == ["rapf alpha=0", "rapf alpha=1"]
-    assert find_sweeps(chapter().group)[0].anchor.label == "rapf alpha=0"
+    assert [setting.label for setting in compared_rows(group())] == ["rapf alpha=0", "rapf alpha=1"]
+    assert "one parameter of rapf alpha=0," in captions("sensitivity")[0]
 
 
 def test_other_orders_and_the_reference_neither_win_nor_are_bold():
@@ -121,12 +123,11 @@ def test_other_orders_and_the_reference_neither_win_nor_are_bold():
         save(result(50, first=55, held_out=50, order=order, method="proof", keeps_rows=True))
         save(result(98, held_out=98, order=order, method="gda"))
     save(result(98, held_out=98, method="gda", seed=1), result(97, held_out=97, method="ncm"))  # both favour order 0
-    group = chapter().group
-    table = results_table(group)
+    table = settings_tables()[0]
     assert table.notes[0].startswith("Winner by validation Last of the 2 rows over 2 orders: rapf. ")
-    assert [row[0].text + row[0].marks for row in table.rows] == ["rapf", "proof†", "joint§", "gda‡", "ncm‡"]
+    assert [row[0].text + row[0].marks for row in table.cells] == ["rapf", "proof†", "joint§", "gda‡", "ncm‡"]
     assert [row[1] for row in texts(table)][2:] == ["2 \xd7 1", "3 of 2 \xd7 2", "1 \xd7 1"]
-    bold = [[name for (_, name), cell in zip(table.columns, row, strict=True) if cell.bold] for row in table.rows]
+    bold = [[name for (_, name), cell in zip(table.headings, row, strict=True) if cell.bold] for row in table.cells]
     assert bold == [["Avg", "Last", "Avg", "Last"], ["Forgetting"], [], [], []]
 
 
@@ -142,13 +143,10 @@ def test_damaged_files_are_named_and_hidden_ones_ignored(cli):
     assert "1 run of 1 setting" in done.out
 
 
-def test_many_files_are_read_by_several_processes_to_the_same_end(cli, monkeypatch):
-    damaged, *_ = save(*(result(n, params={"alpha": n // 2}, seed=n % 2) for n in range(60)))
-    damaged.write_text("{")
-    alone = cli("report")
-    monkeypatch.setattr("rapf.report.saved._FILES_A_PROCESS", 30)
-    assert cli("report") == alone
-    assert "59 runs of 30 settings" in alone.out
+def test_a_result_laid_out_anew_or_with_any_path_is_read(rows):
+    pretty, _ = save(result(40), result(60, order=1, cache=replace(SOURCE, path="caf\udce9.h5")))
+    pretty.write_text(json.dumps(json.loads(pretty.read_text()), indent=2))
+    assert [(row["runs"], row["test_last_mean"]) for row in rows()] == [("2", "50.0")]
 
 
 def test_the_runs_folder_can_be_moved(rows, monkeypatch):
@@ -182,15 +180,9 @@ def test_the_commands_on_the_page_make_what_it_lacks(cli, make_cache):
     assert commands() == []
 
 
-def test_confusion_is_in_order_of_arrival():
-    without, _ = hinge_twins()
-    assert confusion(without).tolist() == [[27, 0, 20, 3], [0, 45, 5, 0], [0, 0, 50, 0], [0, 0, 0, 50]]
-    assert confusion(without, block=2).tolist() == [[72, 28], [0, 100]]
-
-
 def test_errors_with_and_without_the_hinge():
     save(*hinge_twins())
-    tables = class_tables(chapter())
+    tables = class_tables(group())
     assert texts(tables["neighbours"]) == [["dog", "ant", "0.410"]]
     assert texts(tables["hinge"])[0] == ["dog", "ant", "27", "40", "20", "6", "3", "4"]
     assert texts(tables["hinge"])[1:] == [["All 1 with a neighbour", "", "27", "40", "20", "6", "3", "4"]]
@@ -204,7 +196,7 @@ def test_errors_with_and_without_the_hinge():
 def test_a_shortened_list_of_neighbours_is_said_to_be():
     without, with_hinge = hinge_twins()
     save(without, replace(with_hinge, tasks=[{"pairs": 0}, {"pairs": 3}]))
-    tables = class_tables(chapter())
+    tables = class_tables(group())
     assert "The nearest 1 of 3 pairs" in tables["neighbours"].notes[0]
     assert "Only the nearest 1 of the 3 pairs were saved" in tables["hinge"].notes[0]
 
@@ -213,23 +205,22 @@ def test_a_shortened_list_of_neighbours_is_said_to_be():
 def test_the_hinge_is_compared_only_with_its_twin(change):
     without, with_hinge = hinge_twins()
     save(replace(without, **change), replace(without, params=without.params | {"epochs": 1}), with_hinge)
-    assert chapter().hinge is None
-    assert "neighbours" in class_tables(chapter())
+    assert "hinge" not in class_tables(group())
+    assert "neighbours" in class_tables(group())
 
 
 def test_compare_takes_a_method_or_parameters():
     save(*hinge_twins(), result(method="ncm", order=(3, 1, 0, 2)))
-    compared = chapter("ncm", "pairs=none alpha=.650").compared
-    assert [setting.label for setting in compared.settings] == ["ncm", "rapf pairs=none"]
-    assert compared.results[1].predictions == hinge_twins()[0].predictions
+    compared = compared_rows(group("ncm", "pairs=none alpha=.650"))
+    assert [setting.label for setting in compared] == ["ncm", "rapf pairs=none"]
 
 
 def test_sweeps_are_told_from_presets():
     save(result(), result(params={"alpha": 0.5, "epochs": 3}))
-    assert find_sweeps(chapter().group) == []
+    assert captions("sensitivity") == []
     save(result(params={"alpha": 0.5}), result(params={"epochs": 3}))
-    (sweep,) = find_sweeps(chapter().group)
-    assert [(across, down, len(cells)) for across, down, cells in sweep.planes()] == [("alpha", "epochs", 4)]
+    (heat,) = (plot.figure.axes for plot in plots() if plot.kind == "heat")
+    assert [(axes.get_xlabel(), axes.get_ylabel(), len(axes.texts)) for axes in heat] == [("alpha", "epochs", 4)]
 
 
 @pytest.mark.parametrize(

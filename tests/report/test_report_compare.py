@@ -6,15 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from report_inputs import SOURCE, result, save
+from report_inputs import SOURCE, result, save, settings_tables
 from scipy.stats import ttest_rel
-
-from rapf.report.interface import gather_report
-from rapf.report.tables import results_table, shared_orders_table
-
-
-def only_group():
-    return gather_report([Path("runs")]).chapters[0].group
 
 
 def test_compare_gives_a_less_b(cli):
@@ -46,8 +39,8 @@ def test_compare_lists_the_choices(cli):
 
 def test_a_tie_is_marked_and_names_no_winner():
     save(*(result(held_out=held, params={"alpha": a}) for a, held in enumerate([70, 66, 50])))
-    table = results_table(only_group())
-    assert [(row[3].bold, row[3].marks) for row in table.rows] == [(True, ""), (False, "*"), (False, "")]
+    table = settings_tables()[0]
+    assert [(row[3].bold, row[3].marks) for row in table.cells] == [(True, ""), (False, "*"), (False, "")]
     assert "rows are too few to tell it from rapf alpha=1. On 200 validation rows" in table.notes[0]
     assert "margin of error is 6.4 points" in table.notes[0]
 
@@ -55,7 +48,7 @@ def test_a_tie_is_marked_and_names_no_winner():
 @pytest.mark.parametrize("correct", [[[25], [25, 25]], [[95], [95, 0]]])
 def test_low_forgetting_is_not_bold_where_nothing_was_learned(correct):
     save(result(70), result(method="ncm", correct=correct))
-    assert [(row[4].text, row[4].bold) for row in results_table(only_group()).rows] == [
+    assert [(row[4].text, row[4].bold) for row in settings_tables()[0].cells] == [
         ("0.00", False),
         ("20.00", True),
     ]
@@ -63,7 +56,7 @@ def test_low_forgetting_is_not_bold_where_nothing_was_learned(correct):
 
 def test_methods_are_compared_on_shared_orders():
     save(result(40), result(90, order=1), result(50, method="ncm"))
-    rows = shared_orders_table(only_group()).rows
+    rows = settings_tables()[1].cells
     assert [(row[0].text, row[3].text, row[3].bold) for row in rows] == [
         ("ncm", "50.00", True),
         ("rapf", "40.00", False),

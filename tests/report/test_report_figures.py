@@ -6,17 +6,13 @@ import matplotlib
 import numpy as np
 import pytest
 from PIL import Image
-from report_inputs import hinge_twins, hostile_runs, result, save
-
-from rapf.report.figures import draw
-from rapf.report.interface import gather_report
+from report_inputs import hinge_twins, hostile_runs, plots, result, save
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # a missing glyph, or a layout that does not fit
 
 
 def figures(formats=()):
-    (chapter,) = gather_report([Path("runs")]).chapters
-    return {plot.name: plot.figure for plot, _ in draw(chapter, formats)}
+    return {plot.name: plot.figure for plot in plots(formats)}
 
 
 def legend(figure):
@@ -90,6 +86,14 @@ def test_the_difference_is_b_less_a():
     assert (a, b, difference) == ([54, 0, 40, 6], [80, 8, 12, 0], [26, 8, -28, -6])
     assert [text.get_text() for text in drawn["confusion"].axes[0].get_yticklabels()] == ["dog", "bee", "ant", "cat"]
     assert [[bar.get_width() for bar in axes.patches] for axes in drawn["hinge"].axes] == [[20, 6], [3, 4]]
+
+
+def test_many_classes_share_a_cell_of_the_confusion_matrix():
+    classes = list(range(400))
+    many = {"order": tuple(classes), "increment": 200, "names": tuple(map(str, classes)), "labels": classes}
+    save(result(**many, predictions=[1, 399, *classes[2:]]))
+    matrix = figures()["confusion"].axes[0].images[0].get_array()
+    assert (matrix.shape, matrix[0, 0], matrix[0, -1], matrix[1, 1]) == ((200, 200), 50, 50, 100)
 
 
 def test_one_task_and_a_class_without_test_rows_can_be_drawn():

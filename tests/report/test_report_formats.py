@@ -14,10 +14,9 @@ from markdown_it import MarkdownIt
 from report_inputs import HOSTILE, hostile_runs, result, save
 from rich.console import Console
 
-from rapf.report.interface import gather_report
-from rapf.report.latex import escape
-from rapf.report.safe_csv import csv_text
-from rapf.report.text_formats import terminal_tables
+import rapf
+from rapf.report.formats import csv_text, escape_latex
+from rapf.report.table import in_terminal
 from rapf.terminal import plain
 
 SHOWN = [plain(name).plain for name in HOSTILE]  # control codes are spelled out
@@ -54,9 +53,8 @@ def test_the_terminal_shows_names_as_text(cli):
 
 def test_a_narrow_terminal_breaks_no_word_or_number():
     save(*(result(n, held_out=n, seed=n % 2, params={"fusion_bias": n // 2 / 8}) for n in range(60, 64)))
-    console = Console(width=80, file=io.StringIO())
-    console.print(terminal_tables([chapter.group for chapter in gather_report([Path("runs")]).chapters], []))
-    assert {"fusion_bias=3.75", "60.50", "±0.71", "Forgetting"} <= set(console.file.getvalue().split())
+    printed = in_terminal(rapf.load_results().tables(), Console(width=80))
+    assert {"fusion_bias=3.75", "60.50", "±0.71", "Forgetting"} <= set(printed.split())
 
 
 def test_markdown_renders_names_as_text(cli):
@@ -94,7 +92,7 @@ def test_latex_compiles_with_every_character(cli):
     save(*runs)
     cli("report", "--out", "r.tex")
     assert "[U+1F600]" in compile_latex("r")[0]
-    assert escape("e\N{COMBINING ACUTE ACCENT}") == escape("é") == r"{\'e}"
+    assert escape_latex("e\N{COMBINING ACUTE ACCENT}") == escape_latex("é") == r"{\'e}"
 
 
 def test_a_long_and_wide_latex_table_fits_its_pages(cli):

@@ -26,7 +26,9 @@ def undecided():
 @pytest.mark.usefixtures("undecided")
 @pytest.mark.parametrize("ending", MARK)
 def test_a_report_says_that_the_orders_are_too_few_or_leaves_the_marks_out(cli, monkeypatch, ending):
-    monkeypatch.setattr("rapf.report.figures.draw", lambda *_: [])  # slow, and they have no marks
+    monkeypatch.setattr(
+        "rapf.report.figures.draw", lambda groups, _: [[]] * len(groups)
+    )  # slow, and they have no marks
 
     def report(*flags):
         done = cli("report", *flags, *["--out", f"r.{ending}"] * bool(ending))

@@ -10,11 +10,13 @@ from report_inputs import HOSTILE, LABELS, hostile_runs, result, save
 
 import rapf
 from rapf.experiment.result import Summary, Validation
-from rapf.experiment.spec import Experiment, Outcome
+from rapf.experiment.spec import Experiment, Outcome, Setting
 
 
 def sweep_of(*runs, failed=()):
-    outcomes = [Outcome(None, Summary((run,), (number,))) for number, run in enumerate(runs)]
+    outcomes = [
+        Outcome(Setting(cache=None, method=None), Summary((run,), (number,))) for number, run in enumerate(runs)
+    ]
     return rapf.Results.of(Experiment(settings=[]), [*outcomes, *failed], trained=2, reused=1)
 
 
@@ -111,9 +113,8 @@ def test_a_script_needs_no_main_guard_and_loads_neither_torch_nor_the_method():
     save(*(result(seed=n, method="Mine", method_source="ideas.py:Mine") for n in range(4)))
     Path("ideas.py").write_text("print('imported')")
     Path("script.py").write_text(
-        "import multiprocessing, sys, rapf, rapf.report.saved\n"
+        "import multiprocessing, sys, rapf\n"
         "multiprocessing.set_start_method('spawn', force=True)\n"
-        "rapf.report.saved._FILES_A_PROCESS = 1\n"
         "results = rapf.load_results('runs')\n"
         "results.save_report('r.md')\n"
         "print(len(results.best.runs), 'torch' in sys.modules)\n"

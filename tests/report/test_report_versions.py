@@ -7,12 +7,11 @@ from html import unescape
 from pathlib import Path
 
 import pytest
-from report_inputs import HOSTILE, SOURCE, hinge_twins, result, save
+from report_inputs import HOSTILE, SOURCE, hinge_twins, plots, result, save, settings_tables
 
-from rapf.report.figures import draw
-from rapf.report.interface import gather_report
-from rapf.report.latex import escape
-from rapf.report.tables import results_table
+import rapf
+from rapf.report.compare import class_tables, compared_rows
+from rapf.report.formats import escape_latex
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -26,12 +25,12 @@ def save_in_turn(*results):
         os.utime(path, (second, second))
 
 
-def chapters(*compare):
-    return gather_report([Path("runs")], compare).chapters
+def compared_lasts(*names):
+    return [row.first.last for row in compared_rows(rapf.load_results().comparing(names).groups[0])]
 
 
 def lasts():
-    return [(row[0].text, row[3].text) for chapter in chapters() for row in results_table(chapter.group).rows]
+    return [(row[0].text, row[3].text) for table in settings_tables() for row in table.cells]
 
 
 def test_each_version_of_the_code_is_a_row_and_the_newest_is_first():
@@ -41,11 +40,8 @@ def test_each_version_of_the_code_is_a_row_and_the_newest_is_first():
         ("Mine (older code 1)", "10.00"),
         ("Mine (older code 2)", "20.00"),
     ]
-    assert (
-        f"Mine (older code 1) is ideas.py:Mine, with the code {'c' * 12}." in results_table(chapters()[0].group).notes
-    )
-    compared = chapters("Mine (older code 2)", "Mine (newest code)")[0].compared
-    assert [run.last for run in compared.results] == [20, 30]
+    assert f"Mine (older code 1) is ideas.py:Mine, with the code {'c' * 12}." in settings_tables()[0].notes
+    assert compared_lasts("Mine (older code 2)", "Mine (newest code)") == [20, 30]
 
 
 def test_every_format_and_figure_tells_versions_apart(cli):
@@ -57,7 +53,7 @@ def test_every_format_and_figure_tells_versions_apart(cli):
         assert all(label in Path(out).read_text("utf-8") for label in labels)
     with Path("r.csv").open(newline="", encoding="utf-8") as file:
         assert [(row["method"], row["method_code"][0]) for row in csv.DictReader(file)] == [("Mine", c) for c in "bbaa"]
-    figures = {plot.name: plot.figure for plot, _ in draw(chapters()[0], [])}
+    figures = {plot.name: plot.figure for plot in plots()}
     assert [text.get_text() for text in figures["accuracy"].legends[0].get_texts()] == labels
     assert {"sensitivity-Mine (newest code)", "sensitivity-Mine (older code 1)"} <= set(figures)
 
@@ -66,7 +62,7 @@ def test_unrecorded_and_unidentified_code_is_averaged_with_no_other():
     codes = None, "unidentified-1", "unidentified-2", "a" * 64
     save_in_turn(*(result(10 * n, method_code=code, seed=n) for n, code in enumerate(codes)))
     assert [last for _, last in lasts()] == ["30.00", "0.00", "10.00", "20.00"]
-    notes = results_table(chapters()[0].group).notes
+    notes = settings_tables()[0].notes
     assert "rapf (older code 1) is built in, with code that was not recorded." in notes
     assert "rapf (older code 2) is built in, with code that could not be identified." in notes
 
@@ -84,12 +80,12 @@ def test_classes_of_one_name_are_told_by_their_files_and_a_moved_file_is_the_sam
 def test_the_hinge_is_not_compared_across_versions():
     without, with_hinge = hinge_twins()
     save(without, replace(with_hinge, method_code="a" * 64))
-    assert chapters()[0].hinge is None
+    assert "hinge" not in class_tables(rapf.load_results().groups[0])
 
 
 def test_compare_takes_a_method_version():
     save(result(10), result(20, method_version=2))
-    assert [run.last for run in chapters("method_version=2", "rapf method_version=1")[0].compared.results] == [20, 10]
+    assert compared_lasts("method_version=2", "rapf method_version=1") == [20, 10]
 
 
 def test_a_users_class_named_as_the_reference_is_ranked(cli):
@@ -106,7 +102,7 @@ def test_any_name_and_any_parameters_are_drawn(cli):
     page = Path("r.html").read_text("utf-8")
     assert "<script" not in page
     assert f"{names[2]} clip=None hidden=[64, 32]" in unescape(page)
-    assert escape(f"{names[2]} clip=None hidden=[64, 32]") in Path("r.tex").read_text("ascii")
+    assert escape_latex(f"{names[2]} clip=None hidden=[64, 32]") in Path("r.tex").read_text("ascii")
 
 
 def test_figures_of_methods_with_like_names_have_files_of_their_own(cli):
@@ -114,7 +110,7 @@ def test_figures_of_methods_with_like_names_have_files_of_their_own(cli):
     save(*(mine(method=name, params={"keep": keep}) for name in names for keep in (1, 2)))
     cli("report", "--figures", "figures")
     assert len(list(Path("figures").glob("*sensitivity*.png"))) == 4
-    assert len(draw(chapters()[0], [])[0][0].figure.legends[0].get_texts()) == 8
+    assert len(plots()[0].figure.legends[0].get_texts()) == 8
 
 
 def test_features_in_memory_are_not_shown_as_a_files(cli):

@@ -1,5 +1,6 @@
 """Options and output that several commands share."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,7 @@ from typer import Option
 
 from rapf.errors import RapfError
 from rapf.incremental.methods import METHODS
+from rapf.report.table import in_terminal
 
 CacheDir = Annotated[
     Path | None, Option(metavar="DIR", help="The folder of caches.  [default: $RAPF_CACHE_DIR, or cache]")
@@ -43,11 +45,12 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object in place of 
 
 
 def show(content: object) -> None:
-    """Print to standard output. A file or a pipe has no width, so a path or a hash is not folded there."""
-    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
-    with console.capture() as captured:
-        console.print(content)
-    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+    """Print a table, a line or a list of them, or else a dictionary as JSON."""
+    if isinstance(content, dict):
+        print(json.dumps(content))
+        return
+    console = Console(width=None if sys.stdout.isatty() else 1000)  # in a file or a pipe, no path or hash is folded
+    print(in_terminal(content if isinstance(content, list) else [content], console))
 
 
 def parse_settings(settings: list[str] | None, alpha: str | None = None) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """The commands that run experiments: one setting, a sweep, the paper's ablation, and its tables."""
 
 import inspect
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,10 +30,7 @@ from rapf.experiment.paper import TITLES, plan_tables
 from rapf.experiment.spec import MOST_RUNS
 from rapf.files import user_path, user_paths
 from rapf.incremental.scenario import OPTIONS
-from rapf.report.main_table import in_terminal
-from rapf.report.paper import paper_dict, paper_tables
-from rapf.report.results import summary_tables
-from rapf.report.sweeps import ablation_dict, ablation_tables, sweep_dict, sweep_tables
+from rapf.report import experiments as printed
 
 Command = Callable[..., None]
 
@@ -45,6 +41,16 @@ AlsoScore = Annotated[
 ]
 OrderFiles = Annotated[list[Path] | None, Option(metavar="F", help="A class order to run; repeat for several.")]
 Seed = Annotated[int, Option(metavar="S", help="Seeds training. It never changes a class order.")]
+
+
+def _places(
+    device: Device = "auto",
+    cache_dir: CacheDir = None,
+    runs_dir: RunsDir = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Declare the options that say where an experiment's files are, and where it runs."""
 
 
 def _one_setting(
@@ -62,31 +68,24 @@ def _one_setting(
     also_score: AlsoScore = None,
     order_file: OrderFiles = None,
     seed: Seed = 0,
-    device: Device = "auto",
-    cache_dir: CacheDir = None,
-    runs_dir: RunsDir = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
     **others: Any,
 ) -> dict[str, Any]:
     """Declare the options that `run` and `ablate` share, and return them as the library's keywords."""
     others |= {"seed": seed, "preset": preset, "also_score": also_score or (), "order_files": order_file or ()}
-    others |= {"device": device, "runs_dir": runs_dir, "workers": workers, "scheduler": scheduler}
-    return others | {
-        "params": parse_settings(settings, alpha),
-        "cache": load_cache(cache, dataset=dataset, cache_dir=cache_dir),
-    }
+    others["params"] = parse_settings(settings, alpha)
+    others["cache"] = load_cache(cache, dataset=dataset, cache_dir=others.pop("cache_dir"))
+    return others
 
 
-def _with_options(*sources: Callable[..., object]) -> Callable[[Command], Command]:
-    """Give a command the scenario's options and those of these functions, which it takes as its other keywords."""
+def _with_options(*sources: Callable[..., object], scenario: bool = True) -> Callable[[Command], Command]:
+    """Give a command the options of these functions and of the scenario, which it takes as its other keywords."""
 
     def add(command: Command) -> Command:
         keyword, options = inspect.Parameter.KEYWORD_ONLY, []
         for function in command, *sources:
             named = [each for each in inspect.signature(function).parameters.values() if each.kind != each.VAR_KEYWORD]
             options += [each.replace(kind=keyword) for each in named]
-        for name, (_, metavar, text) in OPTIONS.items():
+        for name, (_, metavar, text) in OPTIONS.items() if scenario else ():
             option = Annotated[str | None, Option(metavar=metavar, help=text)]
             options.append(inspect.Parameter(name, keyword, default=None, annotation=option))
         command.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
@@ -95,7 +94,7 @@ def _with_options(*sources: Callable[..., object]) -> Callable[[Command], Comman
     return add
 
 
-@_with_options(_one_setting)
+@_with_options(_one_setting, _places)
 def run(
     method: Annotated[str, Option(metavar="M", help=f"{METHOD_NAMES}.")] = "rapf",
     orders: Orders = None,
@@ -104,13 +103,10 @@ def run(
 ) -> None:
     """Learn a cache's classes task by task, and report the accuracy."""
     summary = api_runs.run(method=method, orders=orders, **_one_setting(**options))
-    if as_json:
-        print(json.dumps(summary.to_dict()))
-    else:
-        show(summary_tables(summary))
+    show(summary.to_dict() if as_json else printed.run_table(summary))
 
 
-@_with_options(_one_setting)
+@_with_options(_one_setting, _places)
 def ablate(
     method: Annotated[str, Option(metavar="M", help="rapf, or your subclass of it: FILE.py:Class.")] = "rapf",
     orders: Annotated[
@@ -123,12 +119,10 @@ def ablate(
     """Run the paper's Table 5 on any cache: RAPF's parts, added one at a time."""
     orders = 3 if orders is None and not options["order_file"] else orders
     results = api_runs.ablate(method=method, orders=orders, reuse=reuse, **_one_setting(**options))
-    if as_json:
-        print(json.dumps(ablation_dict(results)))
-    else:
-        show(ablation_tables(results))
+    show(printed.ablation_dict(results) if as_json else printed.ablation_table(results))
 
 
+@_with_options(_places, scenario=False)
 def reproduce(
     table: Annotated[str | None, Argument(help=f"One of: {', '.join(TITLES)}.  [default: all]")] = None,
     dataset: Annotated[str | None, Option(metavar="NAME", help="Run only this one of the paper's datasets.")] = None,
@@ -141,49 +135,24 @@ def reproduce(
     orders: Orders = None,
     order_file: OrderFiles = None,
     seed: Seed = 0,
-    device: Device = "auto",
     as_json: Json = False,
-    cache_dir: CacheDir = None,
-    runs_dir: RunsDir = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
+    **places: Any,
 ) -> None:
     """Run a table of the paper, and show ours beside the published figures."""
     repeats = {"orders": orders, "order_files": user_paths(order_file), "seeds": (seed,)}
-    features, folder = training_cache(cache) if cache else None, cache_folder(cache_dir)
+    features, folder = training_cache(cache) if cache else None, cache_folder(places.pop("cache_dir"))
     tables = plan_tables(
         table, dataset, base, increment, method or (), features, folder, repeats, api.encode_with_papers_model
     )
-    results = api_runs.reproduce(tables, device, runs_dir, workers, scheduler)
-    if as_json:
-        print(json.dumps(paper_dict(tables, results)))
-    else:
-        show(paper_tables(tables, results))
+    results = api_runs.reproduce(tables, **places)
+    show(printed.paper_dict(tables, results) if as_json else printed.paper_tables(tables, results))
 
 
-@_with_options()
-def sweep(
-    experiment: Annotated[
-        Path | None, Argument(metavar="[EXPERIMENT.yaml]", help="Datasets, scenarios and rows for a paper's tables.")
-    ] = None,
+def _sweep_options(
     dataset: Annotated[str | None, Option(metavar="NAME,...", help="Use these datasets' latest caches.")] = None,
-    cache: Annotated[
-        str | None, Option(metavar="FILE,...", help="Use these caches.  [default: the one made last]")
-    ] = None,
     method: Annotated[str | None, Option(metavar="M,...", help=f"Any of {METHOD_NAMES}.  [default: rapf]")] = None,
-    alpha: Annotated[str | None, Option(metavar="VALUES", help="Short for --set alpha=VALUES.")] = None,
-    settings: Annotated[
-        list[str] | None,
-        Option(
-            "--set",
-            metavar="NAME=VALUES",
-            help="A,B,C or LOW:HIGH:STEP; with --trials also LOW:HIGH and LOW:HIGH:log. "
-            "METHOD.NAME sets it for one method alone.",
-        ),
-    ] = None,
     orders: Orders = None,
     also_score: AlsoScore = None,
-    order_file: Annotated[list[str] | None, Option(metavar="F,...", help="Class orders to average over.")] = None,
     seed: Annotated[str | None, Option(metavar="S,...", help="Training seeds to average over.  [default: 0]")] = None,
     preset: Annotated[str | None, Option(metavar="P,...", help="Presets for rapf and its subclasses.")] = None,
     validation: Annotated[
@@ -204,13 +173,31 @@ def sweep(
         Path | None, Option(metavar="DIR", help="Save each figure in this folder, as PDF and PNG.")
     ] = None,
     marks: Annotated[bool | None, Option("--marks/--no-marks", help=f"{MARKS_HELP}  [default: marks]")] = None,
-    device: Device = "auto",
+) -> None:
+    """Declare the options that `sweep` hands to the library as they are."""
+
+
+@_with_options(_sweep_options, _places)
+def sweep(
+    experiment: Annotated[
+        Path | None, Argument(metavar="[EXPERIMENT.yaml]", help="Datasets, scenarios and rows for a paper's tables.")
+    ] = None,
+    cache: Annotated[
+        str | None, Option(metavar="FILE,...", help="Use these caches.  [default: the one made last]")
+    ] = None,
+    alpha: Annotated[str | None, Option(metavar="VALUES", help="Short for --set alpha=VALUES.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="NAME=VALUES",
+            help="A,B,C or LOW:HIGH:STEP; with --trials also LOW:HIGH and LOW:HIGH:log. "
+            "METHOD.NAME sets it for one method alone.",
+        ),
+    ] = None,
+    order_file: Annotated[list[str] | None, Option(metavar="F,...", help="Class orders to average over.")] = None,
     as_json: Json = False,
-    cache_dir: CacheDir = None,
-    runs_dir: RunsDir = None,
-    workers: Workers = None,
-    scheduler: Scheduler = None,
-    **scenario: Any,
+    **options: Any,
 ) -> None:
     """Run an experiment file, a grid of settings, or a search over ranges, and choose on validation rows.
 
@@ -220,42 +207,10 @@ def sweep(
         raise RapfError(f"{experiment} is not an experiment file, which ends in .yaml. Name a cache with --cache.")
     if experiment and cache is not None:
         raise contradiction("--cache", experiment)
-    results = api_runs.sweep(
-        experiment if cache is None else _paths(cache),
-        dataset=dataset,
-        method=method,
-        params=parse_settings(settings, alpha),
-        orders=orders,
-        order_files=[path for files in order_file or [] for path in _paths(files)],
-        seed=seed,
-        preset=preset,
-        validation=validation,
-        choose=choose,
-        trials=trials,
-        prune=prune,
-        large=large,
-        reuse=reuse,
-        out=out or (),
-        figures=figures,
-        marks=marks,
-        device=device,
-        cache_dir=cache_dir,
-        runs_dir=runs_dir,
-        workers=workers,
-        scheduler=scheduler,
-        also_score=also_score or (),
-        **scenario,
-    )
-    if as_json:
-        print(json.dumps(sweep_dict(results)))
-    elif experiment:
-        show(in_terminal(results.main_tables()))
-        print(
-            f"{results.trained:,} runs trained, {results.reused:,} runs reused,",
-            f"{len(results.failed):,} settings failed.",
-        )
-    else:
-        show(sweep_tables(results))
+    options["params"] = parse_settings(settings, alpha)
+    options["order_files"] = [path for files in order_file or [] for path in _paths(files)]
+    results = api_runs.sweep(experiment if cache is None else _paths(cache), **options)
+    show(printed.sweep_dict(results) if as_json else printed.sweep_tables(results))
 
 
 def _paths(text: str) -> list[Path]:

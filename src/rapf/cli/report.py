@@ -1,6 +1,5 @@
-"""The command that lays out saved results."""
+"""The commands that lay out saved results."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -8,15 +7,9 @@ from typer import Argument, Option
 
 from rapf.cli.common import Json, RunsDir, show
 from rapf.experiment.store import runs_folder
-from rapf.files import user_path
-from rapf.report.compare import compare_settings, compared_tables
-from rapf.report.interface import gather_report
-from rapf.report.main_table import in_terminal
-from rapf.report.output import check_destinations, write_figures, write_report
-from rapf.report.saved import read_saved
-from rapf.report.settings import group_settings, summarise
-from rapf.report.text_formats import terminal_tables
-from rapf.terminal import plain
+from rapf.files import user_path, user_paths
+from rapf.report.compare import paired_test
+from rapf.report.results import check_destinations, load_results, read_results
 
 MARKS_HELP = "Put * on each gap to the best that the orders are too few to tell."
 
@@ -50,16 +43,10 @@ def report(
     folder = runs_folder(runs_dir)
     only_logs = logs and not any(folder.glob("[!.]*.json"))
     places = runs or ([] if only_logs else [folder])
-    gathered = gather_report(places, compare, choose, [user_path(path) for path in logs or []], marks)
-    if out:
-        write_report(gathered, out)
-        show(plain(out))
-    else:
-        if gathered.tables:
-            show(in_terminal(gathered.tables))
-        show(terminal_tables([chapter.group for chapter in gathered.chapters], gathered.notes, marks))
+    results = read_results(places, choose, marks, user_paths(logs)).comparing(compare)
+    show(results.save_report(out) if out else results.tables())
     if figures:
-        write_figures(gathered, figures)
+        results.save_figures(figures)
 
 
 def compare(
@@ -73,9 +60,5 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Test whether two settings differ, over the class orders and seeds that they share."""
-    saved, _ = read_saved([runs_folder(runs_dir)], whole=False)
-    compared = compare_settings(group_settings(summarise(saved), list(saved.values()), "last"), a, b, table)
-    if as_json:
-        print(json.dumps(compared.to_dict()))
-    else:
-        show(compared_tables(compared))
+    tested, record = paired_test(load_results(runs_folder(runs_dir)).groups, a, b, table)
+    show(record if as_json else tested)

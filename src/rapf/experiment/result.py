@@ -11,6 +11,7 @@ from typing import Any
 from rapf.cache.embeddings import Backbone, Cache
 from rapf.incremental.scenario import Scenario
 
+PAIRING = "pairs"  # the parameter of a method that says how it pairs old with new classes
 _HASH_DIGITS = 8
 # The attributes of a result that JSON gives once, and for each run.
 _SETTING_KEYS = (
@@ -214,6 +215,15 @@ class Result:
         """The number of neighbour pairs in each task."""
         return [int(task.get("pairs", 0)) for task in self.tasks]
 
+    @property
+    def pairing(self) -> object:
+        """How `neighbours` were chosen, if the method has any: "text" (nearer than `threshold`), "random" or "none"."""
+        return self.params.get(PAIRING)
+
+    @property
+    def threshold(self) -> object:
+        return self.params.get("alpha")
+
 
 @dataclass(frozen=True)
 class Spread:
@@ -288,6 +298,10 @@ class Summary:
         """The most that any run trained, or None if none recorded it."""
         return max((run.trained_weights for run in self.runs if run.trained_weights is not None), default=None)
 
+    @property
+    def state_bytes(self) -> int | None:
+        return max((run.state_bytes for run in self.runs if run.state_bytes is not None), default=None)
+
     def _repr_html_(self) -> str:
         """Return the table that Jupyter shows."""
         first = self.runs[0]
@@ -324,7 +338,7 @@ class Summary:
 
 
 def distinct_names(caches: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Return a name of its own for each (name, hash), by hash. Of two names for one cache, the first counts."""
+    """Return a distinct name for each (name, hash), by hash. Of two names for one cache, the first counts."""
     names: dict[str, str] = {}
     for name, sha256 in caches:
         names.setdefault(sha256, name.removesuffix(f" {sha256[:_HASH_DIGITS]}"))

@@ -29,7 +29,7 @@ _BEFORE_CONTENT = b', "result": '
 
 @dataclass(frozen=True)
 class Pruned:
-    """A run of a search that was stopped at its floor."""
+    """A run of a search that was stopped below its pruning threshold."""
 
     curve: list[float]  # its validation accuracy after each task until then
 
@@ -100,7 +100,7 @@ class Store:
         return replace(result, cache=spec.source, method_source=spec.method.source)
 
     def save(self, spec: RunSpec, ending: Result | Pruned) -> None:
-        """Store a run. If it came out differently before, its setting's older runs are no longer of a piece with it."""
+        """Store a run. If it came out differently before, its setting's older runs are stale, and are moved away."""
         earlier = None
         with suppress(RapfError):  # absent or damaged
             earlier = read_result(self.path(spec))
@@ -179,16 +179,27 @@ def read_result(path: Path) -> Result:
     """Read a result, and verify it."""
     try:
         data = path.read_bytes()
+        if result := _read_as_written(data):
+            return result
         envelope = json.loads(data)
         if not isinstance(envelope, dict) or envelope.get("format") != FORMAT:
             raise RapfError(f"{path} is not a rapf result. Give one of the files that `rapf run` saves.")
         if envelope["format_version"] > VERSION:
             raise RapfError(f"{path} was written by a newer rapf. Upgrade rapf.")
-        as_written = sha256(data.partition(_BEFORE_CONTENT)[2][:-1]).hexdigest()  # much quicker, unless laid out anew
-        if as_written != envelope["sha256"] and fingerprint(envelope["result"]) != envelope["sha256"]:
+        if fingerprint(envelope["result"]) != envelope["sha256"]:
             raise ValueError("it does not match its checksum")
         return _RESULT.validate_python(upgrade.result(envelope["result"], envelope["format_version"]))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise RapfError(
             f"Could not read the result {path}: {reason(error)}. Check the path, or run it again."
         ) from error
+
+
+def _read_as_written(data: bytes) -> Result | None:
+    """Read a file that is byte for byte as rapf wrote it. pydantic's own parser halves the time of a large report."""
+    head, _, content = data.removesuffix(b"}").partition(_BEFORE_CONTENT)
+    with suppress(ValueError, KeyError):  # it is damaged or laid out anew, or has a path that is not valid Unicode
+        envelope = json.loads(head + b"}")
+        if envelope["sha256"] == sha256(content).hexdigest() and envelope["format_version"] <= VERSION:
+            return Result(**upgrade.result(vars(_RESULT.validate_json(content)), envelope["format_version"]))
+    return None

@@ -1,118 +1,132 @@
-"""What `rapf compare` says of two settings."""
+"""Two settings side by side: the paired test of `rapf compare`, and a report's tables of their errors by class."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from rich.console import Group
+import numpy as np
 
+from rapf.cache.embeddings import Integers
 from rapf.errors import RapfError, some
+from rapf.experiment.result import PAIRING, Result
 from rapf.experiment.selection import Difference, paired_difference
-from rapf.report.comparison import matching
-from rapf.report.layout import columns, counted, facts_table
-from rapf.report.settings import SettingGroup, SettingRuns
-from rapf.terminal import plain
+from rapf.incremental.scenario import seeded_order
+from rapf.report.groups import Group, Row
+from rapf.report.table import Table, counted
+from rapf.terminal import log
+
+MOST_CLASSES = 12  # in a table or a figure of classes
+_NUMBERED_ORDERS = 10
 
 
-@dataclass(frozen=True)
-class Compared:
-    group: SettingGroup
-    a: SettingRuns
-    b: SettingRuns
-    differences: dict[str, Difference]  # of "last" and "avg", on test rows
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return what `rapf compare --json` prints."""
-        named = {"a": self.a.label, "b": self.b.label, "table": self.group.title}
-        figures = {metric: _figures(difference) for metric, difference in self.differences.items()}
-        return {**named, "pairs": self.differences["last"].pairs, **figures}
+def _has(row: Row, word: str) -> bool:
+    name, equals, text = word.partition("=")
+    if not equals:
+        return word in (row.first.method, *row.method.split())
+    value = ({"method_version": row.first.method_version} | row.params).get(name.replace("-", "_"))
+    if isinstance(value, int | float):
+        with suppress(ValueError):
+            return float(text) == value
+    return value is not None and str(value) == text
 
 
-def _figures(found: Difference) -> dict[str, Any]:
-    by_order = found.by_order and {"interval": found.by_order.interval, "p": found.by_order.p}
-    figures = {"difference": found.spread.mean, "interval": found.interval, "p": found.p}
-    return figures | {"by_order": by_order, "significant": found.significant}
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
-def compare_settings(groups: list[SettingGroup], a: str, b: str, table: str | None = None) -> Compared:
-    """Pair the runs of two settings. `table` holds words of a table's name, where several tables have both."""
+def _matching(group: Group, words: str) -> list[Row]:
+    """Return the row that has this label, or else those with all these words: METHOD and NAME=VALUE."""
+    found = [row for row in group.rows if _words(row.label) == _words(words)]
+    return found or [row for row in group.rows if all(_has(row, word) for word in _words(words))]
+
+
+def _named_rows(group: Group, names: Sequence[str]) -> list[Row]:
+    """Return the two settings that the user names."""
+    rows = []
+    for words in names:
+        if len(found := _matching(group, words)) != 1:
+            fault = f"{len(found)} settings" if found else "no setting"
+            choices = some((f"'{row.label}'" for row in found or group.rows), 20)
+            raise RapfError(f"'{words}' matches {fault} of {group.title}. Choose from: {choices}.")
+        rows += found
+    a, b = rows
+    if a is b:
+        raise RapfError(f"'{a.label}' is named twice. Name two different settings.")
+    if not a.runs.keys() & b.runs.keys():
+        raise RapfError(
+            f"'{a.label}' and '{b.label}' share no class order and seed. Run both with the same --orders and --seed."
+        )
+    return rows
+
+
+def _group_name(group: Group) -> str:
+    return f"{group.title}, cache {group.first.cache.sha256[:8]}"
+
+
+def _group_with(groups: list[Group], a: str, b: str, table: str | None) -> Group:
+    """Return the one group that has both settings. `table` is its name or title, or else words of its name."""
+
+    def names(groups: list[Group]) -> str:
+        return some((f"'{_group_name(group)}'" for group in groups), 20)
+
+    def words(text: str) -> set[str]:
+        return set(_words(text.lower()))
+
     if table:
-        groups = _chosen(groups, table)
-    for words in a, b:
-        if not any(matching(group, words) for group in groups):
-            labels = dict.fromkeys(f"'{setting.label}'" for group in groups for setting in group.rows)
-            raise RapfError(f"There is no setting '{words}'. Choose from: {some(labels, 20)}.")
-    with_both = [group for group in groups if matching(group, a) and matching(group, b)]
+        exact = [group for group in groups if words(table) in (words(group.title), words(_group_name(group)))]
+        if not (found := exact or [group for group in groups if words(table) <= words(_group_name(group))]):
+            raise RapfError(f"There is no table '{table}'. Choose from: {names(groups)}.")
+        groups = found
+    for setting in a, b:
+        if not any(_matching(group, setting) for group in groups):
+            labels = dict.fromkeys(f"'{row.label}'" for group in groups for row in group.rows)
+            raise RapfError(f"There is no setting '{setting}'. Choose from: {some(labels, 20)}.")
+    with_both = [group for group in groups if _matching(group, a) and _matching(group, b)]
     if not with_both:
         raise RapfError(
             f"'{a}' and '{b}' are in different tables, so their runs cannot be paired. "
             "Run both on the same cache, scenario and validation fraction."
         )
     if len(with_both) > 1:
-        raise RapfError(f"{len(with_both)} tables have '{a}' and '{b}'. Choose one with --table: {_names(with_both)}.")
-    (group,) = with_both
-    first, second = _only(group, a), _only(group, b)
-    if first is second:
-        raise RapfError(f"'{first.label}' is named twice. Name two different settings.")
-    last, avg = (paired_difference(first.summary, second.summary, metric) for metric in ("last", "avg"))
-    if not (last and avg):
-        raise RapfError(
-            f"'{first.label}' and '{second.label}' share no class order and seed. "
-            "Run both with the same --orders and --seed."
-        )
-    return Compared(group, first, second, {"last": last, "avg": avg})
+        raise RapfError(f"{len(with_both)} tables have '{a}' and '{b}'. Choose one with --table: {names(with_both)}.")
+    return with_both[0]
 
 
-def _name(group: SettingGroup) -> str:
-    return f"{group.title}, cache {group.first.cache.sha256[:8]}"
-
-
-def _names(groups: list[SettingGroup]) -> str:
-    return some((f"'{_name(group)}'" for group in groups), 20)
-
-
-def _words(text: str) -> set[str]:
-    return set(text.lower().replace(",", " ").split())
-
-
-def _chosen(groups: list[SettingGroup], table: str) -> list[SettingGroup]:
-    """Return the tables with just this name or title, or else those whose names have all these words."""
-    wanted = _words(table)
-    found = [group for group in groups if wanted in (_words(group.title), _words(_name(group)))]
-    found = found or [group for group in groups if wanted <= _words(_name(group))]
-    if not found:
-        raise RapfError(f"There is no table '{table}'. Choose from: {_names(groups)}.")
-    return found
-
-
-def _only(group: SettingGroup, words: str) -> SettingRuns:
-    found = matching(group, words)
-    if len(found) > 1:
-        choices = some((f"'{setting.label}'" for setting in found), 20)
-        raise RapfError(f"'{words}' matches {len(found)} settings of {group.title}. Choose from: {choices}.")
-    return found[0]
-
-
-def compared_tables(compared: Compared) -> Group:
-    table = columns(["Test"], ["A less B", "95% interval", "p", "Verdict"], most_unwrapped=4)
-    for metric, found in compared.differences.items():
-        table.add_row(metric.title(), *_cells(found), "" if found.by_order else _verdict(found))
+def paired_test(groups: list[Group], a: str, b: str, table: str | None) -> tuple[Table, dict[str, Any]]:
+    """Return what `rapf compare` prints, as a table and as JSON."""
+    group = _group_with(groups, a, b, table)
+    first, second = _named_rows(group, (a, b))
+    shared = first.runs.keys() & second.runs.keys()
+    record: dict[str, Any] = {"a": first.label, "b": second.label, "table": group.title, "pairs": len(shared)}
+    rows, differences = [], []
+    for metric in "last", "avg":
+        found = paired_difference(first.summary, second.summary, metric)
+        assert found, "the settings share a run"
+        differences.append(found)
+        by_order = found.by_order and {"interval": found.by_order.interval, "p": found.by_order.p}
+        record[metric] = {"difference": found.spread.mean, "interval": found.interval, "p": found.p}
+        record[metric] |= {"by_order": by_order, "significant": found.significant}
+        rows.append([metric.title(), *_test_cells(found), "" if found.by_order else _verdict(found)])
         if found.by_order:
-            table.add_row(f"{metric.title()}, by order", *_cells(found.by_order), _verdict(found))
-    last = compared.differences["last"]
+            rows.append([f"{metric.title()}, by order", *_test_cells(found.by_order), _verdict(found)])
+
     notes = ["A paired t-test over the runs of the same class order and seed, on these test rows."]
-    if last.pairs == 1:
+    if len(shared) == 1:
         notes.append("One pair gives no interval. Run both settings with --orders 3 or more.")
-    elif not all(found.varies for found in compared.differences.values()):
+    elif not all(found.varies for found in differences):
         notes.append("A difference that is the same in every pair is one measurement, and is not tested.")
-    if last.by_order:
+    if differences[0].by_order:
         notes.append("Seeds on one order are not independent, so the verdict is on each order's mean.")
-    elif last.pairs > 1 and len({order for order, _ in compared.a.runs.keys() & compared.b.runs.keys()}) == 1:
+    elif len(shared) > 1 and len({order for order, _ in shared}) == 1:
         notes.append("Every pair is on one class order, so the verdict holds for that order alone.")
-    facts = [("Table", _name(compared.group)), ("A", compared.a.label), ("B", compared.b.label)]
-    return Group(facts_table([*facts, ("Shared", counted(last.pairs, "pair"))]), table, *map(plain, notes))
+    facts = [("Table", _group_name(group)), ("A", first.label), ("B", second.label)]
+    facts.append(("Shared", counted(len(shared), "pair")))
+    return Table("", ["Test", "A less B", "95% interval", "p", "Verdict"], rows, notes, facts=facts), record
 
 
-def _cells(found: Difference) -> list[str]:
+def _test_cells(found: Difference) -> list[str]:
     if found.interval is None or not found.varies:
         return [f"{found.spread.mean:+.2f}", "n/a", "n/a"]
     return [f"{found.spread.mean:+.2f}", "{:+.2f} to {:+.2f}".format(*found.interval), f"{found.p:.3g}"]
@@ -124,3 +138,130 @@ def _verdict(found: Difference) -> str:
     if not found.significant:
         return "too few orders to tell"
     return "A is better" if found.spread.mean > 0 else "B is better"
+
+
+def with_asked(groups: list[Group], names: Sequence[str]) -> list[Group]:
+    """Give each group the two settings of --compare, if it has them."""
+    asked, faults = {}, []
+    for group in (group for group in groups if group.settings):
+        try:
+            asked[group] = _named_rows(group, names)
+        except RapfError as error:
+            faults.append(f"--compare: {error}")
+    if not asked:
+        raise RapfError(" ".join(faults[:3]) or "Logs hold no predictions to compare. Leave out --compare.")
+    for fault in faults:
+        log.warning("%s That table keeps its usual comparison.", fault)
+    return [replace(group, asked=asked.get(group, ())) for group in groups]
+
+
+def compared_rows(group: Group) -> Sequence[Row]:
+    """Return the two settings whose errors are compared, or the only one. Test accuracy never chooses them."""
+    if chosen := group.asked or hinge_rows(group):
+        return chosen
+    rows = [row for row in group.rows if row.runs.keys() & group.rows[0].runs.keys()][:2]
+    return rows[::-1] if group.validation and rows == group.ranked[:2] else rows  # the winner is B
+
+
+def _has_neighbours(run: Result) -> bool:
+    return run.pairing == "text" and bool(run.neighbours)
+
+
+def hinge_rows(group: Group) -> list[Row]:
+    """Return a setting that pairs no classes and its twin that pairs neighbours, if the group has both."""
+    unpaired = {row.apart_from(PAIRING): row for row in group.rows if row.first.pairing == "none"}
+    for row in (*group.asked, *group.rows) if unpaired else ():
+        twin = unpaired.get(row.apart_from(PAIRING))
+        if twin and any(_has_neighbours(run) for key, run in row.runs.items() if key in twin.runs):
+            return [twin, row]
+    return []
+
+
+def distance_rows(group: Group) -> list[Row]:
+    """Return the settings whose run shows text distances and neighbours. The run is that of the last."""
+    measured = [row for row in group.rows if any(row.first.text_distances)]
+    paired = [row for row in measured if any(map(_has_neighbours, row.summary.runs))]
+    return hinge_rows(group) or (paired or measured)[:1]
+
+
+def shared_runs(rows: Sequence[Row]) -> tuple[list[Result], str]:
+    """Return a run of each setting on one order and seed, and words for those. One with neighbours is preferred."""
+    classes = len(rows[0].first.order)
+    numbers = {seeded_order(classes, number): number for number in reversed(range(_NUMBERED_ORDERS))}
+    shared = [key for key in rows[0].runs if all(key in row.runs for row in rows)]
+    with_neighbours = [key for key in shared if _has_neighbours(rows[-1].runs[key])]
+    order, seed = min(with_neighbours or shared, key=lambda key: (numbers.get(key[0], _NUMBERED_ORDERS), key[1]))
+    where = f"order {numbers[order]}" if order in numbers else f"the order {some(order)}"
+    return [row.runs[order, seed] for row in rows], f"{where}, seed {seed}"
+
+
+def hinge_fates(runs: Sequence[Result]) -> tuple[list[int], Integers]:
+    """Return the old classes that have a neighbour, and where their test rows went without and with the hinge.
+
+    The counts are [2 runs, old class, 3 fates]: right, taken for one of its neighbours, taken for another class.
+    Classes are sorted by rows lost to neighbours in both runs together. Sorting by one run would flatter the other.
+    """
+    classes, neighbours = len(runs[1].names), runs[1].neighbours
+    fates = np.zeros((2, classes, 3), dtype=np.int64)
+    for counts, run in zip(fates, runs, strict=True):
+        labels, predictions = np.array(run.labels), np.array(run.predictions)
+        to_neighbour = np.isin(labels * classes + predictions, [old * classes + new for old, new, _ in neighbours])
+        np.add.at(counts, (labels, np.where(labels == predictions, 0, np.where(to_neighbour, 1, 2))), 1)
+    old = sorted({old for old, _, _ in neighbours}, key=lambda old: (-fates[:, old, 1].sum(), old))
+    return old, fates[:, old]
+
+
+def class_tables(group: Group) -> dict[str, Table]:
+    """Return the tables of classes for which the group has the runs."""
+    compared, distances, hinge = compared_rows(group), distance_rows(group), hinge_rows(group)
+    tables = {
+        "changes": _changes_table(compared) if len(compared) == 2 else None,
+        "neighbours": _neighbours_table(distances) if distances else None,
+        "hinge": _hinge_table(hinge) if hinge else None,
+    }
+    return {name: replace(table, title=f"{table.title} ({group.title})") for name, table in tables.items() if table}
+
+
+def _changes_table(compared: Sequence[Row]) -> Table | None:
+    """Return the confusions whose counts differ most between two runs."""
+    runs, where = shared_runs(compared)
+    a, b = (Counter(c for c in zip(run.labels, run.predictions, strict=True) if c[0] != c[1]) for run in runs)
+    changed = sorted((cell for cell in a | b if a[cell] != b[cell]), key=lambda cell: (-abs(b[cell] - a[cell]), cell))
+    rows = []
+    for cell in changed[:MOST_CLASSES]:
+        change = f"{b[cell] - a[cell]:+}".replace("-", "\N{MINUS SIGN}")
+        rows.append([runs[0].names[cell[0]], runs[0].names[cell[1]], a[cell], b[cell], change])
+    counts = [("Test rows", name) for name in ("A", "B", "Change")]
+    note = f"After the last task of {where}. A is {compared[0].label}, and B is {compared[1].label}."
+    table = Table("The confusions that differ most", ["Class", "Taken for", *counts], rows, [note], words=(0, 1))
+    return table if rows else None
+
+
+def _neighbours_table(settings: Sequence[Row]) -> Table | None:
+    """Return the nearest of a run's neighbour pairs."""
+    (*_, run), where = shared_runs(settings)
+    if not _has_neighbours(run):
+        return None
+    nearest = sorted(run.neighbours, key=lambda pair: pair[2])[:MOST_CLASSES]
+    rows = [[run.names[old], run.names[new], f"{distance:.3f}"] for old, new, distance in nearest]
+    note = f"The nearest {len(rows)} of {counted(sum(run.pairs), 'pair')} of {settings[-1].label}, in {where}."
+    return Table("Neighbour pairs", ["Old class", "New class", "Text distance"], rows, [note], words=(0, 1))
+
+
+def _hinge_table(hinge: Sequence[Row]) -> Table:
+    runs, where = shared_runs(hinge)
+    (old, fates), names, neighbours = hinge_fates(runs), runs[1].names, runs[1].neighbours
+    nearest = {old: names[new] for old, new, _ in sorted(neighbours, key=lambda pair: -pair[2])}
+    rows = [[names[c], nearest[c], *fates[:, row].T.ravel()] for row, c in enumerate(old[:MOST_CLASSES])]
+    rows.append([f"All {len(old):,} with a neighbour", "", *fates.sum(axis=1).T.ravel()])
+    counts = [(fate, run) for fate in ("Right", "To a neighbour", "Elsewhere") for run in ("without", "with")]
+    note = (
+        f"Test rows after the last task of {where}: {hinge[0].label} against {hinge[1].label}. A neighbour is any new "
+        "class paired with the old one. The classes shown lost most rows to neighbours in the two runs together."
+    )
+    if len(neighbours) < (pairs := sum(runs[1].pairs)):
+        note += (
+            f" Only the nearest {len(neighbours):,} of the {pairs:,} pairs were saved, and count as neighbours here."
+        )
+    title = "Where old classes' test rows go, without and with the hinge"
+    return Table(title, ["Old class", "Nearest new class", *counts], rows, [note], words=(0, 1))

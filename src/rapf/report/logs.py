@@ -1,16 +1,21 @@
-"""Reading the runs in a log of LAMDA-PILOT or PyCIL."""
+"""Reading the runs in a log of LAMDA-PILOT or PyCIL, and placing them beside ours."""
 
 import re
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import fmean
 
 from rapf.cache import limits
 from rapf.cache.embeddings import Backbone
-from rapf.errors import RapfError
-from rapf.experiment.result import Result, Source
+from rapf.errors import RapfError, some
+from rapf.experiment.result import Result, Source, Summary
+from rapf.experiment.selection import gather
 from rapf.files import read_text
+from rapf.report.groups import Group, Row, varied_parameters
+from rapf.report.table import assignments, counted
+from rapf.terminal import log
 
 _MESSAGE = re.compile(r"\[[\w.]+\] => (.*)")
 _NUMPY_NUMBER = re.compile(r"\b(?:np|numpy)\.\w+\(([^()]*)\)")
@@ -63,7 +68,7 @@ class _Printed:
     mixed: bool = False  # it has lines of another run, which wrote to the file at the same time
 
     def add_curve(self, classifier: str, numbers: str) -> None:
-        """A run's own curve is its last one and a further task or, if it prints only one, has every task begun."""
+        """Each curve of a run extends its previous one by a task. A first curve has an accuracy for each task begun."""
         before = self.curves.setdefault(classifier, [])
         if not _NUMBERS.fullmatch(numbers):
             return
@@ -81,7 +86,7 @@ class _Printed:
         return [*range(self.number("init_cls") or increment, classes, increment), classes] if increment else self.ends
 
 
-def read_log(path: Path) -> tuple[list[LoggedRun], list[str]]:
+def _read_log(path: Path) -> tuple[list[LoggedRun], list[str]]:
     """Return each classifier of each finished run, and a note on each run that is left out."""
     limits.TEXT_FILE.check_file(path)
     printed = [run for run in _split(read_text(path, "log")) if "model_name" in run.config]
@@ -148,7 +153,7 @@ def _logged(run: _Printed, classifier: str, where: str) -> LoggedRun:
     # Early versions of LAMDA-PILOT have PyCIL's key.
     toolbox = "LAMDA-PILOT" if "backbone_type" in config or "vit" in backbone else "PyCIL"
     memory = _memory(run) or ("no exemplars" if "memory_size" in config else "unknown memory")
-    name = config["model_name"] + f" {classifier}".rstrip() * (len(run.curves) > 1)
+    name = f"{config['model_name']} {classifier}".rstrip() if len(run.curves) > 1 else config["model_name"]
     dataset = config.get("dataset", "unknown dataset").lower()
     first, *later = sizes = [end - start for start, end in pairwise(starts)]
     increment = later[0] if later else first
@@ -180,3 +185,78 @@ def _logged(run: _Printed, classifier: str, where: str) -> LoggedRun:
         by_task=[list(group.values()) for group in groups] if scores_each_task else [],
         where=where,
     )
+
+
+def with_logs(groups: list[Group], paths: Sequence[Path]) -> tuple[list[Group], list[str]]:
+    """Add the logs' runs to each group of their dataset and tasks, or to a new one. Return notes on those left out."""
+    runs, left_out = [], []
+    for path in {path.resolve(): path for path in paths}.values():
+        finished, notes = _read_log(path)
+        runs += finished
+        left_out += notes
+    for note in left_out:
+        log.warning("%s", note)
+    if not runs and not groups:
+        raise RapfError(f"There is no finished run in {some(paths)}. Let one finish, and run the command again.")
+    ours, apart = list(groups), []
+    for alike in gather(runs, lambda run: (run.cache.dataset, *run.classes)):
+        settings, notes = _settings(alike)
+        mismatches = [_mismatch(alike[0], group.first) for group in groups]
+        for place, group in enumerate(groups):
+            if not mismatches[place]:
+                checks = [note for setting in settings for note in _order_mismatch(setting, group)]
+                ours[place] = replace(group, logged=settings, log_notes=notes + checks)
+        if all(mismatches):
+            if groups:
+                notes.append(f"In a table apart from rapf's runs: {some(dict.fromkeys(mismatches))}.")
+                log.warning("%s: %s", alike[0].where, notes[-1])
+            apart.append(Group([], logged=settings, log_notes=notes))
+    return ours + apart, left_out
+
+
+def _settings(runs: list[LoggedRun]) -> tuple[list[Row], list[str]]:
+    """Gather runs by method and config. A seed's second run, with other accuracies, begins another row."""
+    settings, notes = [], []
+    for of_method in gather(runs, lambda run: run.method):
+        varied = sorted(varied_parameters(of_method))
+        for alike in gather(of_method, lambda run: frozenset(run.params.items())):
+            first = alike[0]
+            label = " ".join([first.method, *assignments({name: first.params.get(name) for name in varied})])
+            distinct = [copies[0] for copies in gather(alike, lambda run: (run.order, run.seed, *run.curve))]
+            seeds = gather(distinct, lambda run: (run.order, run.seed))
+            repeats = max(map(len, seeds))
+            for repeat in range(repeats):
+                own = tuple(seed[repeat] for seed in seeds if repeat < len(seed))
+                name = f"{label}, repeat {repeat + 1}" if repeats > 1 else label
+                settings.append(Row(Summary(own), first.method, name=name, is_logged=True))
+                notes.append(f"{name} is {some(f'{run.where} (seed {run.seed})' for run in own)}.")
+            if repeats > 1:
+                notes.append("Repeats of one seed are not class orders, so they are not averaged.")
+    return settings, list(dict.fromkeys(reversed(notes)))[::-1]
+
+
+def _mismatch(theirs: LoggedRun, ours: Result) -> str:
+    """Say how the dataset or tasks differ. Our dataset's name may go on, as "cifar100-dinov2" does."""
+    beginnings = accumulate(re.findall(r"[a-z0-9]+", ours.cache.dataset.lower()))
+    names = {name + classes for name in beginnings for classes in ("", str(ours.classes[-1]))}
+    if re.sub(r"[^a-z0-9]", "", theirs.cache.dataset) not in names:
+        return f"the dataset is {theirs.cache.dataset}, not {ours.cache.dataset}"
+    if theirs.classes[-1] != ours.classes[-1]:
+        return f"the dataset has {theirs.classes[-1]} classes, not {ours.classes[-1]}"
+    if theirs.classes != ours.classes:
+        return f"the task sizes are {theirs.scenario}, not {ours.scenario}"
+    if ours.protocol or ours.label_noise:
+        return f"the protocol is {theirs.scenario}, not {ours.scenario}"
+    return ""
+
+
+def _order_mismatch(setting: Row, group: Group) -> list[str]:
+    ours = group.orders
+    if setting.orders == ours:
+        return []
+    note = (
+        f"The class orders differ: {setting.label} has {counted(len(setting.orders), 'order')}, and shares "
+        f"{len(setting.orders & ours)} with the {len(ours)} of rapf's runs on {group.title}."
+    )
+    log.warning("%s", note)
+    return [note]

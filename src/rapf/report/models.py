@@ -1,14 +1,11 @@
-"""Models and their lessons, described for the terminal."""
+"""Models, and what they learned, scored and forgot, described for the terminal."""
 
 from pathlib import Path
-
-from rich.console import Group, RenderableType
 
 from rapf.classifier.model import ModelHeader
 from rapf.classifier.outcomes import ClassLesson, Estimate, Forgotten, Lesson, Score
 from rapf.errors import some
-from rapf.report.layout import columns, facts_table
-from rapf.terminal import plain
+from rapf.report.table import Table, counted
 
 UNCALIBRATED = "uncalibrated: they rank the classes, and are not probabilities"
 
@@ -16,39 +13,34 @@ _MOST_CLASSES = 50
 _LIKELY = 0.01
 
 
-def model_table(path: Path, header: ModelHeader) -> RenderableType:
+def model_table(path: Path, header: ModelHeader) -> Table:
     """Describe a model that has been verified, and list the rows of each class."""
     backbone, encoder, rows = header.backbone, header.encoder, [c.rows for c in header.classes]
     settings = ", ".join(f"{name}={value}" for name, value in {"seed": header.seed, **header.params}.items())
     facts = ", ".join(filter(None, [backbone.activation, f"sha256 {(backbone.weights_sha256 or '')[:12]}"]))
     text = f"{header.text_width} wide" + (f", from {encoder.text_model or encoder.model}" if encoder else "")
-    classes = columns(["Class"], ["Images"])
-    for c in header.classes:
-        classes.add_row(plain(c.label), f"{c.rows:,}")
-    described = facts_table(
-        [
-            ("Model", f"{path} (verified, {path.stat().st_size / 1e6:,.1f} MB)"),
-            ("Method", f"{header.method} ({settings})"),
-            ("Classes", f"{len(rows):,}: {some((c.label for c in header.classes), _MOST_CLASSES)}"),
-            ("Learned", f"{sum(rows):,} images, {min(rows):,} to {max(rows):,} a class"),
-            ("Lessons", len(header.history)),
-            ("Can undo", header.last_change.what if header.last_change else "nothing"),
-            ("Keeps", "features of single images" if header.keeps_rows else "statistics, and a hash of each image"),
-            ("Confidences", "calibrated on held-out images" if header.calibrated else UNCALIBRATED),
-            ("Encoder", f"{encoder.model} ({facts})" if encoder else "none: imported features, so it reads no images"),
-            ("Weights", encoder and encoder.weights),
-            ("Transform", backbone.preprocessing),
-            ("Features", f"{header.width} wide"),
-            ("Text", text if header.text_width else "not used"),
-            *(("Template", template) for template in (encoder.templates if encoder and header.text_width else ())),
-            ("Made", header.created),
-            ("Updated", f"{header.updated} with {', '.join(' '.join(pair) for pair in header.versions.items())}"),
-        ]
-    )
-    return Group(described, classes)
+    described = [
+        ("Model", f"{path} (verified, {path.stat().st_size / 1e6:,.1f} MB)"),
+        ("Method", f"{header.method} ({settings})"),
+        ("Classes", f"{len(rows):,}: {some((c.label for c in header.classes), _MOST_CLASSES)}"),
+        ("Learned", f"{sum(rows):,} images, {min(rows):,} to {max(rows):,} a class"),
+        ("Lessons", len(header.history)),
+        ("Can undo", header.last_change.what if header.last_change else "nothing"),
+        ("Keeps", "features of single images" if header.keeps_rows else "statistics, and a hash of each image"),
+        ("Confidences", "calibrated on held-out images" if header.calibrated else UNCALIBRATED),
+        ("Encoder", f"{encoder.model} ({facts})" if encoder else "none: imported features, so it reads no images"),
+        ("Weights", encoder and encoder.weights),
+        ("Transform", backbone.preprocessing),
+        ("Features", f"{header.width} wide"),
+        ("Text", text if header.text_width else "not used"),
+        *(("Template", template) for template in (encoder.templates if encoder and header.text_width else ())),
+        ("Made", header.created),
+        ("Updated", f"{header.updated} with {', '.join(' '.join(pair) for pair in header.versions.items())}"),
+    ]
+    return Table("", ["Class", "Images"], [[c.label, f"{c.rows:,}"] for c in header.classes], facts=described)
 
 
-def lesson_tables(path: Path, lesson: Lesson, dry_run: bool) -> RenderableType:
+def lesson_tables(path: Path, lesson: Lesson, dry_run: bool) -> Table:
     """Show what was learned, which older classes it may be confused with, and the estimate of accuracy."""
     new = sum(c.new for c in lesson.classes)
     learned = (
@@ -64,18 +56,16 @@ def lesson_tables(path: Path, lesson: Lesson, dry_run: bool) -> RenderableType:
         ("Unreadable", lesson.unreadable and f"{len(lesson.unreadable):,} left out"),
     ]
     if not lesson.classes:
-        return facts_table(facts)
-    table = columns(["Class", ""], ["Images", "Right"])
-    if confusions := any(c.confused_with for c in lesson.classes):
-        table.add_column("Likely confused with", overflow="fold")
+        return Table(totals=facts)
     shown = lesson.classes
     if len(shown) > _MOST_CLASSES:
         shown = tuple(sorted(shown, key=lambda c: c.correct / c.tested if c.tested else 1)[:_MOST_CLASSES])
         facts.append(("Shown", f"the {_MOST_CLASSES} least accurate of these classes"))
+    confusions = any(c.confused_with for c in lesson.classes)
+    columns, rows = ["Class", "", "Images", "Right", *(["Likely confused with"] if confusions else [])], []
     for c in shown:
         right = f"{c.correct:,}/{c.tested:,}" if c.tested and lesson.estimate else "-"
-        cells = [c.label, "added" if c.new else "merged", f"{c.rows:,}", right] + [_confusions(c)] * confusions
-        table.add_row(*map(plain, cells))
+        rows.append([c.label, "added" if c.new else "merged", f"{c.rows:,}", right, _confusions(c)][: len(columns)])
     facts += _estimate(lesson.estimate, len(lesson.labels))
     if lesson.harms is None:
         facts.append(("Old classes", "not checked for harm; use rapf evaluate"))
@@ -84,16 +74,15 @@ def lesson_tables(path: Path, lesson: Lesson, dry_run: bool) -> RenderableType:
     if confusions:
         kind = "confidence" if lesson.calibrated else "uncalibrated confidence"
         facts.append(("Confusions", f"the mean {kind} that a class's images give to each older class"))
-    return Group(table, facts_table(facts))
+    return Table("", columns, rows, words=(0, 1, 4), totals=facts)
 
 
-def score_tables(score: Score) -> RenderableType:
+def score_tables(score: Score) -> Table:
     """Show every class's recall and commonest mistakes, then the totals."""
-    table = columns(["Class"], ["Right", "Recall"])
-    table.add_column("Mistaken for", overflow="fold")
+    rows = []
     for c in score.classes:
         mistakes = ", ".join(f"{label} {times:,}" for label, times in c.mistaken_for.items())
-        table.add_row(plain(c.label), f"{c.correct:,}/{c.rows:,}", f"{100 * c.correct / c.rows:.1f}%", plain(mistakes))
+        rows.append([c.label, f"{c.correct:,}/{c.rows:,}", f"{100 * c.correct / c.rows:.1f}%", mistakes])
     total = Estimate(sum(c.correct for c in score.classes), sum(c.rows for c in score.classes), "")
     unknown = score.unknown_classes
     facts = [
@@ -103,18 +92,16 @@ def score_tables(score: Score) -> RenderableType:
         ("Learned", score.learned_rows and f"{score.learned_rows:,} of the scored images were learned by the model"),
         ("Unreadable", score.unreadable and f"{len(score.unreadable):,} left out"),
     ]
-    return Group(table, facts_table(facts))
+    return Table("", ["Class", "Right", "Recall", "Mistaken for"], rows, words=(0, 3), totals=facts)
 
 
-def forgotten_tables(forgotten: Forgotten) -> RenderableType:
-    table = columns(["Class", ""], ["Images forgotten"])
-    for label, rows in forgotten.rows.items():
-        table.add_row(plain(label), "removed" if label in forgotten.removed else "kept", f"{rows:,}")
+def forgotten_tables(forgotten: Forgotten) -> Table:
+    rows = [[c, "removed" if c in forgotten.removed else "kept", f"{count:,}"] for c, count in forgotten.rows.items()]
     facts = [
         ("Not learned", forgotten.not_learned and f"{forgotten.not_learned:,} of the source were not in the model"),
         ("Unreadable", forgotten.unreadable and f"{len(forgotten.unreadable):,} left out, and so not forgotten"),
     ]
-    return Group(table, facts_table(facts))
+    return Table("", ["Class", "", "Images forgotten"], rows, words=(0, 1), totals=facts)
 
 
 def _counts(estimate: Estimate) -> str:
@@ -123,11 +110,11 @@ def _counts(estimate: Estimate) -> str:
 
 
 def _classes(count: int) -> str:
-    return f"{count:,} class" + "es" * (count != 1)
+    return counted(count, "class")
 
 
 def _confusions(c: ClassLesson) -> str:
-    likely = [f"{label} {share:.0%}" for label, share in c.confused_with.items() if share >= _LIKELY]
+    likely = [f"{label} {confidence:.0%}" for label, confidence in c.confused_with.items() if confidence >= _LIKELY]
     return ", ".join(likely) or "".join(f"none (nearest: {label})" for label in c.confused_with)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from rapf.classifier.outcomes import Prediction
 from rapf.errors import RapfError
 from rapf.files import publish
-from rapf.report.safe_csv import csv_text
+from rapf.report.formats import csv_text
 from rapf.terminal import plain
 
 _WIDEST = 60  # a longer path pushes its own line along, and no other
@@ -18,7 +18,9 @@ def prediction_lines(predictions: Sequence[Prediction]) -> Iterator[str]:
     sources = [plain(p.source).plain for p in predictions]
     width = min(max(map(len, sources), default=0), _WIDEST)
     for source, p in zip(sources, predictions, strict=True):
-        answers = ", ".join(f"{label} {share:.1%}" for label, share in zip(p.labels, p.confidences, strict=True))
+        answers = ", ".join(
+            f"{label} {confidence:.1%}" for label, confidence in zip(p.labels, p.confidences, strict=True)
+        )
         answers = f"(rejected) nearest: {answers}" if p.rejected else answers
         said = "(unreadable)" if p.familiarity is None else f"{plain(answers).plain}  (familiarity {p.familiarity:.2f})"
         yield f"{source:{width}}  {said}"
@@ -31,8 +33,8 @@ def _csv(predictions: Sequence[Prediction], calibrated: bool) -> str:
         if p.label is None:
             rows.append((p.source, None, None, None, None, p.error, familiarity))
             continue
-        for rank, (label, share) in enumerate(zip(p.labels, p.confidences, strict=True), start=1):
-            rows.append((p.source, rank, label, round(share, 6), calibrated, None, familiarity))
+        for rank, (label, confidence) in enumerate(zip(p.labels, p.confidences, strict=True), start=1):
+            rows.append((p.source, rank, label, round(confidence, 6), calibrated, None, familiarity))
     return csv_text(rows)
 
 

@@ -1,4 +1,4 @@
-"""Results as flat records of unrounded figures: the rows of the CSV report, and of pandas frames."""
+"""Results as flat records of unrounded metrics: the rows of the CSV report, and of pandas frames."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,46 +6,20 @@ from typing import Any
 from rapf.errors import RapfError
 from rapf.experiment.result import Result, Spread
 from rapf.experiment.selection import tied_with_winner
-from rapf.report.contents import Report
-from rapf.report.safe_csv import csv_text
-from rapf.report.settings import SettingGroup, SettingRuns
+from rapf.report.groups import Group, Row
 
 Record = dict[str, Any]
 
 _METRICS = "Validation Avg", "Validation Last", "Test Avg", "Test Last", "Test Forgetting"
 
 
-def _names(group: SettingGroup, setting: SettingRuns) -> Record:
-    first = setting.first
-    return {
-        "dataset": first.cache.dataset,
-        "cache_sha256": first.cache.sha256,
-        "base": first.base,
-        "increment": first.increment,
-        "label_noise": first.label_noise,
-        "validation_fraction": group.validation,
-        "setting": setting.label,
-        "method": first.method,
-        "method_version": first.method_version,
-    }
-
-
-def _setting_figures(group: SettingGroup, setting: SettingRuns) -> Record:
-    summary = setting.summary
-    record: Record = {"runs": len(summary.runs), "orders": summary.orders, "seeds": len(summary.seeds)}
-    record["same_orders"] = setting in group.comparable
-    is_ranked = group.validation and setting in group.ranked
-    record["validation_rank"] = group.ranked.index(setting) + 1 if is_ranked else None
-    for metric in _METRICS:
-        score, column = setting.scores.get(metric), metric.lower().replace(" ", "_")
-        record[f"{column}_mean"] = score.mean if score else None
-        record[f"{column}_std"] = score.std if score and len(summary.runs) > 1 else None
-    record |= {"trained_weights": summary.trained_weights, "seconds": summary.seconds}
-    return record | {"keeps_exemplars": setting.first.keeps_rows, "caveat": setting.first.caveat}
-
-
-def _scenario(run: Result) -> Record:
-    return {"scenario": str(run.scenario), **run.protocol}
+def _names(group: Group, row: Row) -> Record:
+    run = row.first
+    record: Record = {"dataset": run.cache.dataset, "cache_sha256": run.cache.sha256}
+    record |= {"base": run.base, "increment": run.increment, "label_noise": run.label_noise}
+    record |= {"validation_fraction": group.validation, "setting": row.label, "method": run.method}
+    record |= {"method_version": run.method_version, "method_code": run.method_code}
+    return record | {"scenario": str(run.scenario), **run.protocol}
 
 
 def _measures(run: Result) -> Record:
@@ -55,78 +29,75 @@ def _measures(run: Result) -> Record:
     return record | {f"also_scored_{name}": accuracies[-1] for name, accuracies in run.also_scored.items()}
 
 
-def _setting_measures(setting: SettingRuns) -> Record:
-    each = [_measures(run) for run in setting.summary.runs]
-    record: Record = {"state_bytes": setting.state_bytes}
-    for name in each[0]:
-        values = [measures[name] for measures in each if measures.get(name) is not None]
-        spread = Spread.of(values) if len(values) == len(each) else None
+def _metrics(group: Group, row: Row) -> Record:
+    summary = row.summary
+    record: Record = {"runs": len(summary.runs), "orders": summary.orders, "seeds": len(summary.seeds)}
+    record["same_orders"] = group.has_usual_orders(row)
+    record["validation_rank"] = group.ranked.index(row) + 1 if group.validation and row in group.ranked else None
+    spreads = {metric.lower().replace(" ", "_"): row.scores.get(metric) for metric in _METRICS}
+    if not row.is_logged:
+        each = [_measures(run) for run in summary.runs]
+        for name in each[0]:
+            values: list[Any] = [measures.get(name) for measures in each]
+            spreads[name] = None if None in values else Spread.of(values)
+    for name, spread in spreads.items():
         record[f"{name}_mean"] = spread.mean if spread else None
-        record[f"{name}_std"] = spread.std if spread and len(each) > 1 else None
-    return record
+        record[f"{name}_std"] = spread.std if spread and len(summary.runs) > 1 else None
+    record |= {"trained_weights": summary.trained_weights, "seconds": None if row.is_logged else summary.seconds}
+    record |= {"state_bytes": summary.state_bytes, "keeps_exemplars": row.first.keeps_rows}
+    return record | {"caveat": row.first.caveat}
 
 
-def csv_table(report: Report) -> str:
-    """Return a row for each setting, with every parameter. The columns of rapf's first release come first."""
-    released, later = [], []
-    for group in (chapter.group for chapter in report.chapters):
+def csv_rows(groups: list[Group]) -> list[list[Any]]:
+    """Return the names of the columns, and then a row for each setting, with every parameter."""
+    records = []
+    for group in groups:
         leaders = {*group.ranked[:1], *tied_with_winner(group.ranked, group.metric)}
-        for setting in group.rows:
-            params = {f"param_{name}": value for name, value in setting.first.params.items()}
-            figures = _setting_figures(group, setting)
-            released.append(_names(group, setting) | figures | params)
-            tie = {"tied_with_best": setting in leaders if figures["validation_rank"] else None}
-            code = {"method_code": setting.first.method_code}
-            later.append(code | _scenario(setting.first) | tie | _setting_measures(setting))
-        for setting in group.logged:
-            same_orders = setting.orders == group.orders
-            figures = _setting_figures(group, setting) | {"same_orders": same_orders, "seconds": None}
-            released.append(_names(group, setting) | figures)
-            later.append({"method_code": None, **_scenario(setting.first), "from_log": True})
-    columns = list(dict.fromkeys(column for row in released + later for column in row))
-    rows = [first | rest for first, rest in zip(released, later, strict=True)]
-    return csv_text([columns, *(list(map(row.get, columns)) for row in rows)])
+        for row in group.rows:
+            record = _names(group, row) | _metrics(group, row)
+            record["tied_with_best"] = row in leaders if record["validation_rank"] else None
+            records.append(record | {f"param_{name}": value for name, value in row.first.params.items()})
+        records += [_names(group, row) | _metrics(group, row) | {"from_log": True} for row in group.logged]
+    columns = list(dict.fromkeys(column for record in records for column in record))
+    return [columns, *([record.get(column) for column in columns] for record in records)]
 
 
-def _by_setting(group: SettingGroup, setting: SettingRuns) -> Iterator[Record]:
-    figures = _setting_figures(group, setting) | _setting_measures(setting)
-    yield {column.removeprefix("test_").removesuffix("_mean"): value for column, value in figures.items()}
+def _by_setting(group: Group, row: Row) -> Iterator[Record]:
+    yield {name.removeprefix("test_").removesuffix("_mean"): value for name, value in _metrics(group, row).items()}
 
 
-def _by_run(group: SettingGroup, setting: SettingRuns) -> Iterator[Record]:
-    for run in setting.summary.runs:
+def _by_run(group: Group, row: Row) -> Iterator[Record]:
+    for run in row.summary.runs:
         record: Record = {name: getattr(run, name) for name in ("order", "seed", "avg", "last", "forgetting")}
         record |= {f"validation_{name}": getattr(run.validation, name, None) for name in ("avg", "last")}
         record |= {"trained_weights": run.trained_weights, "seconds": run.seconds, "state_bytes": run.state_bytes}
         yield record | _measures(run)
 
 
-def _by_task(group: SettingGroup, setting: SettingRuns) -> Iterator[Record]:
-    for run in setting.summary.runs:
+def _by_task(group: Group, row: Row) -> Iterator[Record]:
+    for run in row.summary.runs:
         for task, (accuracy, by_task) in enumerate(zip(run.accuracy, run.matrix, strict=True)):
             record = {"order": run.order, "seed": run.seed, "task": task, "classes": run.classes[task]}
             record |= {"accuracy": accuracy, "validation_accuracy": run.validation and run.validation.accuracy[task]}
             record |= {"accuracy_by_task": by_task, "train_rows": run.train_rows and run.train_rows[task]}
             record |= {f"also_scored_{name}": accuracies[task] for name, accuracies in run.also_scored.items()}
-            yield record | {f"task_{name}": figure for name, figure in run.tasks[task].items()}
+            yield record | {f"task_{name}": value for name, value in run.tasks[task].items()}
 
 
-_ROWS = {"setting": _by_setting, "run": _by_run, "task": _by_task}
+_RECORDS = {"setting": _by_setting, "run": _by_run, "task": _by_task}
 
 
-def frame_records(groups: list[SettingGroup], per: str) -> list[Record]:
+def frame_records(groups: list[Group], per: str) -> list[Record]:
     """Return a record for each setting, run or task. A parameter with the name of another column is `param_NAME`."""
-    if per not in _ROWS:
-        raise RapfError(f"A frame cannot have a row for each '{per}'. Choose from: {', '.join(_ROWS)}.")
+    if per not in _RECORDS:
+        raise RapfError(f"A frame cannot have a row for each '{per}'. Choose from: {', '.join(_RECORDS)}.")
     found = []
     for group in groups:
-        for setting in group.settings:
+        for row in group.settings:
             # `method` tells versions apart here, so that grouping by it does not average them.
-            names = _names(group, setting) | {"method": setting.method, "method_code": setting.first.method_code}
-            names |= _scenario(setting.first)
-            for figures in _ROWS[per](group, setting):
-                taken = names | figures
-                params = {f"param_{n}" if n in taken else n: value for n, value in setting.first.params.items()}
-                found.append((params, figures | names))
+            names = _names(group, row) | {"method": row.method}
+            for metrics in _RECORDS[per](group, row):
+                rest = metrics | names
+                found.append(({f"param_{n}" if n in rest else n: value for n, value in row.first.params.items()}, rest))
     first_columns = dict.fromkeys(["method", *(name for params, _ in found for name in params)])
     return [first_columns | params | rest for params, rest in found]

@@ -1,208 +1,248 @@
-"""A report's tables, as plain text that each format then escapes."""
+"""A report's tables of settings: one for each group, and the main table across datasets and scenarios."""
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePath
 from statistics import fmean
 
+import numpy as np
+
 from rapf.errors import some
-from rapf.experiment.selection import gather, tied_with_best, tied_with_winner
-from rapf.report.comparison import Comparison, hinge_fates
-from rapf.report.contents import Chapter
-from rapf.report.layout import TOO_FEW, assignments, counted, describe_cache, describe_margin, describe_weights
-from rapf.report.results import method_notes
-from rapf.report.settings import SettingGroup, SettingRuns
+from rapf.experiment.result import Result, Source, Summary
+from rapf.experiment.selection import (
+    gather,
+    margin_of_error,
+    on_shared_orders,
+    paired_difference,
+    tied_with_best,
+    tied_with_winner,
+)
+from rapf.experiment.spec import MAIN_CAPTION, Experiment, Outcome
+from rapf.report.groups import Group, Row
+from rapf.report.table import Cell, Table, assignments, counted, describe_weights
 
-MOST_ROWS = 12  # of a table of classes
+Columns = Mapping[tuple[str, str], Mapping[str, Row]]  # of a main table: by dataset and scenario, its rows by name
 
+TOO_FEW = "the class orders or validation rows are too few to tell it from"
+UNDECIDED = "*"
 _MARKS = {
+    UNDECIDED: "Below the column's best, but the class orders are too few to tell whether the gap is real (paired "
+    "t-test, 5% level). On validation rows, and where the runs allow no test, it also marks a gap within the margin of "
+    "error of the rows.",
     "†": "Keeps exemplars: training rows of old classes.",
     "§": "Not incremental: a reference, neither ranked nor in bold.",
-    "‡": "Not over the same class orders as the unmarked rows, so not ranked among them, nor in bold.",
+    "‡": "Not over the same class orders as the other rows, so not ranked among them, nor in bold.",
     "¶": "From another toolbox's log, with its own backbone and test images: neither ranked nor in bold.",
 }
-UNDECIDED = "*"
-_UNDECIDED_NOTE = (
-    f"{UNDECIDED} Below the column's best, but the class orders are too few to tell whether the gap is real (paired "
-    "t-test, 5% level). On validation rows, and where the runs allow no test, it also marks a gap within the margin of "
-    "error of the rows."
-)
+_ABSENT = "\N{EN DASH}"
+_MOST_SCENARIOS = 6  # across a page
+_MOST_TASKS = 12  # of a matrix
 
 
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    bold: bool = False
-    marks: str = ""  # explained in the notes
+def _score_cells(rows: Sequence[Row], metric: str, rivals: Sequence[Row], marks: bool) -> list[Cell]:
+    """Return a column. The best of the rivals is bold and, with `marks`, those too close to it to tell are marked."""
+    split, name = metric.lower().split()
+    best, tied = set[Row](), set[Row]()
+    if len(rivals) > 1 and name == "forgetting":
+        least = min((round(row.scores[metric].mean, 2) for row in _learners(rivals)), default=None)
+        best = {row for row in _learners(rivals) if round(row.scores[metric].mean, 2) == least}
+    elif len(rivals) > 1:
+        most = max(round(row.scores[metric].mean, 2) for row in rivals)
+        best = {row for row in rivals if round(row.scores[metric].mean, 2) == most}
+        ties = tied_with_best([row.summary for row in rivals], name, split == "validation")
+        tied = {row for row, is_tied in zip(rivals, ties, strict=True) if is_tied and marks} - best
+    texts = {row: row.scores[metric].text(len(row.runs)) if metric in row.scores else "n/a" for row in rows}
+    return [Cell(texts[row], row in best, UNDECIDED if row in tied else "") for row in rows]
 
 
-@dataclass(frozen=True)
-class TextTable:
-    title: str
-    columns: list[tuple[str, str]]  # each a heading that neighbouring columns may share, or "", and its own name
-    rows: list[list[Cell]]
-    word_columns: int = 1  # the first columns hold words, and the rest numbers
-    notes: list[str] = field(default_factory=list)
-    datasets: list[str] = field(default_factory=list)  # for each column, a heading above its shared one
-    label: str = ""  # for LaTeX. By default, it is made from the title
-
-    @property
-    def spans(self) -> list[list[tuple[str, int]]]:
-        """Each row of shared headings, from the top, with their widths."""
-        above = self.datasets or [""] * len(self.columns)
-        within = [(dataset, heading) for dataset, (heading, _) in zip(above, self.columns, strict=True)]
-        top = [(dataset, len(list(run))) for dataset, run in groupby(above)]
-        below = [(heading, len(list(run))) for (_, heading), run in groupby(within)]
-        return [row for row in (top, below) if any(heading for heading, _ in row)]
-
-    def with_marks(self, marks: bool) -> "TextTable":
-        """Return the table as it is shown: with a note on its undecided gaps, or without their marks."""
-        if not marks:
-            rows = [[replace(cell, marks=cell.marks.replace(UNDECIDED, "")) for cell in row] for row in self.rows]
-            return replace(self, rows=rows)
-        used = any(UNDECIDED in cell.marks for row in self.rows for cell in row)
-        return replace(self, notes=[*self.notes[:1], *[_UNDECIDED_NOTE] * used, *self.notes[1:]])
+def _label_cell(label: str, row: Row, has_usual_orders: bool = True) -> Cell:
+    marks = {"†": row.first.keeps_rows, "§": row.first.is_reference, "‡": not has_usual_orders, "¶": row.is_logged}
+    return Cell(label, marks="".join(mark for mark, applies in marks.items() if applies))
 
 
-def _cells(*values: object) -> list[Cell]:
-    return [Cell(str(value)) for value in values]
+def _mark_notes(rows: Iterable[Iterable[object]]) -> list[str]:
+    used = "".join(cell.marks for row in rows for cell in row if isinstance(cell, Cell))
+    return [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in used]
 
 
-def results_table(group: SettingGroup) -> TextTable:
-    """Return a row for each setting."""
-    metrics = list((group.settings or group.logged)[0].scores)
-    best = {metric: _best(group, metric) for metric in metrics}
-    tied = {metric: _tied(group, metric) - best[metric] for metric in metrics}
-    comparable = set(group.comparable)
-    rows = []
-    for setting in group.rows:
-        summary = setting.summary
-        applies = setting.first.keeps_rows, setting.first.is_reference, setting not in comparable, False
-        row = [Cell(setting.label, marks="".join(mark for mark, true in zip(_MARKS, applies, strict=True) if true))]
-        row.append(Cell(_runs(setting)))
-        for metric, score in setting.scores.items():
-            mark = UNDECIDED * (setting in tied[metric])
-            row.append(Cell(score.text(len(setting.runs)), setting in best[metric], mark))
-        weights = "n/a" if summary.trained_weights is None else f"{summary.trained_weights:,}"
-        rows.append([*row, Cell(weights), Cell(f"{summary.seconds:.2f}")])
-    rows += [_logged_row(setting, group, metrics) for setting in group.logged]
-    scores = [(rows_scored, name) for rows_scored, name in map(str.split, metrics)]
-    columns = [("", "Setting"), ("", "Runs"), *scores, ("", "Weights"), ("", "Seconds")]
-    marks = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if any(mark in row[0].marks for row in rows)]
-    learners = set(_learners(group))
-    if idle := [setting.label for setting in group.ranked if setting not in learners]:
-        marks.append(f"Learned too little for low forgetting to count: {some(idle)}.")
-    notes = [_choice(group), *marks, *group.log_notes, *(_provenance(group) if group.settings else [])]
-    return TextTable(group.title, columns, rows, notes=notes)
-
-
-def _logged_row(setting: SettingRuns, group: SettingGroup, metrics: list[str]) -> list[Cell]:
-    other_orders = setting.orders != group.orders
-    scores = [setting.scores[name].text(len(setting.runs)) if name in setting.scores else "n/a" for name in metrics]
-    label = Cell(setting.label, marks="†" * setting.first.keeps_rows + "‡" * other_orders + "¶")
-    return [label, *_cells(_runs(setting), *scores, "n/a", "n/a")]
-
-
-def shared_orders_table(group: SettingGroup) -> TextTable | None:
-    """Return the table again on the class orders that its rows share, if they have others too."""
-    shared = group.on_shared_orders()
-    if shared is None:
-        return None
-    table, orders = results_table(shared), counted(len(shared.orders), "class order")
-    note = f"The rows of the table before, on only the {orders} that they share. Its marks mean the same."
-    return replace(table, title=f"{group.title}, on shared orders", notes=[note])
-
-
-def _best(group: SettingGroup, metric: str) -> set[SettingRuns]:
-    """Return the settings whose figure is set in bold."""
-    if len(group.ranked) < 2:
-        return set()
-    rivals, sign = (_learners(group), -1) if "Forgetting" in metric else (group.ranked, 1)
-    merits = {setting: sign * round(setting.scores[metric].mean, 2) for setting in rivals}
-    best = max(merits.values(), default=None)
-    return {setting for setting, merit in merits.items() if merit == best}
-
-
-def _tied(group: SettingGroup, metric: str) -> set[SettingRuns]:
-    rows_scored, name = metric.lower().split()
-    if name == "forgetting" or len(group.ranked) < 2:
-        return set()
-    ties = tied_with_best([setting.summary for setting in group.ranked], name, rows_scored == "validation")
-    return {setting for setting, tied in zip(group.ranked, ties, strict=True) if tied}
-
-
-def _learners(group: SettingGroup) -> list[SettingRuns]:
-    """Return the ranked settings that had something to forget.
+def _learners(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows that had something to forget.
 
     Their Last, and their accuracy on each new task just after it, reach half the best Last and 1.5 times chance.
     """
-    best = max((setting.scores["Test Last"].mean for setting in group.ranked), default=0)
-    least = max(best / 2, 1.5 * 100 / group.first.classes[-1])
+    best = max((row.scores["Test Last"].mean for row in rows), default=0)
     learners = []
-    for setting in group.ranked:
-        just_learned = [row[-1] for run in setting.summary.runs for row in run.matrix[1:] or run.matrix]
-        if min(setting.scores["Test Last"].mean, fmean(just_learned)) >= least:
-            learners.append(setting)
+    for row in rows:
+        just_learned = [tasks[-1] for run in row.summary.runs for tasks in run.matrix[1:] or run.matrix]
+        if min(row.scores["Test Last"].mean, fmean(just_learned)) >= max(best / 2, 1.5 * 100 / row.first.classes[-1]):
+            learners.append(row)
     return learners
 
 
-def _runs(setting: SettingRuns) -> str:
-    runs, orders, seeds = len(setting.runs), setting.summary.orders, len(setting.summary.seeds)
-    product = f"{orders} \N{MULTIPLICATION SIGN} {seeds}"
-    return product if runs == orders * seeds else f"{runs} of {product}"
+def group_tables(group: Group, marks: bool, paths: bool = True) -> list[Table]:
+    """Return a group's table of settings, and those that follow it. Without `paths`, its notes name no file."""
+    table = _settings_table(group, marks)
+    notes = [_choice(group), *table.notes]
+    if idle := set(group.ranked) - set(_learners(group.ranked)):
+        labels = [row.label for row in group.ranked if row in idle]
+        notes.append(f"Learned too little for low forgetting to count: {some(labels)}.")
+    notes += [*group.log_notes, *(_provenance(group, paths) if group.settings else [])]
+    tables = [replace(table, notes=notes), _shared_orders_table(group, marks), _measures_table(group)]
+    return [table for table in tables if table]
 
 
-def _choice(group: SettingGroup) -> str:
+def _settings_table(group: Group, marks: bool) -> Table:
+    rows = group.rows + group.logged
+    metrics = list(rows[0].scores)
+    scores = zip(*(_score_cells(rows, metric, group.ranked, marks) for metric in metrics), strict=True)
+    body = []
+    for row, cells in zip(rows, scores, strict=True):
+        runs, orders, seeds = len(row.runs), row.summary.orders, len(row.summary.seeds)
+        product = f"{orders} \N{MULTIPLICATION SIGN} {seeds}"
+        repeats = product if runs == orders * seeds else f"{runs} of {product}"
+        costs = _count(row.summary.trained_weights), "n/a" if row.is_logged else f"{row.summary.seconds:.2f}"
+        body.append([_label_cell(row.label, row, group.has_usual_orders(row)), repeats, *cells, *costs])
+    headings = [tuple(metric.split()) for metric in metrics]
+    return Table(group.title, ["Setting", "Runs", *headings, "Weights", "Seconds"], body, _mark_notes(body), optional=2)
+
+
+def _count(number: int | None) -> str:
+    return "n/a" if number is None else f"{number:,}"
+
+
+def _on_shared_orders(rows: Sequence[Row]) -> list[Row]:
+    summaries = on_shared_orders([row.summary for row in rows])
+    return [replace(row, summary=summary) for row, summary in zip(rows, summaries, strict=False)]
+
+
+def _shared_orders_table(group: Group, marks: bool) -> Table | None:
+    """Return the table again on the class orders that its rows share, if some have others too."""
+    rows = [row for row in group.settings + group.logged if row.orders & group.orders]
+    if all(row.orders == rows[0].orders for row in rows) or not (shared := _on_shared_orders(rows)):
+        return None
+    ours = sum(not row.is_logged for row in shared)
+    table = _settings_table(replace(group, settings=shared[:ours], logged=shared[ours:]), marks)
+    note = f"The rows of the table before, on only the {counted(len(shared[0].orders), 'class order')} that they share."
+    return replace(table, title=f"{group.title}, on shared orders", notes=[note, *table.notes])
+
+
+def _measures_table(group: Group) -> Table | None:
+    measured = {row: row.summary.measures() for row in group.rows}
+    names = list(dict.fromkeys(name for measures in measured.values() for name in measures))
+    body = []
+    for row, measures in measured.items():
+        cells = [measures[name].text(len(row.runs)) if name in measures else "n/a" for name in names]
+        body.append([row.label, *cells, _count(row.summary.state_bytes)])
+    notes = [
+        "Accuracies are on test rows after the last task. Base classes are the first task's, and new classes the rest. "
+        "Backward transfer is the mean change on a task since it was learned. State is what the method keeps."
+    ]
+    others = {name: kept.zero_shot for row in group.rows for name, kept in row.first.retention.items()}
+    notes += [f"Zero-shot accuracy on {name} is {score:.2f}." for name, score in others.items() if score is not None]
+    return (
+        Table(f"Further measures of {group.title}", ["Setting", *names, "State bytes"], body, notes) if body else None
+    )
+
+
+def matrix_table(group: Group, row: Row) -> Table:
+    """Return the accuracy on each task after each task, as a mean over the runs."""
+    matrices = [run.matrix for run in row.summary.runs]
+    tasks = len(matrices[0])
+    shown = np.linspace(0, tasks - 1, min(tasks, _MOST_TASKS)).round().astype(int).tolist()
+    body = []
+    for after in shown:
+        means = np.mean([matrix[after] for matrix in matrices], axis=0)
+        body.append([after + 1, *(f"{means[on]:.1f}" if on <= after else "" for on in shown)])
+    headings = [("On task", str(on + 1)) for on in shown]
+    note = f"Test accuracy on one task's classes among all classes so far: the mean of {counted(len(matrices), 'run')}."
+    if len(shown) < tasks:
+        note += f" {len(shown)} of the {tasks:,} tasks are shown."
+    return Table(f"Accuracy matrix of {row.label} ({group.title})", ["After task", *headings], body, [note])
+
+
+def _choice(group: Group) -> str:
     if not group.validation:
         return (
-            "Every figure is on test rows, so no winner is named. "
+            "Every score is on test rows, so no winner is named. "
             "To choose a setting, use rapf sweep, which holds out validation rows."
         )
     winners = ""
     for ranking in group.rankings:
-        if rivals := [setting for setting in ranking if not setting.first.is_reference]:
+        if rivals := [row for row in ranking if not row.first.is_reference]:
             among = f" of the {counted(len(rivals), 'row')} over {counted(rivals[0].summary.orders, 'order')}"
-            by = f"by validation {group.metric.title()}{among * (len(group.rankings) > 1)}: {rivals[0].label}"
-            if tied := [setting.label for setting in tied_with_winner(rivals, group.metric)]:
+            by = f"by validation {group.metric.title()}{among if len(group.rankings) > 1 else ''}: {rivals[0].label}"
+            if tied := [row.label for row in tied_with_winner(rivals, group.metric)]:
                 margin = describe_margin(rivals[0].summary, group.metric)
                 winners += f"No clear winner {by} leads, but {TOO_FEW} {some(tied)}. {margin} "
             else:
                 winners += f"Winner {by}. "
     return (
-        f"{winners}Validation figures are on the {100 * group.validation:g}% of training rows that were held out, "
-        "and rank the table. Test figures choose nothing."
+        f"{winners}Validation scores are on the {100 * group.validation:g}% of training rows that were held out, "
+        "and rank the table. Test scores choose nothing."
     )
 
 
-def _provenance(group: SettingGroup) -> list[str]:
-    cache, results = group.first.cache, [result for setting in group.settings for result in setting.summary.runs]
+def describe_margin(winner: Summary, metric: str) -> str:
+    """Say how finely the validation rows measure."""
+    check = winner.runs[0].validation
+    rows = counted(sum(check.rows) if check else 0, "validation row")
+    return f"On {rows}, the margin of error is {margin_of_error(winner, metric, validation=True):.1f} points."
+
+
+def describe_cache(cache: Source, paths: bool = True) -> str:
+    place = "features in memory, which no file has" if cache.in_memory else cache.path
+    what = f"{cache.dataset}, sha256 {cache.sha256[:12]}"
+    return f"{place} ({what})" if paths else what
+
+
+def method_notes(runs: Iterable[Result]) -> list[str]:
+    """Return what a reader must know of these runs' methods, once each."""
+    notes = []
+    for run in runs:
+        notes += [f"{run.method}: {run.caveat}"] if run.caveat else []
+        if run.defaults_note:
+            notes.append(f"{run.method} on {run.cache.dataset}, {run.scenario}: {run.defaults_note}")
+    return list(dict.fromkeys(notes))
+
+
+def _provenance(group: Group, paths: bool) -> list[str]:
+    cache, runs = group.first.cache, [run for row in group.settings for run in row.summary.runs]
+    backbone = cache.backbone
+    if not paths:
+        backbone = replace(backbone, model=_last_part(backbone.model), text_model=_last_part(backbone.text_model or ""))
     notes = [
         "Accuracies are in percent: mean ± sample standard deviation over the runs (orders \N{MULTIPLICATION SIGN} "
         "seeds). Bold is a column's best. Weights are those trained. Seconds are for one run, on "
-        f"{' and '.join(sorted({result.device for result in results}))}.",
-        f"Cache: {describe_cache(cache)}. Backbone: {describe_weights(cache.backbone)}.",
+        f"{' and '.join(sorted({run.device for run in runs}))}.",
+        f"Cache: {describe_cache(cache, paths)}. Backbone: {describe_weights(backbone)}.",
     ]
-    for settings in gather(group.settings, lambda setting: setting.method):
-        first, method = settings[0].first, settings[0].method
+    for rows in gather(group.settings, lambda row: row.method):
+        first, method = rows[0].first, rows[0].method
         if first.method_source or method != first.method:
-            notes.append(f"{method} is {first.method_source or 'built in'}, with {_code(first.method_code)}.")
-        varied = {name for setting in settings for name in setting.varied}
+            source = (first.method_source if paths else "not built in") if first.method_source else "built in"
+            notes.append(f"{method} is {source}, with {_code(first.method_code)}.")
+        varied = {name for row in rows for name in row.varied}
         if fixed := assignments({name: value for name, value in first.params.items() if name not in varied}):
             notes.append(f"Every row of {method} has {' '.join(fixed)}.")
-    if named := [setting for setting in group.settings if setting.label == setting.name != setting.method]:
-        meanings = [f"{setting.name} is {' '.join([setting.method, *setting.own_values])}" for setting in named]
+    if named := [row for row in group.settings if row.label == row.name != row.method]:
+        meanings = [f"{row.name} is {' '.join([row.method, *row.own_values])}" for row in named]
         notes.append(f"Of the rows, {'; '.join(meanings)}.")
-    if any(setting.method != setting.first.method for setting in group.settings):
+    if any(row.method != row.first.method for row in group.settings):
         notes.append("Versions of a method are never averaged. The newest code is that of the result saved last.")
-    notes += method_notes(results)
-    for runs in gather([(name, result) for result in results for name in result.warnings], lambda pair: pair[0]):
-        name, result = runs[0]
-        notes.append(f"Warning in {counted(len(runs), 'run')}, such as: {result.warnings[name]}")
-    if any(result.runs_together > 1 for result in results):
+    notes += method_notes(runs)
+    for name in dict.fromkeys(name for run in runs for name in run.warnings):
+        warnings = [run.warnings[name] for run in runs if name in run.warnings]
+        notes.append(f"Warning in {counted(len(warnings), 'run')}, such as: {warnings[0]}")
+    if any(run.runs_together > 1 for run in runs):
         notes.append("Runs that were trained together divide their time by the rows that each trained on.")
     if group.repeats:
         notes.append(f"Left out: {counted(group.repeats, 'older result')} of the same setting, order and seed.")
     return notes
+
+
+def _last_part(model: str) -> str:
+    return PurePath(model).name if PurePath(model).is_absolute() else model
 
 
 def _code(digest: str | None) -> str:
@@ -211,63 +251,107 @@ def _code(digest: str | None) -> str:
     return "code that could not be identified" if digest.startswith("unidentified-") else f"the code {digest[:12]}"
 
 
-def changes_table(compared: Comparison) -> TextTable | None:
-    """Return the confusions whose counts differ most between two runs."""
-    if len(compared.results) < 2:
-        return None
-    a, b = (
-        Counter(cell for cell in zip(result.labels, result.predictions, strict=True) if cell[0] != cell[1])
-        for result in compared.results
-    )
-    changed = sorted((cell for cell in a | b if a[cell] != b[cell]), key=lambda cell: (-abs(b[cell] - a[cell]), cell))
-    names = compared.results[0].names
-    rows = []
-    for cell in changed[:MOST_ROWS]:
-        change = f"{b[cell] - a[cell]:+}".replace("-", "\N{MINUS SIGN}")
-        rows.append(_cells(names[cell[0]], names[cell[1]], a[cell], b[cell], change))
-    columns = [("", "Class"), ("", "Taken for"), ("Test rows", "A"), ("Test rows", "B"), ("Test rows", "Change")]
-    first, second = (setting.label for setting in compared.settings)
-    note = f"After the last task of {compared.where}. A is {first}, and B is {second}."
-    return TextTable("The confusions that differ most", columns, rows, 2, [note]) if rows else None
+def main_tables(groups: Sequence[Group], marks: bool) -> list[Table]:
+    """Return the table that papers print, if the groups are of several datasets or scenarios."""
+    caches = {(group.first.cache.dataset, group.first.cache.sha256) for group in groups}  # a log has no hash
+    if len(caches) < 2 and len({tuple(group.first.scenario.flags()) for group in groups}) < 2:
+        return []
+    # A label has each parameter that varies in any column, so that one setting is one row across them all.
+    unranked = [row for group in groups if not group.validation for row in group.settings]
+    varied = {(row.method, name) for row in unranked for name in row.varied}
+    columns = {}
+    for group in (group for own in gather(groups, lambda group: group.first.cache.dataset) for group in own):
+        dataset, scenario = group.first.cache.dataset, str(group.first.scenario)
+        if sum(name == dataset for name, _ in caches) > 1:
+            dataset += f" ({group.first.cache.sha256[:8] or 'logs'})"
+        if group.validation:  # the rows are ranked, so the first of each method is its best
+            scenario += f", validation {group.validation:g}"
+            rows = [replace(own[0], name="", varied=()) for own in gather(group.rows, lambda row: row.method)]
+        else:
+            rows = [replace(r, varied=tuple(n for n in r.params if (r.method, n) in varied)) for r in group.rows]
+        columns[dataset, scenario] = {row.label: row for row in rows + group.logged}
+    notes = ["A method's parameters may differ between columns. The table of each dataset and scenario gives them."]
+    if any(group.validation for group in groups):
+        notes.append("Where validation rows were held out, they were not trained on, and chose each method's setting.")
+    names = [name for column in columns.values() for name in column]
+    return _in_parts(Table(MAIN_CAPTION, notes=notes, label="tab:main"), names, columns, marks)
 
 
-def neighbours_table(run: Comparison) -> TextTable | None:
-    """Return the nearest of a run's neighbour pairs."""
-    result = run.results[0]
-    if not result.neighbours or result.params.get("pairs") != "text":
-        return None
-    nearest = sorted(result.neighbours, key=lambda pair: pair[2])[:MOST_ROWS]
-    rows = [_cells(result.names[old], result.names[new], f"{distance:.3f}") for old, new, distance in nearest]
-    pairs = counted(sum(result.pairs), "pair")
-    note = f"The nearest {len(rows)} of {pairs} of {run.settings[0].label}, in {run.where}."
-    return TextTable("Neighbour pairs", [("", "Old class"), ("", "New class"), ("", "Text distance")], rows, 2, [note])
+def named_tables(experiment: Experiment, outcomes: Sequence[Outcome], marks: bool) -> list[Table]:
+    """Return the tables that an experiment file names: its main table, and its ablation if it has one."""
+    tables, finished = [], {outcome.setting.place: outcome for outcome in outcomes if not outcome.reason}
+    for key, (caption, label) in experiment.captions.items():
+        asked = [setting for setting in experiment.settings if setting.table == key]
+        columns: dict[tuple[str, str], dict[str, Row]] = {setting.column: {} for setting in asked}
+        choices = defaultdict(list)
+        for setting in asked:
+            if outcome := finished.get(setting.place):
+                columns[setting.column][setting.row] = Row(outcome.summary)
+                if chosen := " ".join(assignments(outcome.chosen)):
+                    choices[setting.row, setting.validation].append(f"{chosen} on {', '.join(setting.column)}")
+        notes = [
+            f"{row} was chosen by {experiment.choose.title()} on {100 * validation:g}% of the training rows, held out, "
+            f"and then trained on all of them: {'; '.join(values)}."
+            for (row, validation), values in choices.items()
+        ]
+        names = [setting.row for setting in asked]
+        tables += _in_parts(Table(caption, notes=notes, label=label), names, columns, marks, key == "ablation")
+    return tables
 
 
-def hinge_table(hinge: Comparison) -> TextTable:
-    """Return where the test rows of old classes with a neighbour went, without and with the hinge."""
-    old, fates = hinge_fates(hinge)
-    names, nearest = hinge.results[0].names, {}
-    for old_class, new_class, _ in sorted(hinge.results[1].neighbours, key=lambda pair: -pair[2]):
-        nearest[old_class] = names[new_class]
-    rows = [_cells(names[c], nearest[c], *fates[:, row].T.ravel()) for row, c in enumerate(old[:MOST_ROWS])]
-    rows.append(_cells(f"All {len(old):,} with a neighbour", "", *fates.sum(axis=1).T.ravel()))
-    columns = [("", "Old class"), ("", "Nearest new class")]
-    columns += [(fate, run) for fate in ("Right", "To a neighbour", "Elsewhere") for run in ("without", "with")]
-    without, with_hinge = (setting.label for setting in hinge.settings)
-    note = (
-        f"Test rows after the last task of {hinge.where}: {without} against {with_hinge}. A neighbour is any new class "
-        "paired with the old one. The classes shown lost most rows to neighbours in the two runs together."
-    )
-    if (listed := len(hinge.results[1].neighbours)) < (pairs := sum(hinge.results[1].pairs)):
-        note += f" Only the nearest {listed:,} of the {pairs:,} pairs were saved, and count as neighbours here."
-    return TextTable("Where old classes' test rows go, without and with the hinge", columns, rows, 2, [note])
+def _in_parts(head: Table, names: list[str], columns: Columns, marks: bool, changes: bool = False) -> list[Table]:
+    """Return a main table with the title, notes and label of `head`, in several parts if a page is too narrow."""
+    tables, items = [], list(columns.items())
+    for number, start in enumerate(range(0, len(items), _MOST_SCENARIOS), start=1):
+        table = _main_table(list(dict.fromkeys(names)), dict(items[start : start + _MOST_SCENARIOS]), marks, changes)
+        title, label = (f"{head.title} Part {number}.", f"{head.label}-{number}") if start else (head.title, head.label)
+        tables.append(replace(table, title=title, label=label, notes=[*table.notes, *head.notes]))
+    return tables
 
 
-def class_tables(chapter: Chapter) -> dict[str, TextTable]:
-    """Return the tables of classes for which the chapter has the runs."""
-    tables = {
-        "changes": changes_table(chapter.compared),
-        "neighbours": chapter.neighbours and neighbours_table(chapter.neighbours),
-        "hinge": chapter.hinge and hinge_table(chapter.hinge),
-    }
-    return {name: table for name, table in tables.items() if table}
+def _main_table(names: list[str], columns: Columns, marks: bool, changes: bool) -> Table:
+    """Return a row for each name. With `changes`, each scenario also has Last less that of the first row."""
+    headings: list[tuple[str, ...]] = [("Setting" if changes else "Method",)]
+    body, repeats, notes = {name: [Cell(name)] for name in names}, [], []
+    for (dataset, scenario), rows in columns.items():
+        ours = {name: row for name, row in rows.items() if not row.is_logged}
+        shared = dict(zip(ours, _on_shared_orders(list(ours.values())), strict=False))
+        if any(row.orders != ours[name].orders for name, row in shared.items()):
+            notes.append(f"Under {dataset}, {scenario}, only the class orders that all rows share are used.")
+        shown = {**rows, **shared}
+        usual = next((row.orders for row in shown.values() if shared or not ours), None)
+        rivals = [row for row in shared.values() if not row.first.is_reference]
+        cells = {}
+        for metric in "Avg", "Last":
+            column = _score_cells(list(shown.values()), f"Test {metric}", rivals, marks)
+            cells[metric] = {
+                name: cell if row.orders == usual else replace(cell, marks="‡")
+                for (name, row), cell in zip(shown.items(), column, strict=True)
+            }
+        if changes:
+            cells["Δ Last"] = _changes(ours, names[0])
+        for metric, by_name in cells.items():
+            headings.append((dataset, scenario, metric))
+            for name in names:
+                body[name].append(by_name.get(name, Cell(_ABSENT)))
+        for name, row in rows.items():
+            body[name][0] = max(body[name][0], _label_cell(name, row), key=lambda cell: len(cell.marks))
+        for row in (shared or rows).values():
+            seeds = len(row.summary.seeds)
+            repeats.append(counted(len(row.orders), "class order") + (f" with {seeds} seeds" if seeds > 1 else ""))
+
+    key = f"Mean ± sample standard deviation over {' or '.join(dict.fromkeys(repeats))}. Bold is a column's best."
+    key += " Δ is taken within each order and seed." if changes else ""
+    key += f" {_ABSENT} has no result." if any(Cell(_ABSENT) in row[1:] for row in body.values()) else ""
+    notes += method_notes(rows[name].first for name in names for rows in columns.values() if name in rows)
+    return Table("", headings, list(body.values()), [key, *_mark_notes(body.values()), *notes])
+
+
+def _changes(rows: Mapping[str, Row], first: str) -> dict[str, Cell]:
+    if first not in rows:
+        return {}
+    cells = {first: Cell("")}
+    for name, row in rows.items():
+        if name != first and (change := paired_difference(row.summary, rows[first].summary)):
+            cells[name] = Cell(change.spread.text(change.pairs, sign="+").replace("-", "\N{MINUS SIGN}"))
+    return cells

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import cycle
 
@@ -14,8 +14,10 @@ from rapf.incremental.methods import METHODS
 from rapf.terminal import plain
 
 WIDTH = 7.0  # inches: the text width of a two-column paper
-COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#882255", "#999933", "#777777"
-_MORE_COLOURS = "#7b3fb5", "#8c510a", "#e7298a", "#1b5e20"
+COLOURS = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"),
+    *("#882255", "#999933", "#777777", "#7b3fb5", "#8c510a", "#e7298a", "#1b5e20"),
+)
 MARKERS = "osD^vP<X>*"
 
 _FONT = "DejaVu Sans"  # comes with matplotlib, so a figure is the same on every machine
@@ -48,6 +50,11 @@ class Plot:
     name: str  # ends its file's name
     figure: Figure
     caption: str
+    files: dict[str, bytes] = field(default_factory=dict)  # by format
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition("-")[0]
 
 
 def new_figure(height: float, width: float = WIDTH) -> Figure:
@@ -56,12 +63,12 @@ def new_figure(height: float, width: float = WIDTH) -> Figure:
 
 def palette(series: Iterable[tuple[str, str]]) -> dict[str, str]:
     """Give a colour to each (name, method) of a report. A built-in method has the same in every report."""
-    own, colours = dict(zip(METHODS, COLOURS, strict=False)), dict[str, str]()
-    methods = dict(series)
+    own, methods = dict(zip(METHODS, cycle(COLOURS))), dict(series)
+    colours = {}
     for name in sorted(methods, key=lambda name: name != methods[name]):
         if methods[name] in own:
             colours[name] = own.pop(methods[name])
-    spare = cycle([*_MORE_COLOURS, *own.values()])
+    spare = cycle([*COLOURS[len(METHODS) :], *own.values()] or COLOURS)
     return {name: colours.get(name) or next(spare) for name in methods}
 
 
