@@ -24,7 +24,7 @@ from sets import positive
 from torch.nn.functional import cosine_similarity
 
 from rapf.devices import pick_device
-from rapf.extract.encode import LEAST_COSINE, Encoders
+from rapf.extract.encode import LEAST_COSINE, Encoder
 from rapf.extract.images import Item
 from rapf.extract.options import EncoderOptions
 from rapf.extract.shards import Shards, image_states, join
@@ -50,7 +50,7 @@ def save_model(folder: Path, config: dict) -> str:
     torch.manual_seed(0)
     save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    return f"local-dir:{folder}"
+    return str(folder)
 
 
 def save_photo(path: Path, seed: int, size: tuple[int, int]) -> str:
@@ -74,12 +74,11 @@ def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate:
     location = save_model(scratch / "vit", open_clip.get_model_config("ViT-B-16-quickgelu"))
     files = [save_photo(scratch / f"photos/{n}.jpg", n, (500, 375)) for n in range(min(count, 256))]
     items = [Item(str(n), 0, files[n % len(files)]) for n in range(count)]
-    encoders = Encoders(EncoderOptions(location, device=str(device)), upright=False)
-    encoder = encoders.image
-    model, transform = open_clip.create_model_from_pretrained(location, device=device)
+    encoder = Encoder(EncoderOptions(location, device=str(device)), upright=False)
+    model, transform = open_clip.create_model_from_pretrained(f"local-dir:{location}", device=device)
     model.eval()
     few = items[:1024]  # the stock loop is too slow on a GPU to be given them all
-    batch = torch.stack([transform(Image.open(item.source)) for item in items[: encoders.batch_size]]).to(device)
+    batch = torch.stack([transform(Image.open(item.source)) for item in items[: encoder.batch_size]]).to(device)
     whole = -(-count // len(batch))
 
     @torch.no_grad()
@@ -91,15 +90,15 @@ def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate:
 
     def bare(batches=whole):
         """The encoder alone in our precision and batch size, on a batch that is on the device already."""
-        mixed = encoders.precision != "float32"
-        dtype = getattr(torch, encoders.precision) if mixed else None
+        mixed = encoder.precision != "float32"
+        dtype = getattr(torch, encoder.precision) if mixed else None
         with torch.no_grad(), torch.autocast(device.type, dtype, enabled=mixed):
-            return [encoder.encode(batch) for _ in range(batches)][-1].cpu()
+            return [encoder.image.encode(batch) for _ in range(batches)][-1].cpu()
 
     def ours():
-        """From files to synced shards, with the start of the decoding processes."""
+        """From files to synced shards."""
         shards = Shards(Path(tempfile.mkdtemp(dir=scratch)), "", image_states(items), bool)
-        shards.add_all(encoders.encode_missing(items, shards, lambda batch: batch))
+        shards.add_batches(0, encoder.encode(items))
         return shards
 
     bare(batches=1)  # warms up
@@ -112,15 +111,15 @@ def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate:
     speed_ups, shares = ([round_[1] / round_[other] for round_ in rates] for other in (0, 2))
     cosine = least_cosine(np.concatenate([*shards.features(0, len(few))]), exact)
 
-    print(f"ViT-B/16 on {device} in {encoders.precision}: {count:,} images, the median of {rounds} rounds")
+    print(f"ViT-B/16 on {device} in {encoder.precision}: {count:,} images, the median of {rounds} rounds")
     print("images/s: stock {:,.2f}, ours {:,.2f}, bare {:,.2f}".format(*np.median(rates, axis=0)))
     for name, ratios in ("stock", speed_ups), ("bare", shares):
         print(f"ours / {name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
     print(f"least cosine to the stock features: {cosine:.6f}")
-    if encoders.precision == "float32":
+    if encoder.precision == "float32":
         if emulate:
-            encoders.precision = "bfloat16"
-            batches = encoders.encode(items[:emulate])
+            encoder.precision = "bfloat16"
+            batches = encoder.encode(items[:emulate])
             cosine = min(cosine, half := least_cosine(join(list(batches)).features, exact[:emulate]))
             print(f"least cosine of {emulate} images in emulated bfloat16: {half:.6f}")
         print("Not measured: the speed in half precision, for which this device has no instructions.")

@@ -103,7 +103,7 @@ def concat_caches(caches: Iterable[Cache | PathLike], out: PathLike) -> Path:
 
 
 def _listed(path: Path, folder: Path) -> Path:
-    """Return a new cache's path, with a warning if it lies among the caches under a name that they do not have."""
+    """Return a new cache's path, with a warning if it is in the cache folder under a name that is not listed."""
     if path.parent.resolve() == folder.resolve() and folder / path.name not in list_caches(folder):
         log.warning(
             "`rapf info` does not list %s, and `rapf run` takes it only with --cache. "
@@ -119,9 +119,9 @@ def _optional(path: PathLike | None) -> Path | None:
 
 def encode_with_papers_model(cache: Cache, template: str) -> Floats:
     """Return text features for a cache's classes. On the CPU they are the same each time, so stored runs are found."""
-    from rapf.extract.encode import Encoders
+    from rapf.extract.encode import Encoder
 
-    encoders = Encoders(EncoderOptions(templates=(template,), device="cpu"))
-    if encoders.image.weights_sha256 != cache.train.backbone.weights_sha256:
-        raise RapfError(f"{encoders.image.name} has other weights here than {cache.path} had. Extract it again.")
-    return encoders.encode_names(cache.train.names)
+    encoder = Encoder(EncoderOptions(templates=(template,), device="cpu"))
+    if encoder.image.weights_sha256 != cache.train.backbone.weights_sha256:
+        raise RapfError(f"{encoder.image.name} has other weights here than {cache.path} had. Extract it again.")
+    return encoder.encode_names(cache.train.names)

@@ -16,8 +16,8 @@ from torch.nn.functional import normalize
 
 import rapf
 from rapf import Classifier, RapfError
-from rapf.classifier.export.preprocessing import preprocessing_of
-from rapf.extract.encoders.loading import load_image_encoder
+from rapf.extract.encode import Encoder
+from rapf.extract.options import EncoderOptions
 from rapf.incremental.methods import METHODS
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -176,8 +176,10 @@ def test_preprocessing_that_the_metadata_cannot_describe_is_refused(photos, tiny
     assert not Path("m.onnx").exists()
 
 
-def check_same_pixels(description, transform, atol):
-    prepare, preprocessing = runpy.run_path(str(EXAMPLE))["prepare"], preprocessing_of(description)
+def check_same_pixels(library, description, transform, atol):
+    from rapf.classifier.export.onnx_file import PREPROCESSING_OF
+
+    prepare, preprocessing = runpy.run_path(str(EXAMPLE))["prepare"], PREPROCESSING_OF[library](json.loads(description))
     for size in (83, 40), (51, 97), (70, 64):
         image = Image.open(save_image(Path("a.png"), size=(9, 9))).resize(size, Image.Resampling.BILINEAR)
         assert np.allclose(preprocessing(image), transform(image), atol=atol)
@@ -185,8 +187,8 @@ def check_same_pixels(description, transform, atol):
 
 
 def test_open_clips_squashing_is_described(tiny_clip):
-    encoder = load_image_encoder(clip_with(tiny_clip, resize_mode="squash"), None, torch.device("cpu"))
-    check_same_pixels(encoder.preprocessing, encoder.transform, 1e-5)
+    encoder = Encoder(EncoderOptions(clip_with(tiny_clip, resize_mode="squash"), device="cpu")).image
+    check_same_pixels(encoder.library, encoder.preprocessing, encoder.transform, 1e-5)
 
 
 @pytest.mark.parametrize("crop_mode", ["center", "squash"])
@@ -194,7 +196,7 @@ def test_timms_preprocessing_is_described(crop_mode):
     from timm.data import create_transform, resolve_data_config
 
     config = resolve_data_config({"input_size": (3, 32, 32), "crop_pct": 0.9, "crop_mode": crop_mode})
-    check_same_pixels(json.dumps(config), create_transform(**config), 1e-5)
+    check_same_pixels("timm", json.dumps(config), create_transform(**config), 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +210,9 @@ def test_timms_preprocessing_is_described(crop_mode):
 )
 def test_hugging_faces_preprocessing_is_described(kind, options):
     processor = getattr(pytest.importorskip("transformers"), f"{kind}ImageProcessor")(**options)
-    check_same_pixels(processor.to_json_string(), lambda image: processor(image)["pixel_values"][0], 0.04)
+    check_same_pixels(
+        "transformers", processor.to_json_string(), lambda image: processor(image)["pixel_values"][0], 0.04
+    )
 
 
 def test_a_hugging_face_encoder_is_exported(photos):

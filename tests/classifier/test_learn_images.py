@@ -5,25 +5,20 @@ import shutil
 import subprocess
 import sys
 import tarfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import open_clip
 import pytest
 import timm
-import torch
-from helpers import REPOSITORY, image_tree, save_image, shared
+from helpers import image_tree, save_image, shared
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
 import rapf
 from rapf import Classifier, RapfError
-from rapf.classifier.encoders import EncoderLoader
 from rapf.classifier.model import read_model
-from rapf.devices import has_bfloat16
 from rapf.extract import pipeline
-from rapf.extract.encode import Encoders
+from rapf.extract.encode import Encoder
 
 MODEL = Path("m.h5")
 
@@ -40,26 +35,6 @@ def test_a_folder_gives_the_model_that_its_cache_gives(photos, tiny_clip):
     found, expected = of_cache.predict(photos / "test", top=3), of_folder.predict(cache, top=3)
     assert [p.labels for p in found] == [p.labels for p in expected]
     assert np.allclose([p.confidences for p in found], [p.confidences for p in expected], atol=1e-2)
-
-
-@pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="this CPU has no bfloat16 instructions")
-def test_patches_are_embedded_in_float32_but_for_a_model_that_0_1_made(photos, tiny_clip):
-    classifier = Classifier(model=tiny_clip, precision="float32", decoders=0)
-    classifier.learn(photos / "train")
-    classifier.save(MODEL)
-    header = read_model(MODEL).header
-    new, old = (
-        EncoderLoader({"model": str(tiny_clip), "precision": "bfloat16", "device": "cpu"}).checked(each).image
-        for each in (header, replace(header, exact_patches=False))
-    )
-    assert not read_model(REPOSITORY / "tests/release/stored/models/auto.h5").header.exact_patches
-    stock, images = open_clip.create_model(f"local-dir:{tiny_clip}").eval(), torch.randn(4, 3, 32, 32)
-    with torch.no_grad():
-        patches = stock.visual.conv1(images).bfloat16()
-        with torch.autocast("cpu", torch.bfloat16):
-            assert torch.equal(new.patch_embedding(images), patches)
-            assert not torch.equal(new.encode(images), stock.encode_image(images))
-            assert torch.equal(old.encode(images), stock.encode_image(images))
 
 
 def test_images_count_once_whatever_they_are_called(cli, photos, tiny_clip):
@@ -142,7 +117,7 @@ def test_a_model_from_a_local_encoders_cache_asks_where_the_encoder_is(photos, t
 def test_an_interrupted_encoding_resumes_and_gives_the_same_model(photos, tiny_clip, monkeypatch):
     options = {"model": tiny_clip, "method": "ncm", "batch_size": 4, "decoders": 0, "precision": "float32"}
     rapf.learn("unbroken.h5", photos, **options)
-    encode, asked = Encoders.encode, []
+    encode, asked = Encoder.encode, []
 
     def interrupted(encoders, items):
         asked.append(len(items))
@@ -151,7 +126,7 @@ def test_an_interrupted_encoding_resumes_and_gives_the_same_model(photos, tiny_c
                 raise KeyboardInterrupt
             yield batch
 
-    monkeypatch.setattr(Encoders, "encode", interrupted)
+    monkeypatch.setattr(Encoder, "encode", interrupted)
     monkeypatch.setattr(pipeline, "_WORTH_RESUMING", 1)
     with pytest.raises(KeyboardInterrupt):
         rapf.learn(MODEL, photos, **options)

@@ -20,7 +20,7 @@ from torch.nn.functional import normalize
 import rapf
 from rapf import RapfError
 from rapf.extract import options
-from rapf.extract.encode import Encoders
+from rapf.extract.encode import Encoder
 from rapf.extract.encoders import clip
 from rapf.extract.options import EncoderOptions
 
@@ -43,7 +43,7 @@ def saved(model, folder):
 
 
 def text_of(names, **given):
-    return Encoders(EncoderOptions(templates=("a {}",), device="cpu", **given)).encode_names(names)
+    return Encoder(EncoderOptions(templates=("a {}",), device="cpu", **given)).encode_names(names)
 
 
 def test_a_clip_without_its_tokenizer_serves_only_where_no_text_is_needed(extract, photos):

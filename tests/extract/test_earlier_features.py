@@ -49,15 +49,6 @@ def as_version_0_1_wrote_it(path):
     return path
 
 
-@pytest.mark.parametrize(("mode", "reused"), [("RGB", True), ("L", True), ("P", False), ("RGBA", False)])
-def test_old_features_are_reused_only_if_the_pictures_were_the_same(extract, photos, caplog, mode, reused):
-    save_image(photos / "test/bee/named.jpg", seed=9, mode=mode, format="PNG")
-    as_version_0_1_wrote_it(extract())
-    caplog.set_level("INFO", "rapf")
-    extract()
-    assert ("old.h5 are reused" in caplog.text) == reused
-
-
 @pytest.mark.parametrize("change", ["replaced", "removed", "class renamed"])
 def test_an_old_cache_serves_its_folder_until_that_changes(extract, photos, change):
     path = as_version_0_1_wrote_it(extract())

@@ -1,16 +1,15 @@
 """Batch size, precision and memory, with encoders made for the purpose."""
 
-import sys
 import threading
 import tracemalloc
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import open_clip
 import pytest
 import torch
 from PIL import Image
@@ -18,13 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms.functional import to_tensor
 
 from rapf import RapfError, devices, load_cache
-from rapf.extract import encode, read, shards
-from rapf.extract.encode import Encoders
+from rapf.extract import encode, shards
+from rapf.extract.encode import Encoder, load_image_encoder
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
-from rapf.extract.encoders.loading import load_image_encoder
 from rapf.extract.extraction import extract
 from rapf.extract.images import ImageSet, Item, decode
-from rapf.extract.options import EncoderOptions
+from rapf.extract.options import EncoderOptions, parse_model
 
 CPU = torch.device("cpu")
 EXACT, HALF = "float32", "bfloat16"
@@ -36,12 +34,12 @@ def items(count, side=2):
 
 
 def encoder(function):
-    return ImageEncoder("mine", "0", None, "", to_tensor, function)
+    return ImageEncoder("timm", "mine", "0", None, "", to_tensor, function)
 
 
 def encoders(model, precision, decoders=0):
     """Run the model in a precision that was chosen automatically, whether or not this CPU has it."""
-    made = Encoders(EncoderOptions(device="cpu", batch_size=8, decoders=decoders), threads=True)
+    made = Encoder(EncoderOptions(device="cpu", batch_size=8, decoders=decoders))
     made.image, made.precision = model, precision
     return made
 
@@ -90,11 +88,11 @@ def test_decoding_threads_keep_the_order():
 def test_a_cpu_gets_bfloat16_if_it_has_the_instructions(monkeypatch, native, precision):
     for module in devices, encode:
         monkeypatch.setattr(module, "has_bfloat16", lambda _: native)
-    assert Encoders(EncoderOptions(device="cpu")).precision == precision
+    assert Encoder(EncoderOptions(device="cpu")).precision == precision
 
 
 def test_bfloat16_is_close_to_float32_and_casts_each_weight_once(tiny_clip):
-    model = load_image_encoder(str(tiny_clip), None, CPU)
+    model = load_image_encoder(parse_model(str(tiny_clip)), CPU)
     cast = []
 
     class Casts(TorchDispatchMode):
@@ -112,6 +110,17 @@ def test_bfloat16_is_close_to_float32_and_casts_each_weight_once(tiny_clip):
     assert half.dtype == np.float16
     assert 0.999 < torch.cosine_similarity(torch.tensor(half), torch.tensor(features(images, model, EXACT))).min() < 1
     assert chosen_precision(images[:4], model) == HALF
+
+
+@torch.no_grad()
+def test_patches_are_embedded_in_float32_under_bfloat16(tiny_clip):
+    ours = load_image_encoder(parse_model(str(tiny_clip)), CPU)
+    stock, images = open_clip.create_model(f"local-dir:{tiny_clip}").eval(), torch.randn(4, 3, 32, 32)
+    patches = stock.visual.conv1(images).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not torch.equal(ours.encode(images), stock.encode_image(images))
+        stock.visual.conv1.register_forward_hook(lambda *_: patches)
+        assert torch.equal(ours.encode(images), stock.encode_image(images))
 
 
 @pytest.mark.parametrize("error", [0.1, torch.nan])
@@ -176,36 +185,10 @@ def test_on_cuda_no_convolution_runs_in_tf32_and_the_setting_is_put_back(monkeyp
     made = encoders(encoder(note), EXACT)
     made.device, made.text = torch.device("cuda"), TextEncoder("mine", "0", note)
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor)
-    monkeypatch.setattr(encode, "read_ahead", lambda batches, *_: [batches[0]])
     list(made.encode(items(2)))
     made.encode_names(("ant", "bee"))
     assert set(allowed) == {False}
     assert torch.backends.cudnn.allow_tf32
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="decoders are processes only on Linux")
-def test_memory_is_pinned_on_the_card_that_encodes(monkeypatch):
-    current, pinned_on = [0], []
-
-    @contextmanager
-    def select(device):
-        current.append(device.index)
-        yield
-        current.pop()
-
-    class Loader:
-        def __init__(self, *_, **__):
-            pass
-
-        def __iter__(self):
-            pinned_on.append(current[-1])
-            return iter([])
-
-    monkeypatch.setattr(torch.cuda, "device", select)
-    monkeypatch.setattr(torch.cuda, "Stream", id)
-    monkeypatch.setattr(read, "DataLoader", Loader)
-    list(read.read_ahead(read.ImageBatches(items(4), to_tensor, False, 2), torch.device("cuda:1"), 2, False))
-    assert pinned_on == [1]
 
 
 def test_a_model_that_stays_random_is_refused():

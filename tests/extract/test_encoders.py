@@ -20,14 +20,14 @@ from torch.nn.functional import normalize
 import rapf
 from rapf import RapfError
 from rapf.experiment.paper import differences
-from rapf.extract.encode import Encoders
+from rapf.extract.encode import Encoder
 from rapf.extract.encoders import clip
-from rapf.extract.encoders.loading import load_image_encoder
 from rapf.extract.options import DEFAULT_MODEL, EncoderOptions
-from rapf.extract.text import encode_names
 from rapf.files import file_hash
 
-CPU = torch.device("cpu")
+
+def load(model, weights=None):
+    return Encoder(EncoderOptions(model, weights and str(weights), device="cpu")).image
 
 
 @pytest.fixture
@@ -46,15 +46,15 @@ def small_vit_b_16(monkeypatch, tiny_clip):
     return asked
 
 
-@pytest.mark.parametrize("model", [DEFAULT_MODEL, "ViT-B-16", "ViT-B/16", "ViT-B-16-quickgelu"])
+@pytest.mark.parametrize("model", [DEFAULT_MODEL, "ViT-B-16", "ViT-B-16-quickgelu"])
 def test_openais_model_gets_quickgelu_by_any_name(small_vit_b_16, model):
-    encoder = load_image_encoder(model, None, CPU)
+    encoder = load(model)
     assert (encoder.name, encoder.activation) == ("ViT-B-16:openai", "QuickGELU")
     assert small_vit_b_16 == ["timm/vit_base_patch16_clip_224.openai/"]
 
 
 def test_another_tag_gets_its_own_activation(small_vit_b_16):
-    assert load_image_encoder("ViT-B-16:laion2b_s34b_b88k", None, CPU).activation == "GELU"
+    assert load("ViT-B-16:laion2b_s34b_b88k").activation == "GELU"
 
 
 def test_weights_in_any_form_give_the_features_of_the_download(small_vit_b_16, tiny_clip, photos, monkeypatch):
@@ -77,7 +77,7 @@ def test_weights_in_any_form_give_the_features_of_the_download(small_vit_b_16, t
         rapf.extract_features(photos, weights="ViT-B-16.pt")
     monkeypatch.setattr(clip, "OPENAI_VIT_B_16_SHA256", file_hash(Path("ViT-B-16.pt")))
 
-    forms = [{}, {"weights": file}, {"weights": "bare"}, {"model": "bare/weights.bin"}, {"weights": "ViT-B-16.pt"}]
+    forms = [{}, {"weights": file}, {"weights": "bare"}, {"weights": "bare/weights.bin"}, {"weights": "ViT-B-16.pt"}]
     caches = [
         rapf.load_cache(rapf.extract_features(photos, cache_dir=f"cache{n}", **form)) for n, form in enumerate(forms)
     ]
@@ -100,17 +100,17 @@ def test_weights_in_any_form_give_the_features_of_the_download(small_vit_b_16, t
 
 
 def test_an_offline_hub_serves_what_it_has_and_says_what_it_lacks(small_vit_b_16, tiny_clip, monkeypatch, tmp_path):
-    expected = load_image_encoder(DEFAULT_MODEL, None, CPU).weights_sha256
+    expected = load(DEFAULT_MODEL).weights_sha256
     monkeypatch.setattr(open_clip.factory, "download_pretrained", open_clip.pretrained.download_pretrained)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     with pytest.raises(RapfError, match="give the file with --weights"):
-        load_image_encoder(DEFAULT_MODEL, None, CPU)
+        load(DEFAULT_MODEL)
     repository, commit = tmp_path / "hub/models--timm--vit_base_patch16_clip_224.openai", "0" * 40
     shutil.copytree(tiny_clip, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
-    encoder = load_image_encoder(DEFAULT_MODEL, None, CPU)
+    encoder = load(DEFAULT_MODEL)
     assert (encoder.name, encoder.weights_sha256) == (DEFAULT_MODEL, expected)
 
 
@@ -125,9 +125,30 @@ def test_changed_preprocessing_is_never_answered_with_old_features(tiny_clip, ph
     assert not np.allclose(after.test.features, before.test.features, atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("model", "weights", "message"),
+    [
+        ("bare", None, "give it as --weights"),
+        ("bare/weights.bin", None, "give it as --weights"),
+        ("./absent", None, "Check the path given to --model"),
+        ("ViT-B-16", "absent.bin", "Say where the weights are"),
+        ("cut", None, "Fetch its config.json again"),
+        ("someone/model", "bare", "comes with its own weights"),
+        ("hf-hub:someone/model", "bare", "comes with its own weights"),
+        ("timm/no_such_net", None, "timm has no model 'no_such_net'"),
+    ],
+)
+def test_a_model_that_is_named_wrongly_gets_its_remedy(model, weights, message):
+    for file in Path("bare/weights.bin"), Path("cut/config.json"):
+        file.parent.mkdir()
+        file.write_text("{")
+    with pytest.raises(RapfError, match=message):
+        load(model, weights)
+
+
 def test_a_file_whose_activation_is_unknown_is_refused(tiny_clip):
     with pytest.raises(RapfError, match=r"which activation.*ViT-B-16:TAG"):
-        load_image_encoder("ViT-B-16", tiny_clip / "open_clip_model.safetensors", CPU)
+        load("ViT-B-16", tiny_clip / "open_clip_model.safetensors")
 
 
 def test_a_failed_download_says_how_to_supply_the_weights(cli, photos, monkeypatch):
@@ -148,7 +169,7 @@ def test_a_siglip_name_that_fails_is_given_its_hub_form(monkeypatch, model):
 
     monkeypatch.setattr(open_clip, "create_model_from_pretrained", refuse)
     with pytest.raises(RapfError, match="hf-hub:timm/ViT-B-16-SigLIP"):
-        load_image_encoder(model, None, CPU)
+        load(model)
 
 
 @pytest.mark.parametrize("fault", ["no file", "missing tensor", "nan"])
@@ -160,7 +181,7 @@ def test_clip_never_goes_on_with_random_or_broken_weights(tiny_clip, photos, fau
     if fault != "no file":
         save_file(state | ({"visual.proj": projection * torch.nan} if fault == "nan" else {}), weights)
     with pytest.raises(RapfError, match="NaN" if fault == "nan" else "Could not load"):
-        rapf.extract_features(photos, model="local-dir:model")
+        rapf.extract_features(photos, model="model")
     assert not list(Path().rglob("*.h5"))
 
 
@@ -280,14 +301,18 @@ def test_a_cut_prompt_gets_a_warning_and_a_cut_name_is_refused(tiny_clip, tiny_b
     if kind == "two towers":
         save_hugging_face_clip()
     model, text_model = "clip" if kind == "two towers" else str(tiny_clip), "bert" if kind == "sentences" else None
-    encoder, names = Encoders(EncoderOptions(model, text_model=text_model, device="cpu")).text, ("ant", "bee cat")
-    full = encode_names(names, ("a " * (room - 2) + "{}",), encoder)
+
+    def encode_names(*templates):
+        options = EncoderOptions(model, text_model=text_model, templates=templates, device="cpu")
+        return Encoder(options).encode_names(("ant", "bee cat"))
+
+    full = encode_names("a " * (room - 2) + "{}")
     assert not caplog.text
-    cut = encode_names(names, ("a " * (room - 2) + "{} a",), encoder)
+    cut = encode_names("a " * (room - 2) + "{} a")
     assert "cut after the name: bee cat." in caplog.text
     assert np.allclose(cut[1], full[1], atol=1e-6)  # the warning is true, to the token
     with pytest.raises(RapfError, match=r"would be cut off: bee cat\."):
-        encode_names(names, ("a {}", "a " * (room - 1) + "{}"), encoder)
+        encode_names("a {}", "a " * (room - 1) + "{}")
 
 
 @pytest.mark.hub

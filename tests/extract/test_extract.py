@@ -19,7 +19,7 @@ from torch.nn.functional import cosine_similarity, normalize
 import rapf
 from rapf import RapfError
 from rapf.devices import has_bfloat16
-from rapf.extract import encode, read
+from rapf.extract import encode, images
 from rapf.extract.datasets import BENCHMARKS, Benchmark
 from rapf.extract.folders import read_folder
 from rapf.extract.images import decode
@@ -35,13 +35,13 @@ def extract(photos, tiny_clip):
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of images given to the encoder by each extraction."""
-    counts, real = [], encode.Encoders.encode
+    counts, real = [], encode.Encoder.encode
 
     def counting(encoders, items):
         counts.append(len(items))
         return real(encoders, items)
 
-    monkeypatch.setattr(encode.Encoders, "encode", counting)
+    monkeypatch.setattr(encode.Encoder, "encode", counting)
     return counts
 
 
@@ -234,21 +234,22 @@ def test_images_that_were_left_out_are_tried_again(extract, monkeypatch):
         return decode(item, upright)
 
     with monkeypatch.context() as patched:
-        patched.setattr(read, "decode", denied_to_bees)
+        patched.setattr(images, "decode", denied_to_bees)
         with pytest.raises(RapfError, match="No training image of bee"):
             extract(decoders=0)
     assert extract().provenance.unreadable == ()
 
 
-def test_an_interruption_keeps_the_work_and_says_so(cli, photos, tiny_clip, encoded, monkeypatch):
+@pytest.mark.parametrize("decoders", [0, 2])
+def test_an_interruption_keeps_the_work_and_says_so(cli, photos, tiny_clip, encoded, monkeypatch, decoders):
     def interrupted(item, upright):
         if item.key == "cat_fish/2.png":
             raise KeyboardInterrupt
         return decode(item, upright)
 
-    command = "extract", "--dataset", photos, "--model", tiny_clip, "--batch-size", 4, "--decoders", 0
+    command = "extract", "--dataset", photos, "--model", tiny_clip, "--batch-size", 4, "--decoders", decoders
     with monkeypatch.context() as patched:
-        patched.setattr(read, "decode", interrupted)
+        patched.setattr(images, "decode", interrupted)
         done = cli(*command, "--precision", "float32")
     assert done.code == 130
     assert "work is kept, and the same command resumes" in done.err

@@ -1,66 +1,34 @@
-"""A model's encoders: those that its file remembers, with the user's options in their place."""
+"""A model's encoder: loading the one that its file remembers, and refusing features that come from another."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rapf.cache.compatibility import activation
-from rapf.classifier.compatibility import check_images, check_text
+from rapf.cache.compatibility import encoder_name, image_difference
+from rapf.cache.embeddings import Backbone, Floats
 from rapf.classifier.model import ModelHeader
 from rapf.errors import RapfError
-from rapf.extract.encode import Encoders
-from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
+from rapf.extract.encode import Encoder
 from rapf.extract.options import EncoderOptions, local_path
-from rapf.terminal import log
 
-UNPLACED = "local-dir:"  # before the name of a local encoder whose place is not known
+UNPLACED = "local-dir:"  # in a model file, before the name of a local encoder whose path is not known
 
 # open_clip's own table, and the repositories of timm and of sentence-transformers.
-_CURATED = re.compile(r"(?!hf-hub:|local-dir:)(timm/|sentence-transformers/|ViT-[BL]/(?=\d))?\w[\w.-]*(:[\w.-]+)?")
-
-
-class ModelEncoders(Encoders):
-    """Encoders that are loaded only if the user named them, or if they can be trusted."""
-
-    def __init__(self, options: EncoderOptions, given: Mapping[str, Any], header: ModelHeader | None) -> None:
-        super().__init__(options)
-        self._given, self._header = given, header
-
-    @cached_property
-    def image(self) -> ImageEncoder:
-        if "model" not in self._given:
-            _check_remembered(self.options.model, "--model")
-        encoder = self._load_image(self._header.backbone.preprocessing if self._header else None)
-        if self._header and encoder.patch_embedding:
-            encoder.patch_embedding.is_exact = self._header.exact_patches
-        if self._header and encoder.load_with_gelu and activation(self._header.backbone) is None:
-            log.warning(
-                "The model was made with GELU in %s, whose weights need QuickGELU. It goes on with GELU, so that its "
-                "features stay alike. For the right ones, learn its images into a new file.",
-                encoder.name,
-            )
-            return encoder.load_with_gelu()
-        return encoder
-
-    @cached_property
-    def text(self) -> TextEncoder:
-        if self.options.text_model is not None and "text_model" not in self._given:
-            _check_remembered(self.options.text_model, "--text-model")
-        return super().text
+_CURATED = re.compile(r"(?!hf-hub:)(timm/|sentence-transformers/)?\w[\w.-]*(:[\w.-]+)?")
+_REMEDY = "Use the encoder that `rapf info` shows for the model, or learn into a new file."
 
 
 class EncoderLoader:
-    """Loads a classifier's encoders once, however many times it learns and predicts."""
+    """Loads a classifier's encoder once. The options that the user has `given` override those in the file."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._given = given
-        self._loaded: Encoders | None = None
+        self._loaded: Encoder | None = None
 
-    def get(self, header: ModelHeader | None) -> Encoders:
-        """Return the model's encoders, or those of a model that is still to be made."""
+    def get(self, header: ModelHeader | None) -> Encoder:
+        """Return the model's encoder, or that of a model that is still to be made."""
         remembered = header.encoder if header else EncoderOptions()
         if remembered is None:
             raise RapfError(
@@ -71,20 +39,24 @@ class EncoderLoader:
             remembered = replace(remembered, weights=None)  # they were the other model's
         options = replace(remembered.stored(), **self._given)
         if self._loaded is None or self._loaded.options != options:
-            self._loaded = ModelEncoders(options, self._given, header)
+            self._loaded = Encoder(options, recorded=header.backbone if header else None, before_loading=self._check)
         return self._loaded
 
-    def checked(self, header: ModelHeader) -> Encoders:
-        """Return the model's encoders, unless they have turned into others since it was made."""
-        encoders = self.get(header)
-        check_images(header, encoders.backbone())
+    def checked(self, header: ModelHeader) -> Encoder:
+        """Return the model's encoder, or refuse if its weights or settings have changed since the model was made."""
+        encoder = self.get(header)
+        check_images(header, encoder.backbone())
         if header.text_width is not None and "text_model" in self._given:
-            check_text(header, encoders.backbone(with_text=True), encoders.encode_names(("thing",)))
-        return encoders
+            check_text(header, encoder.backbone(with_text=True), encoder.encode_names(("thing",)))
+        return encoder
+
+    def _check(self, option: str, location: str) -> None:
+        if option not in self._given:
+            _check_remembered(location, "--" + option.replace("_", "-"))
 
 
 def _check_remembered(location: str, flag: str) -> None:
-    """Refuse to load an encoder on a file's word alone, unless this user has it already or its source is curated.
+    """Refuse an encoder that only the model file names, unless this user has it already or its source is curated.
 
     A model file may be a stranger's, and so may a repository that it names, or a folder that came with it.
     """
@@ -113,3 +85,41 @@ def _downloaded(repository: str) -> bool:
     return bool(re.fullmatch(r"\w+([.-]\w+)*/\w+([.-]\w+)*", repository)) and any(
         isinstance(try_to_load_from_cache(repository, name), str) for name in ("config.json", "open_clip_config.json")
     )
+
+
+def check_images(header: ModelHeader, other: Backbone) -> None:
+    """Refuse image features from another backbone. Imported features have none, and match only their like."""
+    if difference := image_difference(header.backbone, other):
+        raise RapfError(
+            f"The model was made with {encoder_name(header.backbone)}, and these features come from another backbone, "
+            f"{difference}. {_REMEDY}"
+        )
+
+
+def check_width(header: ModelHeader, features: Floats) -> None:
+    if features.shape[1] != header.width:
+        raise RapfError(
+            f"These features are {features.shape[1]} wide and the model's {header.width}, so they come from "
+            "another backbone. Compute them as the model's were."
+        )
+
+
+def check_features(header: ModelHeader, backbone: Backbone | None, features: Floats) -> None:
+    """Refuse a source's rows unless they lie in the model's space. With no image to encode, it has no backbone."""
+    if backbone is not None:
+        check_images(header, backbone)
+    if len(features):
+        check_width(header, features)
+
+
+def check_text(header: ModelHeader, other: Backbone, text: Floats | None) -> Floats:
+    """Return the text features, unless they could not stand beside the model's."""
+    own = header.backbone
+    if text is None:
+        raise RapfError("The model uses text features, and these classes have none. Give them a text array too.")
+    if (own.text_weights_sha256, header.text_width) != (other.text_weights_sha256, text.shape[1]):
+        raise RapfError(
+            f"The model's text features ({own.text_model or 'imported'}, {header.text_width} wide) and these "
+            f"({other.text_model or 'imported'}, {text.shape[1]} wide) come from different text models. {_REMEDY}"
+        )
+    return text

@@ -65,7 +65,7 @@ def extract(
     ] = None,
     class_file: ClassFile = None,
     test_fraction: Annotated[
-        float, Option(metavar="F", help="The share of each class to test on, if there is no split.")
+        float, Option(metavar="F", help="The fraction of each class to test on, if there is no split.")
     ] = 0.2,
     split_seed: Annotated[int, Option(metavar="S", help="Seeds that split.")] = 0,
     skip_unreadable: Annotated[
@@ -96,15 +96,11 @@ def import_(
         Option(metavar="ROLE=NAME", help="Names the array that is train_x, train_y, test_x, test_y, text or names."),
     ] = None,
     test_fraction: Annotated[
-        float | None, Option(metavar="F", help="The share of each class to test on, if there is no split.")
+        float | None, Option(metavar="F", help="The fraction of each class to test on, if there is no split.")
     ] = None,
 ) -> None:
     """Make a cache from embeddings computed elsewhere."""
-    pairs = [pair.partition("=")[::2] for pair in key or []]
-    keys = dict(pairs)
-    for role, name in pairs:
-        if name != keys[role]:
-            log.warning("--key %s is given more than once, so only the last is used: %s.", role, keys[role])
+    keys = dict(pair.partition("=")[::2] for pair in key or [])
     _announce(
         api.import_features(file, out=out, cache_dir=cache_dir, aligned=aligned, keys=keys, test_fraction=test_fraction)
     )

@@ -1,43 +1,78 @@
-"""The second stage: running the encoders."""
+"""The encoder: from images and class names to features."""
 
+import re
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from threading import Lock
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import cosine_similarity, normalize
 
 from rapf.cache.embeddings import Backbone, Floats
 from rapf.devices import check_precision, has_bfloat16, pick_device
-from rapf.errors import RapfError, is_out_of_memory
-from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, check_repeatable
-from rapf.extract.encoders.loading import load_image_encoder, load_text_encoder
-from rapf.extract.images import Item
-from rapf.extract.options import EncoderOptions
-from rapf.extract.read import ImageBatches, read_ahead
-from rapf.extract.shards import Shard, Shards, gather
-from rapf.extract.text import encode_names
+from rapf.errors import RapfError, brief, is_out_of_memory, some
+from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, only_weights
+from rapf.extract.images import Item, try_decode
+from rapf.extract.options import EncoderOptions, ModelSpec, local_path, parse_model
+from rapf.extract.shards import Shard
 from rapf.parallel import cores
 from rapf.terminal import log
 
 LEAST_COSINE = 0.999  # between features in half precision and in float32
 
-Watch = Callable[[Shard], Shard]  # sees images' outcomes before they are kept, and may raise
+_PROMPTS_AT_ONCE = 256
+_ROUNDING = 1e-5  # the most by which one prompt's unit feature differs from batch to batch, in any column
+_CODE = re.compile(
+    r"((class|label|category|cluster) ?|[a-z]{0,3})[_-]?\d[\d_.-]*[a-z]?"  # 7, c0, class_3, n01440764
+    r"|[a-z]+[_-]?0\d+|(?=.*\d)[\da-f-]{8,}"  # item_003, or a hash
+    r"|(n\d{8}|0\d+)[._ -].*",  # 001.Albatross, n02085620-Chihuahua
+    re.IGNORECASE,
+)
 
 _cudnn_flags = Lock()  # they are the whole process's, and a worker encodes on several threads
 
+Decoded = tuple[Tensor | None, list[str]]  # the readable images, stacked, and each image's fault or ""
 
-class Encoders:
-    """The image and text encoders on this machine's device, each loaded when it is first needed."""
 
-    def __init__(self, options: EncoderOptions, *, upright: bool = True, threads: bool = False) -> None:
-        """`upright` turns each image as its EXIF says. With `threads`, the decoders are not processes."""
-        self.options, self.upright, self._threads = options, upright, threads
+def load_image_encoder(spec: ModelSpec, device: torch.device, recorded: Backbone | None = None) -> ImageEncoder:
+    """Load a model, with the activation and preprocessing that a classifier has `recorded`, if there is one."""
+    if spec.library == "open_clip":  # each library takes seconds to import
+        from rapf.extract.encoders.clip import load
+    elif spec.library == "timm":
+        from rapf.extract.encoders.timm_models import load
+    else:
+        from rapf.extract.encoders.hugging_face import load
+    with only_weights(spec.weights or spec.folder):
+        return load(spec, device, recorded)
+
+
+def load_text_encoder(model: str, device: torch.device) -> TextEncoder:
+    from rapf.extract.encoders.hugging_face import load_text
+
+    with only_weights(folder := local_path(model)):
+        return load_text(ModelSpec("transformers", folder.name if folder else model, folder), device)
+
+
+class Encoder:
+    """An image model and a text model on one device. Each is loaded when it is first needed."""
+
+    def __init__(
+        self,
+        options: EncoderOptions,
+        *,
+        upright: bool = True,  # turn each image as its EXIF says
+        recorded: Backbone | None = None,  # what a classifier was made with
+        before_loading: Callable[[str, str], None] = lambda option, model: None,  # may refuse the model
+    ) -> None:
+        self.options, self.upright = options, upright
+        self._recorded, self._before_loading = recorded, before_loading
         self.device = pick_device(options.device, prefer_mps=True)
         self.precision = options.precision
         if self.precision == "auto":
@@ -52,16 +87,14 @@ class Encoders:
 
     @cached_property
     def image(self) -> ImageEncoder:
-        return self._load_image()
-
-    def _load_image(self, preprocessing: str | None = None) -> ImageEncoder:
-        weights = self.options.weights
-        return load_image_encoder(self.options.model, Path(weights) if weights else None, self.device, preprocessing)
+        self._before_loading("model", self.options.model)
+        return load_image_encoder(parse_model(self.options.model, self.options.weights), self.device, self._recorded)
 
     @cached_property
     def text(self) -> TextEncoder:
-        """The text model, or else the image encoder's own text tower."""
+        """The text model, or else the image model's own text tower."""
         if self.options.text_model is not None:
+            self._before_loading("text_model", self.options.text_model)
             return load_text_encoder(self.options.text_model, self.device)
         if self.image.text is None:
             raise RapfError(
@@ -83,19 +116,39 @@ class Encoders:
         return backbone
 
     def encode_names(self, names: tuple[str, ...]) -> Floats:
-        with _without_tf32(self.device):
-            return encode_names(names, self.options.templates, self.text)
+        """Return [classes, text width] unit features: the mean over templates of each prompt's unit feature."""
+        model, templates = self.text, self.options.templates
+        if codes := [name for name in names if _CODE.fullmatch(name)]:
+            log.warning(
+                "These class names are codes or begin with one, and go into the prompts as they are: %s. "
+                "Give real names with --class-file.",
+                some(codes, 3),
+            )
+        _check_prompts(names, templates, model)
+        prompts = [template.replace("{}", name) for name in names for template in templates]
+        with torch.inference_mode(), _without_tf32(self.device):
+            parts = [model.encode(prompts[n : n + _PROMPTS_AT_ONCE]) for n in range(0, len(prompts), _PROMPTS_AT_ONCE)]
+            _check_repeatable(model.name, "prompt", model.encode(prompts[:1]), model.encode(prompts[:1]))
+        features = normalize(torch.cat(parts).float()).view(len(names), len(templates), -1)
+        if not features.isfinite().all():
+            raise RapfError(
+                f"{model.name} gave NaN or infinite text features. Its weights are damaged: fetch them again."
+            )
+        text = normalize(features.mean(dim=1)).cpu().numpy()
+        _check_distinct(names, text, model.name)
+        return text
 
     def choose_precision(self, samples: list[Item]) -> None:
-        """Turn from an automatic half precision to float32, if it would change the features of these images.
-
-        A model that gives one of them other features each time is refused.
-        """
-        self._check_repeatable(samples)
-        if self.options.precision != "auto" or self.precision == "float32":
+        """Try the model on a few images. Refuse it if it is random, and use float32 if half precision is inexact."""
+        is_automatic_half = self.options.precision == "auto" and self.precision != "float32"
+        if (self._is_repeatable and not is_automatic_half) or (images := self._decode(samples)[0]) is None:
             return
-        images, _ = ImageBatches(samples, self.image.transform, self.upright, len(samples))[0]
-        if images is None:
+        if not self._is_repeatable:
+            first, second = (self._features(images[:1], "float32", 1) for _ in range(2))
+            if first is not None and second is not None:
+                _check_repeatable(self.image.name, "image", first, second)
+                self._is_repeatable = True
+        if not is_automatic_half:
             return
         half, full = self._features(images, self.precision, 1), self._features(images, "float32", 1)
         if half is None or full is None or (cosine := cosine_similarity(half.float(), full).min()) >= LEAST_COSINE:
@@ -106,10 +159,10 @@ class Encoders:
     def encode(self, items: list[Item]) -> Iterator[Shard]:
         """Yield each batch's features: float32, or float16 where they were computed in half precision."""
         name, size = self.image.name, self.batch_size
-        batches = ImageBatches(items, self.image.transform, self.upright, size)
+        batches = [items[start : start + size] for start in range(0, len(items), size)]
         # Autocast keeps the weights that it has cast until its outermost block ends, so they are cast only once.
         with torch.autocast(self.device.type, enabled=False):
-            for images, faults in read_ahead(batches, self.device, self._decoders, self._threads):
+            for images, faults in self._decode_ahead(batches):
                 if images is None:
                     yield Shard(np.empty((0, 0), np.float32), faults)
                     continue
@@ -127,24 +180,32 @@ class Encoders:
                     raise RapfError(f"{cause} Run again with --precision float32.")
                 yield Shard(features.numpy(), faults)
 
-    def encode_missing(self, items: list[Item], shards: Shards, watch: Watch) -> Iterator[tuple[int, Shard]]:
-        """Yield the shards that are missing, each after the number of its first image."""
-        for gap in shards.gaps():
-            start = gap.start
-            for shard in gather(map(watch, self.encode(items[gap.start : gap.stop]))):
-                yield start, shard
-                start += len(shard.faults)
+    def _decode(self, items: list[Item]) -> Decoded:
+        images, faults = [], []
+        for item in items:
+            picture = try_decode(item, self.upright)
+            faults.append(picture if isinstance(picture, str) else "")
+            if not isinstance(picture, str):
+                images.append(self.image.transform(picture))
+        return torch.stack(images) if images else None, faults
 
-    def _check_repeatable(self, samples: list[Item]) -> None:
-        singly = ImageBatches(samples, self.image.transform, self.upright, 1)
-        for number in range(len(singly)):
-            if self._is_repeatable:
-                return
-            twice = (singly[number][0] for _ in range(2))
-            first, second = (None if image is None else self._features(image, "float32", 1) for image in twice)
-            if first is not None and second is not None:
-                check_repeatable(self.image.name, "image", first, second)
-                self._is_repeatable = True
+    def _decode_ahead(self, batches: list[list[Item]]) -> Iterator[Decoded]:
+        """Decode in order, on threads that stay one batch each ahead of the model. Pillow releases the GIL."""
+        if not self._decoders or len(batches) == 1:
+            yield from map(self._decode, batches)
+            return
+        pending: deque[Future[Decoded]] = deque()
+        threads = torch.get_num_threads()
+        try:  # each decoder gets one of torch's threads, or its small operations would compete with the model's
+            with ThreadPoolExecutor(self._decoders, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+                for batch in batches:
+                    pending.append(pool.submit(self._decode, batch))
+                    if len(pending) > self._decoders:
+                        yield pending.popleft().result()
+                while pending:
+                    yield pending.popleft().result()
+        finally:
+            torch.set_num_threads(threads)  # the decoders' setting would be the default of later threads
 
     def _features(self, images: Tensor, precision: str, size: int) -> Tensor | None:
         """Return [images, width] on the CPU, encoded `size` at a time, or None if memory ran out."""
@@ -170,3 +231,49 @@ def _without_tf32(device: torch.device) -> Iterator[None]:
             with suppress(RuntimeError):  # the user's program has made its own choice, with `fp32_precision`
                 stack.enter_context(torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False))
         yield
+
+
+def _check_repeatable(name: str, what: str, first: Tensor, second: Tensor) -> None:
+    """Refuse two features of one input that differ by more than rounding."""
+    if (first - second).norm() > 1e-4 * first.norm():
+        raise RapfError(
+            f"{name} gives the same {what} other features each time, so it is random even in evaluation mode. "
+            "Turn off the random masking or sampling in its configuration, or choose another model."
+        )
+
+
+def _check_distinct(names: tuple[str, ...], text: Floats, encoder: str) -> None:
+    """Refuse one unit feature for two names. Classes may share a name, in any case: ImageNet has two cardigans."""
+    rows = list({" ".join(name.casefold().replace("_", " ").split()): row for row, name in enumerate(names)}.values())
+    distances, _ = KDTree(text[rows]).query(text[rows], k=[2], p=np.inf, distance_upper_bound=_ROUNDING)
+    if alike := [names[row] for row, distance in zip(rows, distances[:, 0], strict=True) if distance < _ROUNDING]:
+        raise RapfError(
+            f"{encoder} cannot tell these classes apart, since each gets the same text feature as another: "
+            f"{some(alike)}. Give them names in words that it knows with --class-file, check that its tokenizer is "
+            "its own, or choose another --text-model."
+        )
+
+
+def _check_prompts(names: tuple[str, ...], templates: tuple[str, ...], encoder: TextEncoder) -> None:
+    """Tokenizers silently cut a long prompt. Warn of that, and refuse to lose any of the class's name."""
+    if encoder.tokens is None:
+        return
+    count, most = encoder.tokens
+
+    def too_long(template: str, among: list[str]) -> list[str]:
+        lengths = count([template.replace("{}", name) for name in among])
+        return [name for name, length in zip(among, lengths, strict=True) if length > most]
+
+    for template in templates:
+        if not (cut := too_long(template, list(names))):
+            continue
+        cause = f"{encoder.name} reads {most} tokens of a prompt, so with the template '{brief(template)}'"
+        if nameless := too_long(template.partition("{}")[0] + "{}", cut):
+            raise RapfError(
+                f"{cause} these class names would be cut off: {some(nameless)}. "
+                "Shorten the names, or move {} nearer to the start of the template."
+            )
+        log.warning("%s the prompts of these classes are cut after the name: %s.", cause, some(cut))
+
+
+Encoders = Encoder

@@ -14,12 +14,11 @@ from rapf.cache.catalog import cache_name, list_caches
 from rapf.cache.embeddings import Provenance
 from rapf.cache.hdf5 import CacheHeader, Rows, check_replaceable, read_header, read_rows, verify_cache, write_cache
 from rapf.errors import RapfError, some
-from rapf.extract.encode import Encoders
-from rapf.extract.images import DECODER_VERSION, ImageSet, decodes_as_in_version_1
+from rapf.extract.encode import Encoder
+from rapf.extract.images import DECODER_VERSION, ImageSet
 from rapf.extract.options import EncoderOptions
 from rapf.extract.overlap import without_test_images
-from rapf.extract.pipeline import encode_to_shards, samples
-from rapf.extract.remote import RemoteEncoders
+from rapf.extract.pipeline import choose_precision_on, encode_to_shards, samples
 from rapf.extract.shards import Shards
 from rapf.files import fingerprint
 from rapf.parallel import Pool
@@ -34,9 +33,9 @@ def extract(
     folder: Path,
     out: Path | None,
     skip_unreadable: bool,
-    cluster: Pool | None,
+    workers: Pool | None,
 ) -> Path:
-    """Return the path of a cache of these images: `out`, or else a name in `folder` that is this request's own."""
+    """Return the path of a cache of these images: `out`, or else a file in `folder` named by the request's hash."""
     request_key = fingerprint(
         [images.digest(), DECODER_VERSION, images.ids, images.names, images.benchmark, options.digest(skip_unreadable)]
     )
@@ -47,13 +46,12 @@ def extract(
 
     def is_up_to_date(header: CacheHeader) -> bool:
         made = header.provenance
-        is_same = (made.request_key, made.folder_state, made.files) == (request_key, images.folder_state, images.files)
-        return is_same and (made.copies_left_out is not None or images.benchmark is not None)
+        return (made.request_key, made.folder_state, made.files) == (request_key, images.folder_state, images.files)
 
-    if _first_whole([out], is_up_to_date):
+    if _first_intact([out], is_up_to_date):
         log.info("%s is up to date, so there is nothing to encode.", out)
         with suppress(OSError):  # someone else's cache is still of use
-            os.utime(out)  # it is now the one made last
+            os.utime(out)  # commands default to the newest cache
         return out
 
     copies = None
@@ -62,27 +60,30 @@ def extract(
         copies = len(listed.train) - len(images.train)
     items = [*images.train, *images.test]
     upright = images.benchmark is None  # the paper's loaders ignore EXIF rotation, so it is for users' folders alone
-    encoders = Encoders(options, upright=upright) if cluster is None else RemoteEncoders(options, cluster, upright)
-    text = encoders.encode_names(images.names) if encoders.has_text else None
+    # With workers, this machine loads the models on its CPU, to encode the text and to describe the features.
+    encoder = Encoder(replace(options, device="cpu", precision="float32") if workers else options, upright=upright)
+    text = encoder.encode_names(images.names) if encoder.has_text else None
     if text is None:
         log.warning(
             "%s encodes only images, so the cache will have no text features. Methods such as auto need none. "
             "For rapf or proof, add --text-model sentence-transformers/all-MiniLM-L6-v2; image features are reused.",
-            encoders.image.name,
+            encoder.image.name,
         )
-    encoders.choose_precision(samples(items))
-    backbone = encoders.backbone(with_text=encoders.has_text)
+    if workers:
+        choose_precision_on(workers, items, encoder, options)
+    else:
+        encoder.choose_precision(samples(items))
+    backbone = encoder.backbone(with_text=encoder.has_text)
     write = partial(write_cache, out, ids=images.ids, names=images.names, text=text, backbone=backbone)
 
     may_skip = skip_unreadable or images.benchmark is None
-    inputs = [images.digest(), (*encoders.image.identity, encoders.precision), may_skip]
-    images_key = fingerprint([*inputs, DECODER_VERSION])
+    images_key = fingerprint([images.digest(), (*encoder.image.identity, encoder.precision), may_skip, DECODER_VERSION])
     provenance = Provenance(
         images.dataset,
         images.benchmark,
         images.split,
         images.test_digest(),
-        options.templates if encoders.has_text else (),
+        options.templates if encoder.has_text else (),
         caveats=images.caveats,
         images_key=images_key,
         request_key=request_key,
@@ -93,25 +94,19 @@ def extract(
         copies_left_out=copies,
     )
     others = [out, *list_caches(out.parent), *list_caches(folder)]
-
-    def has_these_features(header: CacheHeader) -> bool:
-        if header.provenance.images_key == fingerprint(inputs) and header.backbone.model == backbone.model:  # rapf 0.1
-            return not header.provenance.unreadable and all(map(decodes_as_in_version_1, items))
-        return header.provenance.images_key == images_key
-
-    if donor := _first_whole(others, has_these_features):
+    if donor := _first_intact(others, lambda header: header.provenance.images_key == images_key):
         log.info("The image features in %s are reused, so only text was encoded.", donor)
         splits = {name: read_rows(donor, name) for name in ("train", "test")}
         write(splits, provenance=_with_unreadable(provenance, read_header(donor).provenance.unreadable))
         return out
 
-    with encode_to_shards(items, encoders, out.parent, images.source or images.dataset, may_skip) as shards:
+    with encode_to_shards(items, encoder, out.parent, images.source or images.dataset, may_skip, workers) as shards:
         unreadable = tuple(fault for _, fault in sorted(shards.faults.items()))
         write(_splits(images, shards), provenance=_with_unreadable(provenance, unreadable))
     return out
 
 
-def _first_whole(paths: list[Path], wanted: Callable[[CacheHeader], bool]) -> Path | None:
+def _first_intact(paths: list[Path], wanted: Callable[[CacheHeader], bool]) -> Path | None:
     for path in paths:
         with suppress(RapfError):  # absent or damaged, so of no use
             if wanted(read_header(path)):

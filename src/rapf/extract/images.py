@@ -24,7 +24,7 @@ from rapf.terminal import log
 GivenImage = PathLike | Image.Image | bytes  # a file's path, PIL's image, or a file's bytes
 IMAGE_TYPES = str, os.PathLike, Image.Image, bytes, bytearray, memoryview
 
-DECODER_VERSION = 2  # raise it when a file comes to give another picture, so that no earlier features are reused
+DECODER_VERSION = 2  # raise it when the same file decodes to another picture, so that no stale features are reused
 
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16[BLN]")  # Pillow keeps only the high byte of these
 _IMAGES_LOOKED_AT = 32
@@ -112,7 +112,7 @@ def as_item(image: GivenImage, key: str, label: int = 0) -> Item:
 
 
 def _is_its_file(image: Image.Image, path: str) -> bool:
-    """PIL's image keeps the name of its file when either is changed."""
+    """A PIL image keeps its file's name even after it or the file has changed, so compare the pixels."""
     with suppress(Exception):
         return np.array_equal(np.asarray(_rgb(image)), np.asarray(decode(Item(path, 0, path), upright=True)))
     return False
@@ -163,6 +163,20 @@ def decode(item: Item, upright: bool) -> Image.Image:
     if is_deep_colour and np.asarray(picture).max() < 16:
         raise ValueError("it has 16 bits a colour and uses only the low ones, so it looks black; save it with 8")
     return picture
+
+
+def try_decode(item: Item, upright: bool) -> Image.Image | str:
+    """Return the picture, or else the image's name and why it cannot be read."""
+    try:
+        return decode(item, upright)
+    except Exception as error:  # Pillow's decoders raise many kinds
+        where = item.source if isinstance(item.source, str) else item.key
+        cause = reason(error).replace(f" {where!r}", "").partition(" <_io.BytesIO")[0]
+        return f"{where} ({cause})".encode(errors="backslashreplace").decode()
+
+
+def is_readable(item: Item, upright: bool) -> bool:
+    return not isinstance(try_decode(item, upright), str)
 
 
 @contextmanager
@@ -246,12 +260,3 @@ def warn_of_low_bits(items: list[Item]) -> None:
                     f"{brightest:,}",
                 )
                 return
-
-
-def decodes_as_in_version_1(item: Item) -> bool:
-    """Say whether the first decoder, which left the conversion to RGB until after resizing, gave this picture too."""
-    if isinstance(item.source, np.ndarray) and item.source.ndim > 1:
-        return True
-    with suppress(Exception), _opened(item) as image:
-        return image.mode in ("RGB", "L") and not (image.has_transparency_data or _DEEP_COLOUR.search(str(image.tile)))
-    return False

@@ -1,28 +1,84 @@
-"""The encoder's options, for `extract`, `learn` and `predict`, for workers, and in a model file."""
+"""Which encoder to use and how to run it, for `extract`, `learn` and `predict`. It needs no torch."""
 
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rapf.errors import RapfError
-from rapf.files import file_state, fingerprint, user_path
+from rapf.errors import RapfError, reason
+from rapf.files import canonical, file_state, fingerprint, user_path
 
 DEFAULT_MODEL = "ViT-B-16:openai"
 DEFAULT_TEMPLATE = "a good photo of a {}."
-_ENCODERS_VERSION = 2  # raise it when a request comes to give other features or a refusal, so that it is looked at anew
+_ENCODERS_VERSION = 2  # raise it when the same options give other features, so that no stale cache is "up to date"
+
+Library = Literal["open_clip", "timm", "transformers"]
 
 
 def local_path(model: str) -> Path | None:
     """Return the file or folder that a model's name stands for, if there is one."""
-    path = user_path(model.removeprefix("local-dir:"))
+    path = user_path(model)
     return path.resolve() if model and path.exists() else None
 
 
 @dataclass(frozen=True)
+class ModelSpec:
+    """What `--model` and `--weights` stand for."""
+
+    library: Library
+    name: str  # as the user wrote it, or a folder's own name
+    folder: Path | None = None
+    weights: Path | None = None  # the user's own, in place of the publisher's
+
+    def with_weights(self, name: str) -> str:
+        """Name a model after the user's weights too, if it has any. The bare name always means its publisher's."""
+        return f"{name} from {canonical(self.weights.resolve().name)}" if self.weights else name
+
+
+def parse_model(model: str, weights: str | None = None) -> ModelSpec:
+    """Decide which library loads the model: by the form of its name, or by a folder's configuration file."""
+    folder, file = local_path(model), Path(weights) if weights else None
+    if file and not (file.is_file() or file.is_dir()):
+        raise RapfError(f"There is no file or folder at {file}. Say where the weights are with --weights.")
+    if folder:
+        spec = ModelSpec(_library_of(folder), folder.name, folder)
+    elif re.match(r"[.~/]|\w:\\", model):
+        raise RapfError(f"There is no file or folder at {model}. Check the path given to --model.")
+    elif model.startswith("hf-hub:"):
+        spec = ModelSpec("open_clip", model)
+    elif model.startswith("timm/"):
+        return ModelSpec("timm", model, weights=file)
+    elif "/" not in model:
+        return ModelSpec("open_clip", model, weights=file)
+    else:
+        spec = ModelSpec("transformers", model)
+    if file:
+        raise RapfError(
+            f"{model} comes with its own weights. Leave out --weights, or give --model an architecture's name."
+        )
+    return spec
+
+
+def _library_of(folder: Path) -> Library:
+    if (folder / "open_clip_config.json").is_file():
+        return "open_clip"
+    if not (folder / "config.json").is_file():
+        raise RapfError(
+            f"{folder} is not a folder with a config.json or an open_clip_config.json. If it holds only weights, "
+            f"give it as --weights, and name their architecture with --model, as in --model {DEFAULT_MODEL}."
+        )
+    try:
+        return "timm" if "architecture" in json.loads((folder / "config.json").read_bytes()) else "transformers"
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise RapfError(f"Could not load the model {folder}: {reason(error)}. Fetch its config.json again.") from error
+
+
+@dataclass(frozen=True)
 class EncoderOptions:
-    """Which encoders to load, and how to run them. The second part is the machine's, and no file stores it."""
+    """Which encoders to load, and how to run them. A model file stores only the first four fields."""
 
     model: str = DEFAULT_MODEL
     weights: str | None = None

@@ -1,11 +1,10 @@
-"""The third stage: writing features in shards, which an interrupted job leaves behind and resumes from."""
+"""Features on disk in shards, which an interrupted job leaves behind and resumes from."""
 
 import hashlib
 import shutil
 import time
 import zipfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,6 @@ from rapf import files
 from rapf.cache.embeddings import Floats
 from rapf.errors import RapfError
 from rapf.extract.images import DECODER_VERSION, Item
-from rapf.files import publish
 from rapf.terminal import log
 
 _SECONDS_A_SHARD = 5  # the most work that a crash loses
@@ -38,24 +36,6 @@ class Shard:
 
 def image_states(items: list[Item]) -> States:
     return np.fromiter((hashlib.sha256(item.state()).digest() for item in items), "S16", len(items))
-
-
-def gather(batches: Iterator[Shard]) -> Iterator[Shard]:
-    """Join batches into shards of a few seconds' work. If the batches stop short, those that came are not lost."""
-    waiting: list[Shard] = []
-    since = time.monotonic()
-    try:
-        for batch in batches:
-            waiting.append(batch)
-            if time.monotonic() - since > _SECONDS_A_SHARD or len(waiting) * batch.features.nbytes >= _BYTES_A_SHARD:
-                yield join(waiting)
-                waiting, since = [], time.monotonic()
-    except (Exception, KeyboardInterrupt):
-        if waiting:
-            yield join(waiting)
-        raise
-    if waiting:
-        yield join(waiting)
 
 
 def join(batches: list[Shard]) -> Shard:
@@ -97,18 +77,24 @@ class Shards:
         return [gap for gap in gaps if gap]
 
     def add(self, start: int, shard: Shard) -> None:
-        with publish(self._path(start)) as temporary, temporary.open("wb") as file:
+        with files.publish(self._path(start)) as temporary, temporary.open("wb") as file:
             np.savez(file, features=shard.features, faults=shard.faults, key=self._key(start, shard))
         self._note(start, shard)
 
-    def add_all(self, shards: Iterator[tuple[int, Shard]]) -> None:
-        """Write each shard while the next is being made."""
-        with ThreadPoolExecutor(1) as writer:
-            written: Future[None] = writer.submit(lambda: None)
-            for start, shard in shards:
-                written.result()
-                written = writer.submit(self.add, start, shard)
-            written.result()
+    def add_batches(self, start: int, batches: Iterator[Shard]) -> None:
+        """Write a shard every few seconds. After an error or Ctrl-C, the finished batches are written too."""
+        waiting: list[Shard] = []
+        since = time.monotonic()
+        try:
+            for batch in batches:
+                waiting.append(batch)
+                size = len(waiting) * batch.features.nbytes
+                if time.monotonic() - since > _SECONDS_A_SHARD or size >= _BYTES_A_SHARD:
+                    self.add(start, join(waiting))
+                    start, waiting, since = self._stops[start], [], time.monotonic()
+        finally:
+            if waiting:
+                self.add(start, join(waiting))
 
     def features(self, start: int, stop: int) -> Iterator[Floats]:
         """Yield the features of the readable images from `start` up to `stop`, a shard at a time."""

@@ -1,23 +1,30 @@
-"""Writing the file, once it has given the model's own answers. It needs the `onnx` extra."""
+"""A model as one ONNX file, written only if it gives the model's own answers. It needs the `onnx` extra."""
 
 import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
 from copy import copy
 from dataclasses import asdict, dataclass
+from io import StringIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, fx, nn
+from torch.fx.experimental.const_fold import split_const_subgraphs
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from rapf.cache.embeddings import Floats
 from rapf.classifier.encoders import EncoderLoader
-from rapf.classifier.export.preprocessing import Preprocessing, preprocessing_of
 from rapf.classifier.familiarity import Familiarity
 from rapf.classifier.learners import log_confidences, restored_trainer
 from rapf.classifier.model import Model, check_writable
 from rapf.classifier.options import ClassifierOptions
-from rapf.errors import RapfError, missing_extra
+from rapf.errors import RapfError, missing_extra, reason
 from rapf.extract.encoders.encoder import ImageEncoder
 from rapf.files import publish
 from rapf.incremental.trainer import Trainer
@@ -26,14 +33,17 @@ try:
     import onnx
     import onnxruntime
     import onnxscript  # noqa: F401 (torch's exporter needs it)
-
-    from rapf.classifier.export.tracing import converting, encoder_graph, head_graph, joined
+    from onnx.helper import make_graph, make_model, make_node, make_tensor_value_info
 except ImportError as error:
     raise missing_extra("rapf export", "onnx") from error
 
+Head = Callable[[Tensor], tuple[Tensor, ...]]  # from one row of features to each output
+
+_OPSET = 18
+_MOST_BYTES = 2**31  # of one ONNX file
 _TRIAL_SIZES = (301, 200), (97, 131), (640, 640)  # of the images that the file is checked on
 _TRIAL_ROWS = 64
-_TOLERANCE = 0.02  # a share of each confidence, so that small ones count too
+_TOLERANCE = 0.02  # a fraction of each confidence, so that small ones count too
 _NEGLIGIBLE = 1e-12
 _HEAD_REMEDY = "Write `scores` with torch's operations alone, each row by itself, with no randomness; or use predict."
 _ENCODER_REMEDY = "Learn with another --model, or use predict."
@@ -80,12 +90,66 @@ class _Head:
         return {"confidences": confidences} | more
 
 
+@dataclass(frozen=True)
+class Preprocessing:
+    """An encoder's preprocessing, in one form for every library, which Pillow and NumPy alone can follow."""
+
+    resize: int | Sequence[int]  # the shorter side, or the height and the width
+    interpolation: str
+    crop: Sequence[int]  # the height and the width
+    mean: Sequence[float]
+    std: Sequence[float]
+    crop_rounding: str = "nearest"  # or "down": where the crop starts if the margin is odd
+
+    def __call__(self, image: Image.Image) -> Floats:
+        """Return the [3, height, width] input of an RGB image."""
+        if isinstance(self.resize, int):
+            width, height = (self.resize * side // min(image.size) for side in image.size)
+        else:
+            height, width = self.resize
+        pixels = np.asarray(image.resize((width, height), Image.Resampling[self.interpolation.upper()]))
+        rounded = round if self.crop_rounding == "nearest" else int
+        top, left = rounded((height - self.crop[0]) / 2), rounded((width - self.crop[1]) / 2)
+        pixels = pixels[top : top + self.crop[0], left : left + self.crop[1]]
+        normalised: Floats = ((pixels / 255 - self.mean) / self.std).astype(np.float32)
+        return normalised.transpose(2, 0, 1)
+
+
+def _of_open_clip(config: dict[str, Any]) -> Preprocessing:
+    crop = [config["size"]] * 2 if isinstance(config["size"], int) else config["size"]
+    resize = crop if config["resize_mode"] == "squash" else crop[0]
+    return Preprocessing(resize, config["interpolation"], crop, config["mean"], config["std"])
+
+
+def _of_timm(config: dict[str, Any]) -> Preprocessing:
+    crop = config["input_size"][1:]
+    sides = [int(side / config["crop_pct"]) for side in crop]
+    resize = sides if config["crop_mode"] == "squash" else sides[0]
+    return Preprocessing(resize, config["interpolation"], crop, config["mean"], config["std"])
+
+
+def _of_hugging_face(config: dict[str, Any]) -> Preprocessing:
+    size = config["size"]
+    resize = size.get("shortest_edge") or [size["height"], size["width"]]
+    crop = [resize] * 2 if isinstance(resize, int) else resize
+    if config.get("do_center_crop"):
+        crop = [config["crop_size"]["height"], config["crop_size"]["width"]]
+    elif config.get("crop_pct") and isinstance(resize, int):  # ConvNeXt's, which ResNet has too, crops only below 384
+        resize = int(resize / config["crop_pct"]) if resize < 384 else crop
+    mean, std = (config["image_mean"], config["image_std"]) if config.get("do_normalize") else ([0] * 3, [1] * 3)
+    return Preprocessing(resize, Image.Resampling(config["resample"]).name.lower(), crop, mean, std, "down")
+
+
+# Each reads its library's own description. A setting that it ignores shows when the pixels are checked.
+PREPROCESSING_OF = {"open_clip": _of_open_clip, "timm": _of_timm, "transformers": _of_hugging_face}
+
+
 def _from_features(head: _Head, width: int) -> onnx.ModelProto:
     """Return the checked graph from `features` to the answers."""
     rows = np.random.default_rng(0).standard_normal((_TRIAL_ROWS, width), np.float32)
     outputs = list(head.answers(rows))  # a fault in the method's own code shows here, with its traceback
-    with converting(f"the method {head.trainer.method}", _HEAD_REMEDY):
-        graph = head_graph(head.of_row, torch.ones(width), outputs)
+    with _converting(f"the method {head.trainer.method}", _HEAD_REMEDY):
+        graph = _head_graph(head.of_row, torch.ones(width), outputs)
         _check_answers(graph, rows, head, rows)
     return graph
 
@@ -98,19 +162,19 @@ def _from_images(
     patterns = (Image.fromarray(random.integers(256, size=(12, 12, 3), dtype=np.uint8)) for _ in _TRIAL_SIZES)
     images = [pattern.resize(size) for pattern, size in zip(patterns, _TRIAL_SIZES, strict=True)]
     inputs = torch.stack([encoder.transform(image) for image in images])
-    with converting(f"the encoder {encoder.name}", _ENCODER_REMEDY):
-        preprocessing = preprocessing_of(encoder.preprocessing)
+    with _converting(f"the encoder {encoder.name}", _ENCODER_REMEDY):
+        preprocessing = PREPROCESSING_OF[encoder.library](json.loads(encoder.preprocessing))
         for image, own in zip(images, inputs.numpy(), strict=True):
-            _check_pixels(preprocessing(image), own, preprocessing)
-        graph = joined(encoder_graph(encoder.encode, inputs[:2]), from_features)
+            found = preprocessing(image)
+            # Libraries round differently as they resize, so half a level in 255 is allowed.
+            if found.shape != own.shape or np.abs(found - own).mean() * np.mean(preprocessing.std) > 0.5 / 255:
+                raise ValueError("its preprocessing is more than a resize, a central crop and a normalisation")
+        any_batch_size = ({0: torch.export.Dim.DYNAMIC},)
+        to_features = _exported(_Function(encoder.encode), inputs[:2], "images", ["features"], any_batch_size)
+        to_features.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+        graph = onnx.compose.merge_models(to_features, from_features, [("features", "features")], producer_name="rapf")
         _check_answers(graph, inputs.numpy(), head, encoder.encode(inputs).numpy())
     return graph, preprocessing
-
-
-def _check_pixels(found: Floats, expected: Floats, preprocessing: Preprocessing) -> None:
-    """Libraries round differently as they resize, so half a level in 255 is allowed."""
-    if found.shape != expected.shape or np.abs(found - expected).mean() * np.mean(preprocessing.std) > 0.5 / 255:
-        raise ValueError("its preprocessing is more than a resize, a central crop and a normalisation")
 
 
 def _check_answers(graph: onnx.ModelProto, inputs: Floats, head: _Head, features: Floats) -> None:
@@ -126,3 +190,102 @@ def _check_answers(graph: onnx.ModelProto, inputs: Floats, head: _Head, features
             (found,) = session.run([name], {graph.graph.input[0].name: inputs[:count]})
             if not np.allclose(found, expected[:count].numpy(), rtol=_TOLERANCE, atol=allowed[name]):
                 raise ValueError("in ONNX it gives other answers than the model does")
+
+
+# From torch's functions to ONNX graphs.
+
+
+@contextmanager
+def _converting(what: str, remedy: str) -> Iterator[None]:
+    """Turn whatever the converters raise into one message, and silence their logs and warnings."""
+    quiet_below = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:  # torch's outer messages say only at which of its steps it failed
+            cause = cause.__cause__
+        raise RapfError(f"Could not export {what}: {reason(cause)}. {remedy}") from error
+    finally:
+        logging.disable(quiet_below)
+
+
+def _head_graph(head: Head, row: Tensor, outputs: list[str]) -> onnx.ModelProto:
+    """Return the graph from any number of rows of `features` to the head's `outputs`.
+
+    The head is traced on one row and run on each in turn, so a method's code may use the number of rows as it likes.
+    """
+    one = onnx.compose.add_prefix(_exported(_recorded(head, row), row, "features", outputs), "row/")
+    each_row = make_node("Scan", ["features"], outputs, body=one.graph, num_scan_inputs=1)
+    results = [_batch_of(name, value) for name, value in zip(outputs, one.graph.output, strict=True)]
+    graph = make_graph([each_row], "head", [_batch_of("features", one.graph.input[0])], results)
+    return make_model(graph, ir_version=one.ir_version, opset_imports=one.opset_import)
+
+
+def _recorded(head: Head, row: Tensor) -> nn.Module:
+    """Trace the head's operations. Those that do not depend on the row become constants."""
+    aten = torch.ops.aten
+    lacking_in_onnx: dict[Any, Callable[..., Any]] = {
+        aten.linalg_solve_triangular.default: _solve_by_inverse,
+        aten._cdist_forward.default: lambda a, b, p, _: (a.unsqueeze(-2) - b.unsqueeze(-3)).norm(p, dim=-1),
+        aten.searchsorted.Tensor: lambda ordered, values: (ordered < values[..., None]).sum(dim=-1),
+        aten.erf.default: lambda x: x.float().erf().double() if x.dtype == torch.float64 else NotImplemented,
+        aten._linalg_check_errors.default: lambda *_, **__: None,
+    }
+    record = make_fx(lambda x: head(x), lacking_in_onnx, _error_on_data_dependent_ops=False)(row)
+    _check_no_branch(record.graph)
+    record = make_fx(torch.func.functionalize(record), _error_on_data_dependent_ops=False)(row)
+    record.graph.eliminate_dead_code()
+    folded = split_const_subgraphs(record)
+    folded.run_folding()
+    return folded
+
+
+def _check_no_branch(graph: fx.Graph) -> None:
+    """Refuse control flow that depends on the row, since a trace holds only the branch that its one row took."""
+    from_row = set()
+    for node in graph.nodes:
+        if node.op == "placeholder" or any(source in from_row for source in node.all_input_nodes):
+            from_row.add(node)
+            if node.target is torch.ops.aten._local_scalar_dense.default:
+                raise ValueError("it turns a value from the row into a Python number, as `if` and `.item()` do")
+
+
+def _solve_by_inverse(
+    matrix: Tensor, sides: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    """ONNX has no solver, but the inverse of a learned matrix is a constant."""
+    if unitriangular:
+        matrix = matrix.diagonal_scatter(matrix.new_ones(matrix.shape[:-1]), 0, -2, -1)
+    inverse: Tensor = torch.linalg.inv((matrix.triu() if upper else matrix.tril()).double()).to(matrix.dtype)
+    return inverse @ sides if left else sides @ inverse
+
+
+def _exported(module: nn.Module, example: Tensor, name: str, outputs: list[str], shapes: Any = None) -> onnx.ModelProto:
+    program = torch.export.export(module.eval(), (example,), dynamic_shapes=shapes, strict=False)
+    if (size := sum(array.nbytes for array in (program.state_dict | program.constants).values())) >= _MOST_BYTES:
+        raise ValueError(f"it has {size / 1e9:.1f} GB of weights, and one ONNX file holds {_MOST_BYTES / 1e9:.1f} GB")
+    exported = torch.onnx.export(
+        program, input_names=[name], output_names=outputs, opset_version=_OPSET, dynamo=True, verbose=False
+    )
+    assert exported is not None
+    model = exported.model_proto
+    for node in model.graph.node:
+        node.ClearField("metadata_props")  # tracebacks, with this machine's paths
+    return model
+
+
+def _batch_of(name: str, one: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    kind = one.type.tensor_type
+    return make_tensor_value_info(name, kind.elem_type, ["batch", *(size.dim_value for size in kind.shape.dim)])
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,9 @@ import open_clip
 import torch
 from safetensors.torch import save_file
 
+from rapf.cache.embeddings import Backbone
 from rapf.errors import RapfError, some
 from rapf.extract.encoders.encoder import (
-    ExactLayer,
     ImageEncoder,
     TextEncoder,
     TokenLimit,
@@ -21,9 +21,8 @@ from rapf.extract.encoders.encoder import (
     check_tokenizer,
     loading,
     weights_hash,
-    with_weights,
 )
-from rapf.extract.options import DEFAULT_MODEL
+from rapf.extract.options import DEFAULT_MODEL, ModelSpec
 from rapf.files import file_hash
 from rapf.terminal import log
 
@@ -34,37 +33,38 @@ _PREPROCESSING = "mean", "std", "interpolation", "resize_mode"
 _WEIGHT_ENDINGS = ".safetensors", ".bin", ".pt", ".pth"
 
 
-def load_named(model: str, weights: Path | None, device: torch.device, recorded: str | None = None) -> ImageEncoder:
-    """Load `ARCHITECTURE[:TAG]`. The tag settles activation and preprocessing, even when `weights` is given."""
-    architecture, _, tag = model.partition(":")
-    architecture = architecture.replace("/", "-")  # OpenAI writes ViT-B/16
+def load(spec: ModelSpec, device: torch.device, recorded: Backbone | None) -> ImageEncoder:
+    if spec.folder or spec.name.startswith("hf-hub:"):  # its open_clip_config.json describes it
+        remedy = "Check that it can be reached, and holds open_clip_config.json and a file of weights."
+        with loading(str(spec.folder or spec.name), remedy):
+            return _create(spec.name, f"local-dir:{spec.folder}" if spec.folder else spec.name, device)
+    return _load_architecture(spec, device, recorded.preprocessing if recorded else None)
+
+
+def _load_architecture(spec: ModelSpec, device: torch.device, recorded: str | None) -> ImageEncoder:
+    """Load `ARCHITECTURE[:TAG]`. The tag settles activation and preprocessing, even for the user's own weights."""
+    architecture, _, given_tag = spec.name.partition(":")
+    weights = spec.weights
     if architecture not in open_clip.list_models():
         raise RapfError(
-            f"There is no model, file or folder '{model}'. Give --model an open_clip name (ViT-B-32:openai), a model "
-            "on huggingface.co (timm/resnet18.a1_in1k, hf-hub:timm/ViT-B-16-SigLIP), or the path of a model's folder."
+            f"There is no model, file or folder '{spec.name}'. Give --model an open_clip name (ViT-B-32:openai), a "
+            "model on huggingface.co (timm/resnet18.a1_in1k, hf-hub:timm/ViT-B-16-SigLIP), or a model's folder."
         )
-    given_tag, tag = tag, _settle_tag(architecture, tag, weights)
+    tag = _settle_tag(architecture, given_tag, weights)
     config = open_clip.get_pretrained_cfg(architecture, tag)
     quick_gelu = bool(config.get("quick_gelu")) or architecture.endswith("-quickgelu")
     name = architecture.removesuffix("-quickgelu") + (f":{tag}" if tag else "")
     remedy = _remedy(name, architecture, config, weights)
     if weights is None:
         with loading(name, remedy):
-            return _load(name, architecture, device, pretrained=tag, force_quick_gelu=quick_gelu)
+            return _create(name, architecture, device, pretrained=tag, force_quick_gelu=quick_gelu)
     with loading(name, remedy), _checkpoint(weights) as (file, is_openais):
         settings = config if given_tag else _untagged_preprocessing(architecture, recorded)
         preprocessing = {f"image_{key}": settings.get(key) for key in _PREPROCESSING}
         if is_openais and name != DEFAULT_MODEL:
             raise RapfError(f"{weights} holds OpenAI's ViT-B/16, not {name}. Leave out --model.")
-        name = name if is_openais else with_weights(name, weights)
-        return _load(name, architecture, device, pretrained=str(file), force_quick_gelu=quick_gelu, **preprocessing)
-
-
-def load_described(location: str, device: torch.device) -> ImageEncoder:
-    """Load `hf-hub:REPOSITORY` or `local-dir:FOLDER`, whose open_clip_config.json describes the model."""
-    name = Path(location).name if location.startswith("local-dir:") else location
-    with loading(location, "Check that it can be reached, and holds open_clip_config.json and a file of weights."):
-        return _load(name, location, device)
+        name = name if is_openais else spec.with_weights(name)
+        return _create(name, architecture, device, pretrained=str(file), force_quick_gelu=quick_gelu, **preprocessing)
 
 
 def _untagged_preprocessing(architecture: str, recorded: str | None) -> dict[str, Any]:
@@ -98,7 +98,7 @@ def _remedy(name: str, architecture: str, config: dict[str, Any], weights: Path 
     if weights:
         return f"{check}."
     source = f"https://huggingface.co/{repository}" if repository else config.get("url")
-    source = _OPENAI_VIT_B_16 if name == DEFAULT_MODEL else source  # `reproduce` knows no other file for OpenAI's
+    source = _OPENAI_VIT_B_16 if name == DEFAULT_MODEL else source  # the one file that counts as OpenAI's
     return f"Check the connection, or fetch its weights from {source} and give the file with --weights."
 
 
@@ -142,16 +142,15 @@ def _checkpoint(weights: Path) -> Iterator[tuple[Path, bool]]:
         yield file, True
 
 
-def _load(name: str, location: str, device: torch.device, **options: Any) -> ImageEncoder:
+def _create(name: str, location: str, device: torch.device, **options: Any) -> ImageEncoder:
     # Of open_clip's factories, only this one raises when there are no weights.
     model, transform = open_clip.create_model_from_pretrained(location, **options)
     tokenizer = open_clip.get_tokenizer(location)
     sha256 = weights_hash(model)
     model.eval().to(device)
     layers = {type(module).__name__ for module in model.modules()}
-    patch_embedding = None
     if isinstance(model.visual, open_clip.transformer.VisionTransformer):  # most of bfloat16's error would arise here
-        patch_embedding = model.visual.conv1 = ExactLayer(model.visual.conv1)
+        model.visual.conv1 = _Float32Layer(model.visual.conv1)
 
     def encode_text(prompts: list[str]) -> torch.Tensor:
         if isinstance(tokenizer, open_clip.tokenizer.HFTokenizer):
@@ -160,6 +159,7 @@ def _load(name: str, location: str, device: torch.device, **options: Any) -> Ima
         return features
 
     return ImageEncoder(
+        "open_clip",
         name,
         sha256,
         activation="+".join(sorted(layer for layer in layers if "ELU" in layer.upper())) or None,
@@ -167,8 +167,22 @@ def _load(name: str, location: str, device: torch.device, **options: Any) -> Ima
         transform=transform,
         encode=lambda images: model.encode_image(images, normalize=False),
         text=TextEncoder(name, sha256, encode_text, _token_limit(tokenizer)),
-        patch_embedding=patch_embedding,
     )
+
+
+class _Float32Layer(torch.nn.Module):
+    """A layer that computes in float32 under autocast to bfloat16, and rounds only its result."""
+
+    def __init__(self, layer: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self._layer = layer
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        kind = x.device.type
+        if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16:
+            with torch.autocast(kind, enabled=False):
+                return self._layer(x).bfloat16()
+        return self._layer(x)
 
 
 def _token_limit(tokenizer: Any) -> TokenLimit:

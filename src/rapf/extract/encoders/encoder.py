@@ -1,8 +1,10 @@
-"""What extraction needs from a model, whichever library it comes from."""
+"""What each library's loader returns, and the checks that the loaders share. There is a file for each library."""
 
 import hashlib
+import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +14,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from rapf.errors import RapfError, reason, some
-from rapf.files import canonical
+from rapf.extract.options import Library
 
 
 class TokenLimit(NamedTuple):
@@ -28,42 +30,21 @@ class TextEncoder:
     tokens: TokenLimit | None = None  # None if it reads prompts of any length
 
 
-class ExactLayer(torch.nn.Module):
-    """A layer that computes in float32 under autocast to bfloat16, and rounds only its result."""
-
-    def __init__(self, layer: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self._layer, self.is_exact = layer, True
-
-    def forward(self, x: Tensor) -> Tensor:
-        kind = x.device.type
-        if self.is_exact and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16:
-            with torch.autocast(kind, enabled=False):
-                return self._layer(x).bfloat16()
-        return self._layer(x)
-
-
 @dataclass(frozen=True)
 class ImageEncoder:
+    library: Library
     name: str
     weights_sha256: str
     activation: str | None
-    preprocessing: str
-    transform: Callable[[Image], Tensor]  # of an RGB picture. It runs in worker processes, so it must pickle
+    preprocessing: str  # the library's own description, as JSON
+    transform: Callable[[Image], Tensor]  # of an RGB picture
     encode: Callable[[Tensor], Tensor]  # a batch of transformed images to [images, image width]
     text: TextEncoder | None = None  # a text tower that shares this space
-    load_with_gelu: Callable[[], "ImageEncoder"] | None = None  # set where rapf 0.1 built GELU in place of QuickGELU
-    patch_embedding: ExactLayer | None = None  # of an open_clip ViT. rapf 0.1 ran it in bfloat16
 
     @property
     def identity(self) -> tuple[str, str | None, str]:
         """All that decides its features."""
         return self.weights_sha256, self.activation, self.preprocessing
-
-
-def with_weights(name: str, weights: Path) -> str:
-    """Name a model that has a user's weights. The bare name always means its publisher's."""
-    return f"{name} from {canonical(weights.resolve().name)}"
 
 
 def weights_hash(model: torch.nn.Module) -> str:
@@ -96,15 +77,6 @@ def check_tokenizer(name: str, tokenizer: Any) -> None:
         )
 
 
-def check_repeatable(name: str, what: str, first: Tensor, second: Tensor) -> None:
-    """Refuse two features of one input that differ by more than rounding."""
-    if (first - second).norm() > 1e-4 * first.norm():
-        raise RapfError(
-            f"{name} gives the same {what} other features each time, so it is random even in evaluation mode. "
-            "Turn off the random masking or sampling in its configuration, or choose another model."
-        )
-
-
 @contextmanager
 def loading(name: str, remedy: str) -> Iterator[None]:
     """Turn whatever a model library raises into one message."""
@@ -119,3 +91,34 @@ def loading(name: str, remedy: str) -> Iterator[None]:
                 "without running its code. Save its state dict alone, as safetensors or with a plain torch.save."
             ) from error
         raise RapfError(f"Could not load the model {name}: {reason(error)}. {remedy}") from error
+
+
+class _Ignored:
+    """Stands in for every class and function that a checkpoint names beyond torch's own."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+class _IgnoredDict:
+    """Stands in for defaultdict, EasyDict and their like, since torch fills only plain dictionaries."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+@contextmanager
+def only_weights(place: Path | None) -> Iterator[None]:
+    """Let torch read checkpoints that also hold NumPy's numbers or a trainer's settings, and run none of their code."""
+    files = [] if place is None else sorted(place.glob("*")) if place.is_dir() else [place]
+    names: set[str] = set()
+    for file in files:
+        with suppress(Exception):  # it is no checkpoint, or its loader will say what is wrong with it
+            if file.is_file() and zipfile.is_zipfile(file):
+                names.update(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+    stand_ins: list[Any] = [(_IgnoredDict if name.lower().endswith("dict") else _Ignored, name) for name in names]
+    with torch.serialization.safe_globals(stand_ins):
+        yield

@@ -4,15 +4,15 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
+from rapf.cache.embeddings import Backbone
 from rapf.errors import RapfError, missing_extra, reason, some
 from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, TokenLimit, check_tokenizer, loading, weights_hash
+from rapf.extract.options import ModelSpec
 
 try:
     import transformers
@@ -21,16 +21,17 @@ except ImportError as error:
     raise missing_extra("A Hugging Face image model, or --text-model,", "hf") from error
 
 _SIGLIP = "siglip", "siglip2"
-_REMEDY = "Check the name and the connection, or give the path of a folder that holds the model."
+_REMEDY = "Check the name (open_clip's have no slash: ViT-B-16) and the connection, or give the model's folder."
 
 
-def load_image_model(location: str, device: torch.device) -> ImageEncoder:
+def load(spec: ModelSpec, device: torch.device, recorded: Backbone | None) -> ImageEncoder:
     """Features are the model's pooled output, or its class token where the checkpoint has no pooler."""
+    name, location = spec.name, str(spec.folder or spec.name)
     with loading(location, _REMEDY):
         model = _trained(transformers.AutoModel, location)
         processor = transformers.AutoImageProcessor.from_pretrained(location)
     two_towers = hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
-    name, sha256 = _short(location), weights_hash(model)
+    sha256 = weights_hash(model)
     text = None
     if two_towers:
         with loading(location, "Check that it has its tokenizer's files, and that their library is installed."):
@@ -49,25 +50,27 @@ def load_image_model(location: str, device: torch.device) -> ImageEncoder:
         return _pooled((model.get_image_features if two_towers else model)(pixel_values=images))
 
     return ImageEncoder(
+        "transformers",
         name,
         sha256,
         activation=getattr(getattr(model.config, "vision_config", model.config), "hidden_act", None),
         preprocessing=json.dumps(preprocessing, sort_keys=True),
-        transform=partial(_pixels, processor),
+        transform=lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0],
         encode=encode,
         text=text,
     )
 
 
-def load_text_model(location: str, device: torch.device) -> TextEncoder:
+def load_text(spec: ModelSpec, device: torch.device) -> TextEncoder:
     """Load a sentence encoder, which pools tokens as its publisher says, or else by their mean."""
+    name, location = spec.name, str(spec.folder or spec.name)
     with loading(location, _REMEDY):
         transformers.logging.disable_progress_bar()
         model = SentenceTransformer(location, device=str(device))
         # sentence-transformers fills gaps in a checkpoint with random numbers, so look for gaps.
         inner = model.transformers_model
         checked = model if inner is None else _trained(type(inner), inner.name_or_path)
-    name, sha256 = _short(location), weights_hash(checked)
+    sha256 = weights_hash(checked)
     encode = _fitting(name, "tokenizer")(partial(model.encode, convert_to_tensor=True, show_progress_bar=False))
     if inner is None:
         return TextEncoder(name, sha256, encode)
@@ -140,12 +143,3 @@ def _pooled(output: Any) -> Tensor:
     pooled = getattr(output, "pooler_output", None)
     features: Tensor = output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
     return features
-
-
-def _pixels(processor: Any, image: Image) -> Tensor:
-    pixels: Tensor = processor(images=image, return_tensors="pt")["pixel_values"][0]
-    return pixels
-
-
-def _short(location: str) -> str:
-    return Path(location).name if Path(location).is_dir() else location

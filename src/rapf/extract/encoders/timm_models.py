@@ -1,58 +1,74 @@
 """Image models from timm."""
 
 import json
-from functools import partial
-from pathlib import Path
 
 import timm
 import torch
 from timm.data import create_transform, resolve_model_data_config
 from timm.layers import QuickGELU
 
-from rapf.extract.encoders.encoder import ImageEncoder, check_tags_agree, loading, weights_hash, with_weights
+from rapf.cache.compatibility import activation
+from rapf.cache.embeddings import Backbone
+from rapf.errors import RapfError
+from rapf.extract.encoders.encoder import ImageEncoder, check_tags_agree, loading, weights_hash
+from rapf.extract.options import ModelSpec
+from rapf.terminal import log
 
 _PREPROCESSING = "input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode"
 
 
-def check_needs_no_tag(location: str) -> None:
-    """Given `timm/NAME` without a tag, timm takes the first, whatever the user's weights descend from."""
-    architecture, _, tag = location.removeprefix("timm/").partition(".")
-    if not tag:
-        configs = {name: timm.get_pretrained_cfg(name).to_dict() for name in timm.list_pretrained(f"{architecture}.*")}
-        by_tag = {
-            name.partition(".")[2]: ([config[key] for key in _PREPROCESSING], _needs_quick_gelu(config))
-            for name, config in configs.items()
-        }
-        check_tags_agree(location, ".", by_tag)
-
-
-def load_timm(location: str, weights: Path | None, device: torch.device, *, as_named: bool = False) -> ImageEncoder:
-    """Load `timm/NAME`, from `weights` if that is given, or `local-dir:FOLDER`. The classifier is taken off.
-
-    timm builds GELU under the usual names of weights that were trained with QuickGELU. It stays only if `as_named`.
-    """
-    architecture = location.removeprefix("timm/")
-    overlay = {"pretrained_cfg_overlay": {"file": str(weights)}} if weights else {}
-    remedy = "Check the name and the connection, or give a file of its weights with --weights."
-    if ":" not in architecture and not timm.is_model(architecture):
-        remedy = f"Check the name. If it is an open_clip model, as SigLIP is, write --model hf-hub:{location}"
-    with loading(location, remedy):
-        model = timm.create_model(architecture, pretrained=True, num_classes=0, **overlay)
-    quick_gelu = _needs_quick_gelu(model.pretrained_cfg) and not as_named
-    if quick_gelu:
+def load(spec: ModelSpec, device: torch.device, recorded: Backbone | None) -> ImageEncoder:
+    """Load `timm/NAME` or a folder, without its classifier."""
+    architecture = spec.name.removeprefix("timm/")
+    if not spec.folder and not timm.is_model(architecture):
+        raise RapfError(
+            f"timm has no model '{architecture}'. Check the name. "
+            f"If it is an open_clip model, as SigLIP is, write --model hf-hub:{spec.name}"
+        )
+    location = f"local-dir:{spec.folder}" if spec.folder else architecture
+    overlay = {"pretrained_cfg_overlay": {"file": str(spec.weights)}} if spec.weights else {}
+    with loading(spec.name, "Check the name and the connection, or give a file of its weights with --weights."):
+        if recorded is None:
+            _check_preprocessing_is_known(spec)
+        model = timm.create_model(location, pretrained=True, num_classes=0, **overlay)
+    quick_gelu = _needs_quick_gelu(model.pretrained_cfg)
+    if quick_gelu and recorded and activation(recorded) is None:
+        quick_gelu = False
+        log.warning(
+            "The model was made with GELU in %s, whose weights need QuickGELU. It goes on with GELU, so that its "
+            "features stay alike. For the right ones, learn its images into a new file.",
+            spec.name,
+        )
+    if quick_gelu:  # timm builds GELU under the usual names of these weights
         for block in model.blocks:
             block.mlp.act = QuickGELU()
     config = resolve_model_data_config(model)
-    name = Path(location).name if location.startswith("local-dir:") else location
     return ImageEncoder(
-        with_weights(name, weights) if weights else name,
+        "timm",
+        spec.with_weights(spec.name),
         weights_hash(model),
         activation="QuickGELU" if quick_gelu else None,
         preprocessing=json.dumps(config, sort_keys=True),
         transform=create_transform(**config, is_training=False),
         encode=model.eval().to(device),
-        load_with_gelu=partial(load_timm, location, weights, device, as_named=True) if quick_gelu else None,
     )
+
+
+def _check_preprocessing_is_known(spec: ModelSpec) -> None:
+    """Refuse where timm would guess: ImageNet's normalisation for a folder, or the first tag for a file of weights."""
+    if spec.folder:
+        config = json.loads((spec.folder / "config.json").read_bytes())
+        if "mean" not in config.get("pretrained_cfg", config):
+            raise RapfError(
+                f"{spec.folder / 'config.json'} does not say how images were normalised in training. "
+                f"Write --model timm/{config['architecture']}.TAG, and give the file of weights with --weights."
+            )
+    elif spec.weights and "." not in spec.name:
+        by_tag = {}
+        for name in timm.list_pretrained(f"{spec.name.removeprefix('timm/')}.*"):
+            config = timm.get_pretrained_cfg(name).to_dict()
+            by_tag[name.partition(".")[2]] = [config[key] for key in _PREPROCESSING], _needs_quick_gelu(config)
+        check_tags_agree(spec.name, ".", by_tag)
 
 
 def _needs_quick_gelu(config: dict[str, object]) -> bool:
