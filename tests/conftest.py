@@ -2,6 +2,7 @@ import errno
 import logging
 import os
 import sys
+import urllib.request
 from importlib import import_module
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -13,7 +14,6 @@ from hypothesis import settings
 
 import rapf
 from rapf.cli import main
-from rapf.extract import download
 from rapf.incremental import methods
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
@@ -38,14 +38,15 @@ def as_in_a_new_process():
 @pytest.fixture(autouse=True)
 def no_dataset_from_outside(monkeypatch):
     """A miniature dataset that rapf does not recognise must fail its test, and not start the real download."""
-    real = download.urlopen
+    real = urllib.request.urlopen  # which torchvision downloads with
 
-    def local(request, **options):
-        if urlsplit(request.full_url).hostname != "127.0.0.1":
-            pytest.fail(f"the test would download {request.full_url}")
-        return real(request, **options)
+    def local(request, *arguments, **options):
+        url = getattr(request, "full_url", request)
+        if urlsplit(url).hostname != "127.0.0.1":
+            pytest.fail(f"the test would download {url}")
+        return real(request, *arguments, **options)
 
-    monkeypatch.setattr(download, "urlopen", local)
+    monkeypatch.setattr(urllib.request, "urlopen", local)
 
 
 @pytest.fixture(params=["ENOLCK", "ENOSYS", "EOPNOTSUPP"])

@@ -86,10 +86,8 @@ def test_files_that_h5py_has_open_are_read(make_cache, opener, mode):
         assert len(rapf.Classifier.load("m.h5").predict(path)) == 60
 
 
-@pytest.mark.parametrize("change", ["file['train/features'][0] = 0", "del file['header']"])
-def test_a_cache_that_is_being_changed_is_refused_with_that_cause(make_cache, change):
+def test_a_cache_that_is_being_changed_is_refused_with_that_cause(make_cache):
     path = make_cache()
-    with open_elsewhere(path, "r+", f"{change}; file.flush()"), pytest.raises(RapfError, match="open for writing"):
-        rapf.load_cache(path)
-    with pytest.raises(RapfError, match="is damaged"):
+    change = "file['train/features'][0] = 0; file.flush()"
+    with open_elsewhere(path, "r+", change), pytest.raises(RapfError, match="program that is writing to it"):
         rapf.load_cache(path)

@@ -134,15 +134,3 @@ def _wait_for(lock: BaseFileLock, activity: str, patience: float) -> AbstractCon
         return lock.acquire(timeout=1)
     log.info("Waiting for another command that is %s.", activity)
     return lock.acquire(timeout=patience)
-
-
-def is_held(path: Path) -> bool:
-    """Say whether a program holds this very file for itself alone, as far as the system tells."""
-    with suppress(ImportError, OSError), path.open("rb") as file:
-        import fcntl  # which Windows lacks
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False

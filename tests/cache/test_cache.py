@@ -76,7 +76,7 @@ def with_value(name, row, value):
         (with_value("train_y", 0, 0.5), "whole numbers"),
         (with_value("test_y", 0, -1), "test_y holds the label -1"),
         ({"train_y": blobs()["train_y"] + 1}, "no training rows: 0. Check that both splits"),
-        ({"train_y": blobs()["train_y"] % 5}, "no training rows: class 5"),
+        ({"train_y": blobs()["train_y"] % 5}, "no training rows: 5"),
         ({"train_y": np.zeros(3)}, "one label a row"),
         ({"test_x": np.ones((60, 3))}, "16 wide and test features 3"),
         ({"test_x": np.ones(60)}, "Give a matrix"),

@@ -145,6 +145,7 @@ def test_squares_are_read_the_right_way_round(make_cache, transposed):
         ({"train_y": np.array([None, *A["names"][A["train_y"][1:]]])}, "missing values"),
         ({"train_x": np.ones((120, 5, 16))}, "pool over tokens"),
         ({"train_x": np.ones((120, 16), "V2")}, "bfloat16"),
+        ({"text": A["text"][[0, 1, 2, 3, 4, 4]]}, "cannot tell these classes apart.*: class 4, class 5"),
         ({"text": np.ones((6, 6, 16))}, r"shape \(6, 6, 16\)"),
         ({"train_features": A["train_x"]}, "train_x, train_features could each be train_x"),
         ({"train_x": np.ones((120, 32_769), "f2")}, "32,769 numbers a row, and the limit is 32,768"),
@@ -155,6 +156,11 @@ def test_what_is_ambiguous_is_refused_with_its_cause(make_cache, changes, messag
     with pytest.raises(RapfError, match=message):
         make_cache(**changes)
     assert not Path("cache").exists()
+
+
+def test_classes_of_one_name_may_share_a_text_feature(make_cache):
+    names, text = np.array([*NAMES[:5], "Class_4"]), A["text"][[0, 1, 2, 3, 4, 4]]
+    assert np.array_equal(rapf.load_cache(make_cache(names=names, text=text)).train.text, text)
 
 
 def test_key_says_which_array_is_which(cli):
@@ -228,7 +234,7 @@ def test_a_tip_adapter_folder():
     torch.save(torch.eye(6)[torch.arange(16) % 6], "dtd/values_1shots.pt")
     torch.save(T["text"].T, "dtd/clip_weights.pt")
     Path("dtd/classnames.txt").write_text("\r\n".join(NAMES), "utf-8-sig")
-    with pytest.raises(RapfError, match="several numbers of shots"):
+    with pytest.raises(RapfError, match="keys_1shots, keys_20shots could each be train_x"):
         imported("dtd")
     assert_plain(imported("dtd/keys_20shots.pt"))
     cache = imported("dtd/keys_1shots.pt")
@@ -322,6 +328,9 @@ def test_no_file_can_claim_memory_that_it_does_not_hold():
         imported(with_member("train_y", {"descr": "<i8", "shape": (10**9,)}))
     with pytest.raises(RapfError, match="more objects than it has bytes"):
         imported(with_member("names", {"descr": "|O", "shape": (6,)}, b"\x80\x02Nr\xff\xff\xff\x7f."))
+    six = pickle.dumps(np.array([None] * 6), 2)
+    with pytest.raises(RapfError, match="does not have the size that it declares"):
+        imported(with_member("names", {"descr": "|O", "shape": (6,)}, six.replace(b"K\x06\x85", b"K\xff\x85")))
     for content in T["train_y"][:1].expand(10**9), [[0] * 10**4] * 10**5:
         torch.save(T | {"train_y": content}, "a.pt")
         with pytest.raises(RapfError, match="declares 8,000,000,000 bytes"):
@@ -366,6 +375,7 @@ def test_any_arrays_come_back_from_the_cache_as_they_went_in(data):
 
     labels = {"train": [*data.draw(some_labels), *range(len(names))], "test": data.draw(some_labels)}
     features, text = {split: matrix(len(rows)) for split, rows in labels.items()}, matrix(len(names))
+    text[:, : len(names)] = np.diag(abs(text).max(axis=1))  # so that it tells the classes apart
     features = {"train": abs(features["train"]), "test": -abs(features["test"])}  # a copy would be left out
     content = {f"{split}_x": features[split] for split in labels} | {
         f"{split}_y": codes[labels[split]] for split in labels

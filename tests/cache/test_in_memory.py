@@ -42,10 +42,11 @@ def test_labels_may_be_names_and_the_arrays_are_copied():
     ("change", "message"),
     [
         ({"train_x": np.full((120, 16), np.nan)}, "NaN"),
-        ({"train_x": None}, "train_x is empty, or is not one array"),
+        ({"train_x": None}, "train_x: it is not an array"),
         ({"train_x": [[1.0, 2.0], [3.0]]}, "Could not read train_x.*Give a NumPy array"),
-        ({"train_y": []}, "train_y is empty"),
+        ({"train_y": []}, "train_y: it is empty"),
         ({"test_y": [0, 1, 2]}, "60 rows, but there are 3 labels"),
+        ({"text": np.eye(16)[[0, 1, 2, 3, 4, 4]] * np.arange(1, 7)[:, None]}, "cannot tell .*: class 4, class 5"),
         ({"text": np.ones((6, 8)), "aligned": True}, "cannot share a space"),
     ],
 )

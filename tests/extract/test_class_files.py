@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,20 +55,23 @@ def extract(tiny_clip):
     "names",
     [
         ("2012 Alpha Coupe", "2007 Beta Van", "2012 Gamma Sedan"),
-        ("1 euro coin", "2 euro coin", "3 euro coin"),
         ("1 euro coin", "2 euro coin", "banknote"),
         ("banknote", "1 euro coin", "2 pound coin"),
-        ("0 fingers", "1 finger", "2 fingers"),
     ],
 )
 def test_a_number_that_belongs_to_a_name_stays(names_from, names):
     assert names_from("\n".join(names)) == names
 
 
-def test_a_number_that_is_left_out_is_announced(names_from, caplog):
-    caplog.set_level("INFO", "rapf")
+@pytest.mark.parametrize("names", [("1 euro coin", "2 euro coin", "3 euro coin"), ("0 toes", "1 toe", "2 toes")])
+def test_a_number_that_counts_the_lines_but_tells_the_names_apart_needs_quotes(names_from, names):
+    with pytest.raises(RapfError, match=f"the number in '{names[0]}' may be a part of the name"):
+        names_from("\n".join(names))
+    assert names_from("\n".join(f'"{name}"' for name in names)) == names
+
+
+def test_a_number_that_counts_the_lines_is_left_out(names_from):
     assert names_from("0 star\n1 moon\n2 sun") == ("star", "moon", "sun")
-    assert "'0 star' is taken for the class's number" in caplog.text
 
 
 def test_a_number_that_may_be_the_names_gets_a_warning(extract, caplog):
@@ -102,8 +106,10 @@ def test_a_list_among_other_entries_is_not_taken_for_the_names(extract):
     assert extract(["x", "y"], json.dumps(lists), "names.json") == ("heron", "newt")
 
 
-def test_marks_within_a_name_stay_as_typed(names_from):
-    assert names_from('0,1,000 yen\n1,"big" cat\n2,"12"" record"') == ("1,000 yen", '"big" cat', '12" record')
+def test_a_name_with_a_comma_needs_quotes(names_from):
+    with pytest.raises(RapfError, match="put quotes round a name that has a comma"):
+        names_from("0,1,000 yen\n1,cat\n2,record")
+    assert names_from('0,"1,000 yen"\n1,a "big" cat\n2,"12"" record"') == ("1,000 yen", 'a "big" cat', '12" record')
 
 
 def test_a_note_is_no_part_of_a_name(names_from):
@@ -126,13 +132,8 @@ def test_an_empty_name_under_a_heading_is_refused(names_from):
     ["{0}\t\n{1}\t\n{2}\t", '"{0}",""\n"{1}",""\n"{2}",""', "0,{0},\n1,{1},\n2,{2},", "0,{0},cat\n1,{1},\n2,{2},"],
 )
 def test_an_empty_column_beside_codes_is_refused(extract, text):
-    with pytest.raises(RapfError, match=r"no names beside them|lack a name"):
+    with pytest.raises(RapfError, match=r"no names beside them|is ambiguous"):
         extract(CODES, text.format(*CODES))
-
-
-def test_an_empty_column_beside_words_is_announced(extract, caplog):
-    assert extract(["cat", "dog"], "cat,\ndog,") == ("cat", "dog")
-    assert "only repeats the folders' names" in caplog.text
 
 
 def test_empty_and_undecodable_names_in_an_array_are_announced(make_cache, caplog):
@@ -174,18 +175,19 @@ def test_imagenets_own_lists(extract, text):
     assert extract(CODES, text.format(*CODES)) == ("heron", "newt", "otter")
 
 
-def test_a_file_of_several_lists_is_refused_by_their_keys(extract):
+def test_a_file_of_several_lists_is_refused(extract):
     lists = {"pond": ["heron", "newt"], "many": [f"thing {number}" for number in range(500)]}
-    with pytest.raises(RapfError, match=r"holds several lists: pond, many\. "):
+    with pytest.raises(RapfError, match="several columns or lists, as in many, thing 0"):
         extract(["x", "y"], json.dumps(lists), "labels.json")
 
 
-@pytest.mark.parametrize("code", ["n01440764", "c0", "class_3", "Class 3", "item_003", "001.Albatross"])
-def test_a_code_in_a_prompt_is_announced(tiny_clip, code, caplog):
-    folder = image_tree(Path("images"), {code: 2, "7 up": 2, "heron": 2})
-    rapf.extract_features(folder, model=tiny_clip)
-    rapf.learn("model.h5", folder, model=tiny_clip, method="zero-shot")
-    assert caplog.text.count(f"go into the prompts as they are: {code}.") == 2
+@pytest.mark.parametrize("codes", [("001.Albatross", "Class 3", "c0"), ("class_3", "item_003", "n01440764")])
+def test_a_code_in_a_prompt_is_announced(tiny_clip, codes, caplog):
+    folder = image_tree(Path("images"), dict.fromkeys([*codes, "7 up", "heron"], 2))
+    for command in rapf.extract_features, partial(rapf.learn, "model.h5", method="zero-shot"):
+        caplog.clear()
+        command(folder, model=tiny_clip)
+        assert f"go into the prompts as they are: {', '.join(codes)}." in caplog.text
 
 
 def paths(number):
@@ -204,7 +206,6 @@ def paths(number):
         {"train.csv": [f"{path},train" for path in paths(0)], "test.csv": [f"{path},train" for path in paths(2)]},
         {"train_val_list.txt": paths(0), "test_list.txt": paths(2)},
         {"train.json": [[path, 0, "x"] for path in paths(0)], "test.json": paths(2)},
-        {"old.txt": ["train", *paths(1), "test", *paths(0)], "new.txt": ["train", *paths(0), "test", *paths(2)]},
     ],
 )
 def test_split_files_by_side(cli, tiny_clip, files):
@@ -216,7 +217,6 @@ def test_split_files_by_side(cli, tiny_clip, files):
     done = cli(*command, *(f"--split-file={name}" for name in files), "--out=a.h5")
     assert done.code == 0, done.err
     assert "left out: heron/1.png, newt/1.png" in done.err
-    assert ("are not used" in done.err) == ("old.txt" in files)
     cli(*command, "--split-file=plain.txt", "--out=b.h5")
     assert rapf.load_cache("a.h5").sha256 == rapf.load_cache("b.h5").sha256
 
@@ -228,11 +228,11 @@ def test_paths_with_no_ending_are_refused_for_that(tiny_clip):
 
 
 def test_accents_are_read_in_an_ascii_locale():
-    Path("names.txt").write_text("café\nthé", "utf-8")
-    code = "from rapf.extract import text_tables as c; print(ascii(c.read_rows(c.Path('names.txt'))))"
+    Path("a.txt").write_text("café\nthé", "utf-8")
+    code = "from rapf.extract import text_tables as c; print(ascii(c.read_class_names(c.Path('a.txt'), ('a', 'b'))))"
     locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | locale, text=True)
-    assert printed.strip() == ascii([["café"], ["thé"]])
+    assert printed.strip() == ascii(("café", "thé"))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import shutil
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -21,8 +22,8 @@ from timm.data import ImageNetInfo
 
 import rapf
 from rapf import RapfError
-from rapf.extract.datasets import cifar, cub, imagenet, list_images
-from rapf.extract.download import Archive
+from rapf.extract.datasets import BENCHMARKS, list_images
+from rapf.extract.datasets.benchmarks import ARCHIVES
 from rapf.extract.images import decode
 
 TENCH, GOLDFISH, GOOSE, SWAN = "n01440764", "n01443537", "n01855672", "n01860187"  # ranks 0, 1, 99 and 100
@@ -30,21 +31,13 @@ PIXELS = np.random.default_rng(0).integers(256, size=(6, 3, 32, 32), dtype=np.ui
 
 
 class Handler(SimpleHTTPRequestHandler):
-    """Serves ranges if `resumes`, and hangs up after as many bytes as each of `cuts` says."""
+    """Hangs up after `cut` bytes, if that is set."""
 
-    resumes, asked, cuts = True, None, None
+    cut = None
 
-    def do_GET(self):
-        path = Path(self.translate_path(self.path))
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
-        self.asked.append(start)
-        if not path.is_file() or (self.resumes and start >= path.stat().st_size):
-            return self.send_error(416 if path.is_file() else 404)
-        content = path.read_bytes()[start if self.resumes else 0 :]
-        self.send_response(206 if start and self.resumes else 200)
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        return self.wfile.write(content[: self.cuts.pop(0) if self.cuts else None])
+    def copyfile(self, source, sink):
+        with suppress(ConnectionError):  # the client first asks only to see redirects
+            sink.write(source.read()[: self.cut])
 
 
 @pytest.fixture(autouse=True)
@@ -53,24 +46,22 @@ def server(tmp_path, monkeypatch):
     served = tmp_path / "served"
     served.mkdir()
     http = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=served))
-    monkeypatch.setattr(Handler, "asked", [])
-    monkeypatch.setattr(Handler, "cuts", [])
     threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
-    places = {"cifar100": (cifar, "ARCHIVE"), "cub200": (cub, "ARCHIVE"), "imagenet-r": (imagenet, "R_ARCHIVE")}
-    for module, name in places.values():
-        real: Archive = getattr(module, name)
-        monkeypatch.setattr(module, name, replace(real, url=f"http://127.0.0.1:{http.server_port}/{real.file_name}"))
+    for dataset, real in ARCHIVES.items():
+        url = f"http://127.0.0.1:{http.server_port}/{Path(real.url).name}"
+        monkeypatch.setitem(ARCHIVES, dataset, replace(real, url=url))
 
     def publish(dataset, *extras):
-        archive = getattr(*places[dataset])
+        archive = ARCHIVES[dataset]
+        file = served / Path(archive.url).name
         MAKERS[dataset](tmp_path / "upstream")
-        with tarfile.open(served / archive.file_name, "w:gz") as tar:
+        with tarfile.open(file, "w:gz") as tar:
             tar.add(tmp_path / "upstream" / archive.folder, archive.folder)
             for member in extras:
                 tar.addfile(member)
-        md5 = hashlib.md5((served / archive.file_name).read_bytes()).hexdigest()
-        monkeypatch.setattr(*places[dataset], replace(archive, md5=md5))
-        return served / archive.file_name
+        md5 = hashlib.md5(file.read_bytes()).hexdigest()
+        monkeypatch.setitem(ARCHIVES, dataset, replace(archive, md5=md5))
+        return file
 
     yield publish
     http.shutdown()
@@ -353,41 +344,31 @@ def test_a_failed_download_says_where_to_put_the_file_and_that_works(server):
     assert len(listed("cub200").test) == 2
 
 
-@pytest.mark.parametrize(("resumes", "asked"), [(True, [0, 500, 1200]), (False, [0, 500, 700])])
-def test_a_cut_download_resumes_or_else_restarts(server, monkeypatch, resumes, asked):
-    published = server("cub200")
-    monkeypatch.setattr(Handler, "resumes", resumes)
-    Handler.cuts += [500, 700]
-    assert len(listed("cub200").train) == 4
-    assert Handler.asked == asked
-    assert Path("data", published.name).read_bytes() == published.read_bytes()
-
-
-def test_a_download_that_keeps_breaking_goes_on_in_the_next_run(server):
+def test_a_cut_download_leaves_nothing_and_the_next_run_fetches_it(server, monkeypatch):
     server("cub200")
-    Handler.cuts += [100] * 5
-    with pytest.raises(RapfError, match="Could not download"):
+    monkeypatch.setattr(Handler, "cut", 500)
+    with pytest.raises(RapfError, match="cut short"):
         listed("cub200")
+    assert not list(Path("data").glob("[!.]*"))
+    monkeypatch.setattr(Handler, "cut", None)
     assert len(listed("cub200").train) == 4
-    assert Handler.asked == [0, 100, 200, 300, 400, 500]
 
 
-@pytest.mark.parametrize("left", ["wrong", "too long", "whole"])
-def test_what_an_earlier_download_left_is_verified(server, left):
-    content = server("cub200").read_bytes()
-    part = {"wrong": b"x" * 300, "too long": content + b"x", "whole": content}[left]
+def test_what_a_killed_download_left_is_not_used(server):
+    published = server("cub200")
     Path("data/.unpacking-CUB_200_2011/CUB_200_2011/stale").mkdir(parents=True)
-    Path("data/CUB_200_2011.tgz.part").write_bytes(part)
+    Path("data/CUB_200_2011.tgz.part").write_bytes(b"x" * 300)
     assert len(listed("cub200").train) == 4
-    assert Handler.asked == [len(part)] + [0] * (left != "whole")
+    assert Path("data", published.name).read_bytes() == published.read_bytes()
     assert not list(Path("data").rglob("stale"))
 
 
-def test_two_processes_download_once(server):
+def test_two_commands_download_once(server, caplog):
     server("cub200")
+    caplog.set_level("INFO", "rapf")
     with ThreadPoolExecutor(2) as pool:
         assert [len(images.train) for images in pool.map(listed, ["cub200"] * 2)] == [4, 4]
-    assert Handler.asked == [0]
+    assert caplog.text.count("Downloading") == 1
 
 
 @pytest.mark.parametrize("kind", ["up", "link", "hard link"])
@@ -414,7 +395,7 @@ def test_cifar_as_parquet(folder, named):
     for file, rows in ("train-00001-of-00002", [2, 3]), ("train-00000-of-00002", [0, 1]), ("test-00000", [4, 5]):
         columns = {"img": [pictures[row] for row in rows], "fine_label": [1, 0], "coarse_label": [0, 0]}
         parquet.write_table(arrow.table(columns, metadata=names if named else None), f"{folder}/{file}.parquet")
-    images = cifar.read_cifar100(Path("data"))
+    images = BENCHMARKS["cifar100"].read(Path("data"))
     assert [images.names[item.label] for item in images.test] == ["crab" if named else "aquarium_fish", "apple"]
     assert named or (len(images.names), images.names[26], images.names[99]) == (100, "crab", "worm")
     found = [decode(item, False) for item in (*images.train, *images.test)]

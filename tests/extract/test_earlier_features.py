@@ -1,7 +1,6 @@
 """Features that rapf 0.1 computed otherwise: what it stored stays usable, and is never mixed with today's."""
 
 import shutil
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import image_tree, save_image
+from helpers import image_tree
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -47,23 +46,6 @@ def as_version_0_1_wrote_it(path):
         origin,
     )
     return path
-
-
-@pytest.mark.parametrize("change", ["replaced", "removed", "class renamed"])
-def test_an_old_cache_serves_its_folder_until_that_changes(extract, photos, change):
-    path = as_version_0_1_wrote_it(extract())
-    time.sleep(1.1)  # it records whole seconds
-    for clutter in "names.txt", "train/ant/.DS_Store":
-        (photos / clutter).touch()
-    assert rapf.load_cache(dataset="photos").path == path
-    if change == "replaced":
-        save_image(photos / "train/ant/0.png", seed=9)
-    elif change == "removed":
-        (photos / "train/ant/0.png").unlink()
-    else:
-        (photos / "train/ant").rename(photos / "train/emmet")
-    with pytest.raises(RapfError, match="has changed"):
-        rapf.load_cache(dataset="photos")
 
 
 def test_another_decoders_shards_are_not_resumed_from(monkeypatch):

@@ -195,13 +195,13 @@ WORDS = "apple", "bear", "bed", "bee"
         (WORDS, "0 apple pie\n1 bear cub\n2 bed frame\n3 bee hive", "'apple' may be the class's folder"),
         (WORDS, "\n".join(f"{key},a name,7" for key in WORDS), "any of a name, 7 may be the name"),
         (WORDS, "Apple\nBed\nbrown bear\nBee", "bear would be 'Bed'"),
-        (("cat", "dog"), "Dog,a dog\nCat,a cat", "neither numbers nor the folders' exact names"),
+        (("cat", "dog"), "Dog,a dog\nCat,a cat", "none holds numbers or the folders' exact names"),
         (("cat", "dog"), "Dog a puppy\nCat a kitten", "cat would be 'Dog a puppy'"),
         (("n1", "n2"), "fox n2\ncat n1", "n1 would be 'fox n2'"),
         (("n1", "n2", "n3"), "n3,fox\nn1,cat\nn02,dog", "lacks class n2"),
         (("n1", "n2", "n3"), "n3 fox\nn1 cat\nm2 dog", "lacks class n2"),
         (("a", "b", "c"), "2 fox\n0 cat\nl dog", "lacks class"),
-        (("n1", "n2"), "n1,cat\nn2,", "do not fit its columns: n2"),
+        (("n1", "n2"), "n1,cat\nn2,", "lack a name, such as number 2"),
         (("cat", "dog"), "cat,0\ndog,1", "numbers where the names belong: 0, 1"),
         (("cat", "dog"), "0\tcat\t120\n1\tdog\t80", "numbers where the names belong"),
         (WORDS, "0\tbee\n1\tbed\n2\tbear\n3\tapple", "apple would be 'bee'"),
@@ -223,6 +223,7 @@ def test_an_ambiguous_class_file_is_refused_and_the_remedy_works(tmp_path, ids, 
         ("a.csv", "name,label\nhot dog,1\ncat,0"),
         ("a.csv", "id,images,class name,note\n0,7,cat,new\n1,9,hot\xa0dog,old"),
         ("a.csv", "name,folder\nhot dog,n2\ncat,n1"),
+        ("a.csv", "note,name,id\nx,hot dog,1\ny,cat,0"),
         ("a.csv", "hot dog;n2\ncat;n1"),
         ("a.tsv", "id\tname\tcount\n0\tcat\t120\n1\thot dog\t80"),
         ("a.tsv", "folder\tname\tnote\nn2\thot dog\tx\nn1\tcat\ty"),
@@ -299,6 +300,7 @@ def test_split_folders_are_never_taken_for_classes(tmp_path, paths, tested):
     ("paths", "message"),
     [
         (TRAIN + "annotations/a/1.png", "ambiguous: train may be a class beside annotations"),
+        ("bus/1.png train/1.png train/steam/2.png", "train may be a class beside bus"),
         (TRAIN + "other/a/3.png other/b/4.png", "ambiguous"),
         (TRAIN + "test/A/3.png test/B/4.png", "but none in .*: A, B"),
         ("train/1.png test/2.png", "are splits and not classes"),
@@ -323,12 +325,12 @@ def test_an_ambiguous_layout_is_refused(tmp_path, paths, message):
         ("a/notes.txt", ".", "needs one or more folders of images"),
     ],
 )
-def test_an_ambiguous_lesson_is_refused(tmp_path, paths, given, message):
+def test_an_ambiguous_task_is_refused(tmp_path, paths, given, message):
     with pytest.raises(RapfError, match=message):
         read_folder(lay_out(tmp_path, paths) / given, adding=True)
 
 
-def test_a_lesson_may_have_one_class_and_test_others(tmp_path, caplog):
+def test_a_task_may_have_one_class_and_test_others(tmp_path, caplog):
     images = read_folder(lay_out(tmp_path, "train/b/1.png train/b/odd test/a/2.png test/b/3.png"), adding=True)
     assert labelled(images, "train") | labelled(images, "test") == {"b/1.png": "b", "a/2.png": "a", "b/3.png": "b"}
     alone = read_folder(tmp_path / "train/b", adding=True)
@@ -339,7 +341,7 @@ def test_a_lesson_may_have_one_class_and_test_others(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("paths", "ids"),
     [
-        ("bus/1.png train/1.png train/steam/2.png", ("bus", "train")),
+        ("bus/1.png train/1.png", ("bus", "train")),
         ("bullet_train/old/1.png bus/1.png test_tube/1.png", ("bullet_train", "bus", "test_tube")),
     ],
 )

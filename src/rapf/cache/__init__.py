@@ -1,1 +1,1 @@
-"""Embeddings, their HDF5 file, and imports from other tools. Only reading a file of tensors loads torch."""
+"""Embeddings, their HDF5 file, and the folder of caches. Nothing here imports torch."""

@@ -76,9 +76,8 @@ def find_cache(folder: Path, dataset: str | None = None) -> Path:
 
 def source_change(path: Path) -> str | None:
     """Say so, with the remedy, if what the cache was made from has changed since."""
-    header = read_header(path)
-    origin = header.provenance
-    if not has_changed(header):
+    origin = read_header(path).provenance
+    if not has_changed(origin):
         if edited := changed_files(origin):  # only a warning, as the file may now serve another dataset
             log.warning("%s has changed since %s was made. Run `rapf extract` again to use it.", some(edited), path)
         return None
@@ -87,7 +86,7 @@ def source_change(path: Path) -> str | None:
 
 
 def is_foreign(path: Path) -> bool:
-    """Say whether this is some other program's file. A damaged cache is not, lest an older one stand in for it."""
+    """Say whether this is some other program's file. A damaged cache is not: an older one would be used instead."""
     if not h5py.is_hdf5(path):
         return True
     try:

@@ -13,7 +13,6 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from rapf import files
 from rapf.errors import RapfError, reason
 from rapf.files import publish, remove_leftovers
 
@@ -23,10 +22,6 @@ _FAULTS = OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError 
 
 class DamagedFileError(RapfError):
     """The file says that it is of a known format and version, but its contents are not whole."""
-
-
-class OpenFileError(RapfError):
-    """The file cannot be read as it is now, and a program is writing to it."""
 
 
 @dataclass(frozen=True)
@@ -135,12 +130,9 @@ def opened(path: Path, kind: Format) -> Iterator[h5py.File]:
             recognised = True
             yield file
     except _FAULTS as error:
-        if files.is_held(path):  # as HDF5 does for a writer
-            raise OpenFileError(
-                f"{path} is open for writing in a program that has changed it. Close it there, and try again."
-            ) from error
         fault = DamagedFileError if recognised else RapfError
-        raise fault(f"{path} is damaged ({reason(error)}). Copy it again, or delete it and make it anew.") from error
+        remedy = "Close any program that is writing to it. Or copy it again, or delete it and make it anew."
+        raise fault(f"{path} is damaged ({reason(error)}). {remedy}") from error
 
 
 def verified_header(file: h5py.File) -> bytes:

@@ -15,7 +15,12 @@ from rapf.files import fingerprint
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.int64]
 
+# The arrays of `Embeddings`. Selecting classes, hashing and reading a file all go by these two lists.
+ROW_ARRAYS = ("features", "labels")  # an entry for each row, stored as train/NAME and test/NAME
+CLASS_ARRAYS = ("text",)  # an entry for each class, stored once as NAME
+
 _CHANGED = " (changed in memory)"
+_ROUNDING = 1e-5  # the most by which one prompt's unit feature differs from batch to batch, in any dimension
 
 
 @dataclass(frozen=True)
@@ -71,14 +76,15 @@ class Embeddings:
         position = np.full(len(self.ids), -1)
         position[chosen] = np.arange(len(chosen))
         labels = np.where(among, position[self.labels], -1)
-        return replace(
-            self,
-            features=self.features[labels >= 0],
-            labels=labels[labels >= 0],
-            ids=tuple(self.ids[c] for c in chosen),
-            names=tuple(self.names[c] for c in chosen),
-            text=None if self.text is None else self.text[chosen],
-        )
+        arrays = {name: array[labels >= 0] for name, array in self.arrays(ROW_ARRAYS).items()}
+        arrays |= {name: array[chosen] for name, array in self.arrays(CLASS_ARRAYS).items()}
+        arrays["labels"] = labels[labels >= 0]
+        ids, names = tuple(self.ids[c] for c in chosen), tuple(self.names[c] for c in chosen)
+        return replace(self, ids=ids, names=names, **arrays)
+
+    def arrays(self, names: Sequence[str]) -> dict[str, Any]:
+        """Return those of the named arrays that are present."""
+        return {name: array for name in names if (array := getattr(self, name)) is not None}
 
     def counts(self) -> Integers:
         """Return each class's number of rows."""
@@ -122,14 +128,13 @@ def content_hash(
 
 def splits_hash(train: Embeddings, test: Embeddings) -> str:
     """Return the identity that a file of these splits would have."""
-    arrays = {}
+    arrays: dict[str, ArrayRecord] = {}
     for name, split in ("train", train), ("test", test):
-        arrays[f"{name}/features"] = _record(split.features, f"{name}.features")
-        arrays[f"{name}/labels"] = _record(split.labels, f"{name}.labels")
+        arrays |= {f"{name}/{key}": _record(array, f"{name}.{key}") for key, array in split.arrays(ROW_ARRAYS).items()}
     hashes = []
     for split in train, test:  # a file holds the classes once, but in memory each split has its own
-        text = {} if split.text is None else {"text": _record(split.text, "text")}
-        hashes.append(content_hash(arrays | text, split.ids, split.names, split.backbone))
+        classes = {key: _record(array, key) for key, array in split.arrays(CLASS_ARRAYS).items()}
+        hashes.append(content_hash(arrays | classes, split.ids, split.names, split.backbone))
     return hashes[0] if hashes[0] == hashes[1] else fingerprint(hashes)
 
 
@@ -184,6 +189,23 @@ def check_splits(train: Embeddings, test: Embeddings) -> None:
         raise RapfError(f"These classes have no training rows: {some(empty)}. Add rows, or remove the classes.")
     if train.text is not None:
         _check_text(train, train.text)
+
+
+def check_told_apart(names: tuple[str, ...], text: Floats, encoder: str, remedy: str | None = None) -> None:
+    """Refuse one unit feature for two names. Classes may share a name, in any case: ImageNet has two cardigans."""
+    from scipy.spatial import KDTree  # slow to import
+
+    rows = list({" ".join(name.casefold().replace("_", " ").split()): row for row, name in enumerate(names)}.values())
+    distances, _ = KDTree(text[rows]).query(text[rows], k=[2], p=np.inf, distance_upper_bound=_ROUNDING)
+    if alike := [names[row] for row, distance in zip(rows, distances[:, 0], strict=True) if distance < _ROUNDING]:
+        remedy = remedy or (
+            "Give them names in words that it knows with --class-file, check that its tokenizer is its own, "
+            "or choose another --text-model."
+        )
+        raise RapfError(
+            f"{encoder} cannot tell these classes apart, since each gets the same text feature as another: "
+            f"{some(alike)}. {remedy}"
+        )
 
 
 def _check_text(split: Embeddings, text: Floats) -> None:

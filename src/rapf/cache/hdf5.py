@@ -12,8 +12,19 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from rapf.cache import container, limits
-from rapf.cache.container import ArrayRecord, DamagedFileError, Format, OpenFileError
-from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers, Provenance, check_splits, content_hash
+from rapf.cache.container import ArrayRecord, DamagedFileError, Format
+from rapf.cache.embeddings import (
+    CLASS_ARRAYS,
+    ROW_ARRAYS,
+    Backbone,
+    Cache,
+    Embeddings,
+    Floats,
+    Integers,
+    Provenance,
+    check_splits,
+    content_hash,
+)
 from rapf.errors import RapfError
 
 CACHE = Format(
@@ -83,11 +94,15 @@ def read_cache(path: Path) -> Cache:
         header = _HEADER.validate_json(container.verified_header(file))
         _check_limits(path, header)
         arrays = container.verified_arrays(file, header.arrays)
-        classes = header.ids, header.names, arrays.get("text"), header.backbone
-        train = Embeddings(arrays["train/features"], arrays["train/labels"], *classes)
-        test = Embeddings(arrays["test/features"], arrays["test/labels"], *classes)
+        train, test = (_split(split, arrays, header) for split in ("train", "test"))
     check_splits(train, test)
     return Cache(path, header.sha256, train, test, header.provenance)
+
+
+def _split(split: str, arrays: dict[str, NDArray[Any]], header: CacheHeader) -> Embeddings:
+    fields: dict[str, Any] = {name: arrays[f"{split}/{name}"] for name in ROW_ARRAYS}
+    fields |= {name: arrays.get(name) for name in CLASS_ARRAYS}
+    return Embeddings(ids=header.ids, names=header.names, backbone=header.backbone, **fields)
 
 
 def verify_cache(path: Path) -> None:
@@ -122,8 +137,6 @@ def check_replaceable(path: Path) -> None:
         read_header(path)
     except DamagedFileError:
         return
-    except OpenFileError:
-        raise
     except RapfError as error:
         raise RapfError(
             f"{path} exists and is not a cache that this rapf can read, so it was left as it is. "

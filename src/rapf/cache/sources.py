@@ -5,12 +5,10 @@ import os
 import re
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 
 from rapf.cache import limits
 from rapf.cache.embeddings import Provenance
-from rapf.cache.hdf5 import CacheHeader
 from rapf.errors import RapfError
 from rapf.files import canonical, file_hash, file_state, fingerprint
 from rapf.terminal import log
@@ -86,19 +84,14 @@ def loose_images(folder: Path) -> list[str]:
     return [entry.name for entry in _visible(folder) if is_image(entry.name) and not _is_folder(entry)]
 
 
-def _dataset_images(folder: Path) -> Iterator[tuple[str, str]]:
-    """Yield the images that could be in a cache of `folder`: those in the subfolders that may be read."""
+def folder_state(folder: Path) -> str:
+    """Return a hash of the names, sizes and times of the images in the folder's subfolders, without opening any."""
+    digest = hashlib.sha256()
     for subfolder, path in subfolders(folder).items():
         with suppress(PermissionError):
-            yield from ((f"{subfolder}/{name}", file) for name, file in image_files(path))
-
-
-def folder_state(folder: Path) -> str:
-    """Return a hash of the names, sizes and times of the folder's images, without opening any."""
-    digest = hashlib.sha256()
-    for name, path in _dataset_images(folder):
-        with suppress(OSError):  # a broken link
-            digest.update(repr((name, file_state(Path(path)))).encode())
+            for name, file in image_files(path):
+                with suppress(OSError):  # a broken link
+                    digest.update(repr((f"{subfolder}/{name}", file_state(Path(file)))).encode())
     return digest.hexdigest()
 
 
@@ -120,31 +113,13 @@ def changed_files(origin: Provenance) -> list[str]:
     return changed
 
 
-def has_changed(header: CacheHeader) -> bool:
+def has_changed(origin: Provenance) -> bool:
     """Say whether the folder or file that a cache was made from is still there, and is no longer as it was."""
-    origin = header.provenance
     source = Path(origin.source or "")
     with suppress(OSError):  # it is gone or out of reach, which a cache is meant to outlast
-        if not (origin.created and source.is_absolute()) or (source.is_dir() and not _visible(source)):
+        if not source.is_absolute() or (source.is_dir() and not _visible(source)):
             return False
         if origin.folder_state is not None:
             return folder_state(source) != origin.folder_state
-        if origin.files:
-            return bool(changed_files(origin))
-        made = datetime.fromisoformat(origin.created).timestamp() + 1  # rapf 0.1 recorded only that second
-        if origin.images_key is None:
-            return source.is_file() and source.stat().st_mtime > made
-        rows = sum(header.arrays[f"{split}/labels"].shape[0] for split in ("train", "test"))
-        return _changed_since(source, made, rows + len(origin.unreadable))
-    return False
-
-
-def _changed_since(folder: Path, made: float, count: int) -> bool:
-    """Go by the times. Clutter writes to a folder too, so that matters only if there are not `count` images."""
-    images = [Path(name) for name, _ in _dataset_images(folder)]
-    for place in {folder / place for image in images for place in (image, *image.parents)}:
-        if place.exists() and (status := place.stat()).st_ctime > made:
-            is_renamed = status.st_ctime_ns != status.st_mtime_ns
-            if place.is_file() or is_renamed or len(images) != count:
-                return True
+        return bool(changed_files(origin))
     return False

@@ -60,27 +60,24 @@ def class_ids(folder: Path) -> tuple[str, ...]:
 def split_folders(folder: Path) -> tuple[Path, Path | None] | None:
     """Return the training and test folders if `folder` is split, and None if it holds the classes itself."""
     present = subfolders(folder)
-    trains, tests = (_called(present, words) for words in (TRAIN_WORDS, TEST_WORDS))
-    trains = [path for path in trains if _filled(path)]  # "train" may be a class, as it is in CIFAR-100
-    plain = [path for path in trains if path.name.lower() in TRAIN_WORDS]
+    trains = [path for path in _called(present, TRAIN_WORDS) if _filled(path)]  # else it is a class, as in CIFAR-100
     if not trains:
         return None
-    train = (plain or trains)[0]
-    classes = _filled(train)
+    train = next((path for path in trains if path.name.lower() in TRAIN_WORDS), trains[0])
+    tests = _called(present, TEST_WORDS)
+    classes, is_plain = _filled(train), train.name.lower() in TRAIN_WORDS
     # A test folder with loose images, or with one folder such as unknown/, has no labels.
     test = next((path for path in tests if path != train and (len(its := _filled(path)) > 1 or its & classes)), None)
-    if not plain and not (test and _filled(test) & classes) and len(present) > len(tests) + 1:
-        return None  # a class such as bullet_train
-    if len(plain or trains) > 1:
+    if not is_plain and not (test and _filled(test) & classes) and len(present) > len(tests) + 1:
+        return None  # a class such as train_station
+    if len(trains) > 1 and not is_plain:
         raise RapfError(f"{folder} has several training folders: {some(p.name for p in trains)}. Keep one.")
     unused = [path for path in present.values() if path not in (train, test)]
-    if test is None and (rivals := [path for path in unused if path not in tests and _has_images(path)]):
-        if loose_images(train) and not any(_filled(path) & classes for path in rivals):
-            return None  # the class "train", with some of its images in subfolders
+    if test is None and (others := [path.name for path in unused if path not in tests and _has_images(path)]):
         raise RapfError(
-            f"{folder} is ambiguous: {train.name} may be a class beside {some(p.name for p in rivals)}, or may hold "
+            f"{folder} is ambiguous: {train.name} may be a class beside {some(others)}, or may hold "
             f"the classes. If it holds them, call the folder to test on `test`, or give {train} itself. "
-            "If it is a class, rename it, as in `trains`."
+            "If it is a class, move its images out of their subfolders."
         )
     if unused:
         log.warning("In %s, these folders are left out: %s.", folder, some(path.name for path in unused))
@@ -103,9 +100,8 @@ def _filled(folder: Path) -> set[str]:
 
 
 def _check_names(folder: Path, ids: tuple[str, ...]) -> None:
-    """Splits that are taken for classes give a plausible accuracy of nothing."""
-    lower = {name.lower() for name in ids}
-    if lower <= {*TRAIN_WORDS, *TEST_WORDS}:
+    """Refuse splits in the place of classes, which would give a plausible but meaningless accuracy."""
+    if {name.lower() for name in ids} <= {*TRAIN_WORDS, *TEST_WORDS}:
         raise RapfError(
             f"{some(ids)} in {folder} are splits and not classes. Put the images in {folder / 'train'}/<class>/ "
             "and likewise for test, or give the one folder that holds the class folders. "
@@ -136,7 +132,7 @@ def _check_not_splits(folder: Path, ids: tuple[str, ...]) -> None:
 
 
 def _check_one_class(folder: Path, class_id: str) -> None:
-    """A folder with no other beside it may as well be a wrapper, as unzipping leaves, or a part of a class."""
+    """A lone folder may also be the wrapper that unzipping leaves, or a part of a class."""
     path = subfolders(folder)[class_id]
     if inner := _filled(path):
         raise RapfError(

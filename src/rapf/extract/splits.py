@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from rapf.errors import RapfError, brief, reason, some
 from rapf.extract.folders import TEST_WORDS, TRAIN_WORDS, words_in
 from rapf.extract.images import ImageSet, Item
 from rapf.extract.overlap import first_of_same_bytes
+from rapf.extract.text_tables import parse_table
 from rapf.files import canonical, composed, read_text
 from rapf.terminal import log
 
@@ -23,12 +25,12 @@ _REMEDY = "List image paths under the lines `train` and `test`, as `path,split`,
 
 
 def seeded_split(images: ImageSet, test_fraction: float, seed: int) -> ImageSet:
-    """Hold out a share of each class. A class with two or more images is on both sides, and equal files on one.
+    """Hold out a fraction of each class. A class with two or more images is on both sides, and equal files on one.
 
     Images are ranked by a hash of seed and name, so the split is the same on any system and with any library.
     """
     if not 0 < test_fraction < 1:
-        raise RapfError(f"The test fraction cannot be {test_fraction}. Give a share between 0 and 1, such as 0.2.")
+        raise RapfError(f"The test fraction cannot be {test_fraction}. Give a number between 0 and 1, such as 0.2.")
     keys, first = defaultdict(list), first_of_same_bytes(images.train)
     for item in images.train:
         if first[item.key] == item.key:
@@ -46,14 +48,7 @@ def seeded_split(images: ImageSet, test_fraction: float, seed: int) -> ImageSet:
 
 
 def file_split(images: ImageSet, *paths: Path) -> ImageSet:
-    """Divide the images as the files say, in the forms that docs/class-files.md states."""
-    lists = {path: _read_split_file(path) for path in paths}
-    named = {path: _side_in_name(path) for path in paths}
-    if {"train"} < set(named.values()) and all(named.values()):  # so a label such as `train` is not taken for a side
-        lists = {path: [(named[path], image) for _, image in lists[path]] for path in paths}
-    elif len(lists) > 1 and {"train"} < {side for side, _ in lists[paths[-1]]}:
-        log.warning("%s lists both parts, so the split files before it are not used.", paths[-1])
-        lists = {paths[-1]: lists[paths[-1]]}
+    """Divide the images into training and test as the files say."""
     by_key: dict[str, Item] = {item.key: item for item in [*images.train, *images.test]}
     if len(by_key) < len(images.train) + len(images.test):
         raise RapfError(
@@ -61,10 +56,13 @@ def file_split(images: ImageSet, *paths: Path) -> ImageSet:
             "Leave out --split-file, or use it on the unsplit dataset."
         )
     listed = defaultdict(list)
-    for side, line in (entry for entries in lists.values() for entry in entries):
-        parts = line.replace("\\", "/").split("/")  # those above the class's depend on where the writer kept the images
-        listed[side].append(next((key for n in range(len(parts)) if (key := "/".join(parts[n:])) in by_key), line))
-    train, test, split = listed["train"], listed["test"] or listed["val"], f"The split in {some(lists)}"
+    # Files such as train.csv and test.csv are each one side, whatever their columns say.
+    named = [_side_in_name(path) for path in paths]
+    by_name = all(named) and {"train"} < set(named)
+    for path, named_side in zip(paths, named, strict=True):
+        for side, image in _read_split_file(path, by_key):
+            listed[named_side if by_name else side].append(_image_key(image, by_key))
+    train, test, split = listed["train"], listed["test"] or listed["val"], f"The split in {some(paths)}"
     if not (train and test):
         raise RapfError(f"{split} does not list both training and test images. {_REMEDY}")
     if repeated := [key for key, times in Counter(train + test).items() if times > 1]:
@@ -79,29 +77,33 @@ def file_split(images: ImageSet, *paths: Path) -> ImageSet:
             "These images are listed neither for training nor for testing, and are left out: %s.", some(unlisted)
         )
     train_items, test_items = ([by_key[key] for key in sorted(keys)] for keys in (train, test))
-    names = " and ".join(sorted(canonical(path.name) for path in lists))
-    return replace(images, train=train_items, test=test_items, split=f"the file{'s' * (len(lists) > 1)} {names}")
+    names = " and ".join(sorted(canonical(path.name) for path in paths))
+    split = f"the files {names}" if len(paths) > 1 else f"the file {names}"
+    return replace(images, train=train_items, test=test_items, split=split)
 
 
-def _read_split_file(path: Path) -> list[tuple[str, str]]:
+def _image_key(path: str, keys: Container[str]) -> str:
+    """Drop the folders above the class's, which depend on where the writer kept the images."""
+    parts = path.replace("\\", "/").split("/")
+    return next((key for start in range(len(parts)) if (key := "/".join(parts[start:])) in keys), path)
+
+
+def _read_split_file(path: Path, keys: Container[str]) -> list[tuple[str, str]]:
     """Return (side, image) pairs. Until a heading comes, the file's name gives the side, as train_list.txt does."""
     limits.TEXT_FILE.check_file(path)
     text = composed(read_text(path, "split file"))
     if re.match(r'\s*[{[]\s*\[?\s*"', text):
         return _from_json(text, path)
-    named, heading, listed, stray = _side_in_name(path), "", list[tuple[str, str]](), []
-    titles: list[str] = []
-    for line in filter(None, map(str.strip, text.splitlines())):
-        cells = _cells(line)
-        sides = [_SIDES[word] for cell in cells if (word := cell.lower().strip("[]#: ")) in _SIDES]
-        images = [cell for cell in cells if is_image(cell)]
-        if not (images or listed) and len(cells) > 1:
-            titles = [title.lower().strip("# ") for title in _columns(line)]
-        elif images and len(titles) == len(_columns(line)):
-            sides = _titled_sides(dict(zip(titles, _columns(line), strict=True)))
-        if len(sides) == len(cells) == 1:
-            heading = sides[0]
-        elif not cells or (line.startswith("#") and "/" not in line.partition(" ")[0]):
+    text = re.sub(r"(?m)(\.\w{3,4}) +\d+ *(?=\r?$)", r"\1", text)  # `cat/1.jpg 3`: the folder gives the label
+    table = parse_table(text, path, lambda cell: cell.lower() in _SIDES or _image_key(cell, keys) in keys)
+    heading, listed, stray, ignored = "", list[tuple[str, str]](), [], set[int]()
+    named = _side_in_name(path)
+    for cells in table.values():
+        images, line = [cell for cell in cells if is_image(cell)], ", ".join(cells)
+        sides = [_SIDES[cell.lower()] for n, cell in enumerate(cells) if cell.lower() in _SIDES and n not in ignored]
+        if (word := line.lower().strip("[]#: ")) in _SIDES:
+            heading = _SIDES[word]
+        elif line.startswith("#") and "/" not in line.partition(" ")[0]:
             continue
         elif len(images) == 1 and len(sides) <= 1:
             if not (side := sides[0] if sides else heading or named):
@@ -111,20 +113,17 @@ def _read_split_file(path: Path) -> list[tuple[str, str]]:
             raise RapfError(f"The line '{brief(line)}' of {path} is neither a heading nor one image. {_REMEDY}")
         else:
             stray.append(line)
+            if not listed:  # the columns' titles: a class may be called `train`, so a label never gives the side
+                splits = {n for n, title in enumerate(cells) if _SPLIT_TITLE.fullmatch(title.lower())}
+                labels = {n for n, title in enumerate(cells) if _LABEL_TITLE.fullmatch(title.lower())}
+                ignored = set(range(len(cells))) - splits if splits else labels
     if stray and not listed:
         raise RapfError(
-            f"{path} names no image: {some(stray, 2)}. Give each path alone, with its ending, such as .jpg."
+            f"{path} names no image: {some(stray, 2)}. Give each as <class folder>/<file>, with its ending."
         )
     if stray:
         log.info("These lines of %s name no image and are passed over: %s.", path, some(stray))
     return listed
-
-
-def _titled_sides(row: dict[str, str]) -> list[str]:
-    """Under a heading, only the split's column gives the side, since a class may be called `train` or `test`."""
-    splits = [cell for title, cell in row.items() if _SPLIT_TITLE.fullmatch(title)]
-    cells = splits or [cell for title, cell in row.items() if not _LABEL_TITLE.fullmatch(title)]
-    return [_SIDES[cell.lower()] for cell in cells if cell.lower() in _SIDES]
 
 
 def _side_in_name(path: Path) -> str:
@@ -148,16 +147,3 @@ def _from_json(text: str, path: Path) -> list[tuple[str, str]]:
     log.info("Only the paths in %s are read. The folders give the classes, and --class-file their names.", path)
     pairs = [(_SIDES[key.lower()], entry) for key, entries in lists.items() for entry in entries]
     return [(side, composed(str(entry[0] if entry and isinstance(entry, list) else entry))) for side, entry in pairs]
-
-
-def _columns(line: str) -> list[str]:
-    return [cell.strip().strip('"') for cell in re.split(r'[\t,;](?=(?:[^"]*"[^"]*")*[^"]*$)', line)]
-
-
-def _cells(line: str) -> list[str]:
-    """Split a spreadsheet's line. A comma or a semicolon may be in a file's name, so a path is looked for first."""
-    line = re.sub(r"(?<=\.\w{3})\s+\d+$|(?<=\.\w{4})\s+\d+$", "", line)  # `path 3`: the folder gives the label
-    whole = line.strip(',;"\t ')
-    cells = [cell for cell in _columns(line) if cell]
-    has_columns = cells and (cells[0].lower() in _SIDES or cells[0].isdecimal() or is_image(cells[0]))
-    return [whole] if is_image(whole) and not has_columns else cells

@@ -1,29 +1,80 @@
-"""Files that give each class the name to put in its prompt, in the forms that docs/class-files.md states."""
+"""The one reader of text tables, and the class files and order files that are read with it."""
 
 import ast
+import csv
+import io
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Hashable
-from itertools import dropwhile
+from collections.abc import Callable, Collection, Sequence
+from itertools import dropwhile, islice, zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
 from rapf.cache import limits
 from rapf.errors import RapfError, brief, reason, some
-from rapf.files import composed, read_text
+from rapf.files import composed, listed, read_text
 from rapf.terminal import log
 
-Rows = list[list[str]]
+Table = dict[int, list[str]]  # the cells of each line that has any, by its number
 
 _CODE = re.compile(r"n?\d+")  # a number, or a WordNet id
-# What stands before a list, a tuple or a dict of Python or JSON: any comments, and a name that it is given.
-_LITERAL = re.compile(r"""\A(\s*+#.*+)*+\s*+(\w+(: *\S+)? *= *)?(?=([\[({](\s|#.*+)*+)++(u?['"]|\d+ *[:,]))""")
-_PART_OF_LITERAL = re.compile(r"""(.*= *)?[\[{]|[\]}],?|\[[^\]]*,.*|(\d+: *)?'[^']*' *[,\]}]""")
-_EMPTY_LAST_CELL = re.compile(r'[\t,;]("")? *\r?$', re.MULTILINE)
 _HEADING = re.compile(r"(((class|label|category)[ _]?)?names?|class(es)?|labels?|categor(y|ies)):?", re.IGNORECASE)
 _LIKE_HEADING = re.compile(rf"(.*[\W_])?({_HEADING.pattern}|species|id|type|title|folder)|.*:", re.IGNORECASE)
+# The start of a Python or JSON list, tuple or dict, with any `name =` before it
+_LITERAL = re.compile(r"""\A\s*+(\w+(: *\S+)? *= *)?(?=([\[({](\s|#.*+)*+)++(u?['"]|\d+ *[:,]))""")
+_PART_OF_LITERAL = re.compile(r"""^ *((.*= *)?[\[{]|[\]}],?|\[[^\]\n]*,.*|(\d+: *)?'[^'\n]*' *[,\]}]) *\r?$""", re.M)
+_CLASS_NUMBER = re.compile(r"\d{1,9}(\.\d+)?([eE]\+0\d)?")  # as typed, or as a spreadsheet or numpy.savetxt writes it
+
+
+def parse_table(text: str, path: Path, is_key: Callable[[str], bool]) -> Table:
+    """Split the text of `path` into cells. `is_key` says whether the caller knows a cell, such as a folder's name.
+
+    Names and paths may hold commas, so a mark is the delimiter only if it divides half the lines and sets keys apart.
+    With no such mark, each line is one cell.
+    """
+
+    def keyed_lines(table: Table) -> int:
+        sample = list(islice(table.values(), 1000))
+        divided = [cells for cells in sample if sum(map(bool, cells)) > 1]
+        return sum(any(map(is_key, cells)) for cells in divided) if 2 * len(divided) >= len(sample) else 0
+
+    text = re.sub(r"\Asep=.(?=[\r\n])", "", text)  # Excel's hint
+    best = max((_split(text, path, mark) for mark in "\t;,|" if mark in text), key=keyed_lines, default={})
+    if keyed_lines(best):
+        return best
+    return _split(re.sub(r'(?<![,;"])("?)([,;]("")?)++ *(?=\r?$)', r"\1", text, flags=re.MULTILINE), path, "\t")
+
+
+def _split(text: str, path: Path, delimiter: str) -> Table:
+    """Leave out empty lines, empty columns, and the empty cells at the end of a line."""
+    reader, table = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True), {}
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                table[reader.line_num] = cells
+    except csv.Error as error:
+        raise RapfError(f"Could not read line {reader.line_num} of {path}: {reason(error)}. Save it as CSV.") from error
+    used = {column for cells in table.values() for column, cell in enumerate(cells) if cell}
+    if len(used) > max(used, default=0):
+        return table
+    return {line: [cell for column, cell in enumerate(cells) if column in used] for line, cells in table.items()}
+
+
+def whole_number(cell: str) -> str:
+    """pandas writes 12 as 12.0 once its column has had a gap."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", cell)
+
+
+class ClassFile(NamedTuple):
+    names: Sequence[str]
+    keys: Sequence[str] = ()  # each name's folder or number, unless the file is a plain list
+    numbers: Sequence[str] = ()  # in a file of `number, folder, name`
 
 
 def read_class_names(path: Path, ids: tuple[str, ...], *, spare: bool = False) -> tuple[str, ...]:
@@ -31,210 +82,172 @@ def read_class_names(path: Path, ids: tuple[str, ...], *, spare: bool = False) -
 
     With `spare`, the ids are only some of the user's classes, so a number that is a folder's name is never a position.
     """
-    rows = read_rows(path, ids)
-    given = [row[-1] for row in rows]
-    if all(re.fullmatch(r"-?\d[\d.,]*%?", name) for name in given) and not set(ids) <= set(given):
-        raise _refusal(path, f"has numbers where the names belong: {some(given)}. Folders with names need no file")
-    names = _by_position(given, ids, path) if len(rows[0]) == 1 else _by_key(rows, ids, path, spare)
+    file = read_class_file(path, set(ids))
+    if all(re.fullmatch(r"-?\d[\d.,]*%?", name) for name in file.names) and not set(ids) <= set(file.names):
+        raise _refusal(path, f"has numbers where the names belong: {some(file.names)}. Folders with names need no file")
+    names = _by_key(file, ids, path, spare) if file.keys else _by_position(file.names, ids, path)
+    if names == ids and all(re.fullmatch(r"n\d+", name) for name in names):
+        raise _refusal(path, "has the folders' codes, and no names beside them")
     log.info("Names from %s: %s.", path, some((f"{key} is '{name}'" for key, name in zip(ids, names, strict=True)), 3))
     return names
 
 
-def read_rows(path: Path, ids: tuple[str, ...] = ()) -> Rows:
-    """Return a row for each class, with no heading: any number, then any of the folders `ids`, then the name."""
+def read_class_file(path: Path, known: set[str]) -> ClassFile:
+    """Read a class file in any of its forms. `known` holds the folders' names or the labels."""
+
+    def is_key(cell: str) -> bool:
+        return cell in known or bool(_CODE.fullmatch(whole_number(cell)))
+
     limits.TEXT_FILE.check_file(path)
-    text = composed(read_text(path, "class file"))
-    parse = _entries if path.suffix.lower() in (".json", ".yaml", ".yml") or _LITERAL.match(text) else _columns
-    if not (rows := parse(text, set(ids), path)):
+    text = re.sub(r"(?m)^[ \t]*#.*", "", composed(read_text(path, "class file")))
+    if path.suffix.lower() in (".json", ".yaml", ".yml") or _LITERAL.match(text):
+        rows = _literal_rows(text, path)
+    elif code := _PART_OF_LITERAL.search(text):
+        raise _refusal(path, f"looks like a part of a Python or JSON list, as in `{brief(code[0].strip())}`")
+    else:
+        rows = list(parse_table(text, path, is_key).values())
+        if all(len(row) == 1 for row in rows) and not {row[0] for row in rows} <= known:
+            rows = _rows_with_spaces(text, known, path) or rows
+    if not rows:
         raise _refusal(path, "is empty")
-    if uneven := [" ".join(row) for row in rows if len(row) != len(rows[0]) or len(row) > 3 or not all(row)]:
-        raise _refusal(path, f"has lines that lack a name, or do not fit its columns: {some(uneven)}")
-    first = rows[0][0] if len(rows[0]) == 1 and rows[0][0] not in ids[:1] else ""
-    if _HEADING.fullmatch(first) and len(rows) > 1:
-        log.info("The first line of %s, '%s', is taken for a heading.", path, rows.pop(0)[0])
-    elif _LIKE_HEADING.fullmatch(first):
-        log.warning("The first line of %s, '%s', is taken for a name and not for a heading.", path, brief(first))
-    names = tuple(row[-1] for row in rows)
-    if names == ids and _are_wordnet_ids(ids):
-        raise _refusal(path, "has the folders' codes, and no names beside them")
-    if names == ids and _EMPTY_LAST_CELL.search(text):
-        log.warning("%s only repeats the folders' names or the labels, since its last column is empty.", path)
-    if not _mostly_differ(names):
-        log.warning("%s gives several classes the name '%s'.", path, brief(Counter(names).most_common(1)[0][0]))
-    return [[*row[:-1], " ".join(row[-1].split())] for row in rows]
+    file = _name_column(rows, known, is_key, path) if max(map(len, rows)) > 1 else _plain_list(rows, known, path)
+    if not all(file.names):
+        raise _refusal(path, f"has entries that lack a name, such as number {file.names.index('') + 1} of its list")
+    if _repeat(file.names):
+        log.warning("%s gives several classes the name '%s'.", path, brief(Counter(file.names).most_common(1)[0][0]))
+    return file._replace(names=[" ".join(name.split()) for name in file.names])
 
 
 def _refusal(path: Path, fault: str) -> RapfError:
     return RapfError(f"The class file {path} {fault}. Write each line as `folder<tab>name` or `number<tab>name`.")
 
 
-def _entries(text: str, known: set[str], path: Path) -> Rows:
-    """Return the rows of a list of names, or of a mapping from a folder or a number to a name."""
+def _repeat(names: Collection[str]) -> bool:
+    return len(set(names)) <= 0.9 * len(names)  # ImageNet repeats a few
+
+
+def _literal_rows(text: str, path: Path) -> list[list[str]]:
+    """Return the rows of a list of names, or of a mapping to names. No code is run."""
     form = {".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower(), "one Python or JSON list")
     try:
-        content = _parse(text, form)
+        if form == "YAML":
+            content = yaml.load(text.expandtabs(), yaml.BaseLoader)
+        else:
+            content = json.loads(text) if form == "JSON" else ast.literal_eval(_LITERAL.sub("", text).rstrip("; \r\n"))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, yaml.YAMLError) as error:
         raise _refusal(path, f"is not {form}: {reason(error)}") from error
-    if isinstance(content, dict):
-        lists = [key for key in content if isinstance(content[key], list | dict) and not _is_key(key, known)]
-        if chosen := [key for key in lists if _HEADING.fullmatch(key) or len(content) == 1]:
-            content = content[chosen[0]]
-        elif len(lists) > 1 and known.isdisjoint(content):
-            raise RapfError(f"The class file {path} holds several lists: {some(lists)}. Save one in a file of its own.")
+    if isinstance(content, dict):  # the names may be one entry of a configuration
+        inner = (key for key, value in content.items() if isinstance(value, list | dict))
+        content = next((content[key] for key in inner if _HEADING.fullmatch(str(key)) or len(content) == 1), content)
     if isinstance(content, dict):
         rows = [[key, *value] if isinstance(value, list) else [key, value] for key, value in content.items()]
     else:
-        rows = [[entry] for entry in content] if isinstance(content, list) else []
+        rows = [[entry] for entry in content] if isinstance(content, list | tuple) else [[content]]
     if not all(isinstance(cell, str | int) for row in rows for cell in row):
         raise _refusal(path, "is neither a list of names nor a mapping to names, or a name is missing")
-    return _key_first([[composed(str(cell).strip()) for cell in row] for row in rows], known)
+    return [[composed(str(cell).strip()) for cell in row] for row in rows]
 
 
-def _parse(text: str, form: str) -> object:
-    if form == "YAML":
-        return yaml.load(text.expandtabs(), yaml.BaseLoader)
-    if form != "JSON":  # the literal is read, and no code is run
-        text = json.dumps(ast.literal_eval(_LITERAL.sub("", text).rstrip().removesuffix(";")))
-    return json.loads(text)
+def _rows_with_spaces(text: str, known: set[str], path: Path) -> list[list[str]] | None:
+    """Return the rows of lines such as `0 heron` or `n01440764 tench`, and None if each line is one name."""
+    rows = [[first.removesuffix(":"), *rest] for first, *rest in _split(text, path, " ").values()]
+    keyed = [row for row in rows if len(row) > 1 and _CODE.fullmatch(row[0])]
+    codes = [row[0] for row in keyed]
+    are_folders = any(code[0] == "n" and code in known for code in codes) or (bool(known) and known <= set(codes))
+    are_numbers = "0" in codes or (len(codes) in (len(rows), len(known)) and _count_up(sorted(codes, key=_padded)))
+    if not (keyed and (are_folders or are_numbers)):
+        if all(len(row) > 1 and row[0] in known for row in rows):
+            raise _refusal(path, f"is ambiguous: '{rows[0][0]}' may be the class's folder or a part of its name")
+        if any(all(len(row) > 1 for row in _split(text, path, mark).values()) for mark in ",;|:"):
+            fault = "but none holds numbers or the folders' exact names. If a line is one name, quote it"
+            raise _refusal(path, f"has columns, as in '{brief(' '.join(rows[-1]))}', {fault}")
+        return None
+    # A WordNet id may stand beside a number, as in ImageNet's map_clsloc.txt.
+    has_both = all(len(row) > 2 and re.fullmatch(r"n\d+ \d+|\d+ n\d+", " ".join(row[:2])) for row in keyed)
+    keys = 2 if has_both and not _repeat([row[1] for row in keyed]) else 1
+    if keys == 1 and all(len(row) > 2 and row[1] in known for row in keyed):
+        raise _refusal(path, f"is ambiguous: '{keyed[0][1]}' may be the class's folder or a part of its name")
+    if are_numbers and _repeat([" ".join(row[keys:]) for row in keyed]):
+        raise _refusal(path, f"is ambiguous: the number in '{brief(' '.join(keyed[0]))}' may be a part of the name")
+    if are_numbers and "0" not in codes and keyed[0][1] not in known:
+        log.warning("In %s, the number in '%s' is taken for the class's number.", path, brief(" ".join(keyed[0])))
+    return [[*row[:keys], " ".join(row[keys:])] for row in rows]
 
 
-def _columns(text: str, known: set[str], path: Path) -> Rows:
-    """Split lines into columns. A comma or a space may be part of a name, so they divide only beside a key."""
-    text = re.sub(r"^(\d+)[.,]0+(?=[\t;])|^(\d+)\.0+(?=,)", r"\1\2", text, flags=re.MULTILINE)  # 7.0 is 7
-    # A line break within a quoted cell becomes a space.
-    text = re.sub(r'(?<![^\t,;\n])"[^"\t]*"(?![^\t,;\r\n])', lambda cell: " ".join(cell[0].splitlines()), text)
-    lines = [line for line in text.splitlines() if line.strip().strip(',;"\t ') and not re.match(r"\s*#|sep=.$", line)]
-    if {line.strip() for line in lines} <= known:
-        return [[line.strip()] for line in lines]
-    if code := [line for line in lines if _PART_OF_LITERAL.fullmatch(line.strip())]:
-        raise _refusal(path, f"looks like a part of a Python or JSON list, as in `{brief(code[0].strip())}`")
-    marks = "\t" if any("\t" in line.strip() for line in lines) else ",;|: "
-    tables = {mark: _split(lines, mark, known) for mark in marks}
-    mark, rows = max(tables.items(), key=lambda table: sum(_keyed(table[1], known)))
-    keyed = _keyed(rows, known)
-    folders = {key for key in known if mark != " " or _CODE.fullmatch(key)}  # that no name would begin with
-    if 2 * sum(keyed) >= len(rows) or any(len(row) > 1 and _plain(row[0]) in folders for row in rows):
-        first = keyed.index(True)  # below any title or heading
-        if mark != " " or not rows[first][0].isdecimal() or _are_numbered(rows[first:], known, path):
-            return _keys_and_names(rows[:first], rows[first:], mark, known, folders, path)
-    elif mark == "\t" or any(all(len(row) > 1 for row in tables[each]) for each in ",;|:"):
-        fault = "but the first holds neither numbers nor the folders' exact names. If a line is one name, quote it"
-        raise _refusal(path, f"has columns, as in '{brief(lines[-1])}', {fault}")
-    return [[_plain(re.sub(r'(?<![,;])([,;]("")?)+$', "", line.strip()))] for line in lines]
+def _plain_list(rows: list[list[str]], known: set[str], path: Path) -> ClassFile:
+    first, *others = [name for (name,) in rows]
+    if first not in known and _HEADING.fullmatch(first) and others:
+        log.info("The first line of %s, '%s', is taken for a heading.", path, first)
+        return ClassFile(others)
+    if first not in known and _LIKE_HEADING.fullmatch(first):
+        log.warning("The first line of %s, '%s', is taken for a name and not for a heading.", path, brief(first))
+    return ClassFile([first, *others])
 
 
-def _split(lines: list[str], mark: str, known: set[str]) -> Rows:
-    """Return the cells as typed, so that the parts of a name can be joined again. Empty columns are left out."""
-    cells = re.compile(rf'[{mark}]( *"(?:[^"]|"")*" *(?![^{mark}])|[^{mark}]*)')
-    if mark == " ":
-        return [[cell for cell in cells.findall(" " + " ".join(line.split())) if _plain(cell)] for line in lines]
-    rows = [cells.findall(mark + line.rstrip(f"{mark}\t ")) for line in lines]
-    filled = [[column for column, cell in enumerate(row) if _plain(cell)] for row in rows]
-    used = {column for columns in filled if len(columns) > 1 for column in columns}
-    return _key_first([[cell for column, cell in enumerate(row) if column in used] for row in rows], known)
-
-
-def _plain(cell: str) -> str:
-    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell.strip())
-    return (quoted[1].replace('""', '"') if quoted else cell).strip()
-
-
-def _is_key(cell: str, known: set[str]) -> bool:
-    return cell.isdecimal() or cell in known
-
-
-def _keyed(rows: Rows, known: set[str], column: int = 0) -> list[bool]:
-    """Mark the rows that have a folder or a number in this column, and something beside it."""
-    return [len(row) > 1 and _is_key(_plain(row[column]), known) for row in rows]
-
-
-def _key_first(rows: Rows, known: set[str]) -> Rows:
-    """Turn a table of `name, key` round."""
-    turn = all(len(row) <= 2 for row in rows) and sum(_keyed(rows, known, -1)) > sum(_keyed(rows, known))
-    return [row[::-1] for row in rows] if turn else rows
-
-
-def _are_numbered(rows: Rows, known: set[str], path: Path) -> bool:
-    """Say whether the numbers before these names number the classes, or belong to the names, as in `1 euro coin`."""
-    numbers = {_plain(row[0]) for row in rows}
-    values, from_one = {number.lstrip("0") for number in numbers}, range(1, max(len(rows), len(known), 2) + 1)
-    surely = "" in values or (_are_wordnet_ids(known) and len(numbers) == len(rows))
-    perhaps = values == set(map(str, from_one)) or (bool(known) and known <= numbers)
-    numbered = (surely or perhaps) and _mostly_differ([tuple(row[1:]) for row in rows])
-    if numbered:
-        taken = "the class's number, and is left out of the name"
-        is_plain = surely or all(known.intersection(row[1:2]) for row in rows)
+def _name_column(rows: list[list[str]], known: set[str], is_key: Callable[[str], bool], path: Path) -> ClassFile:
+    """Find the names and their keys in a table. The lines above the first key are its title and heading."""
+    top = next((n for n, row in enumerate(rows) if sum(map(bool, row)) > 1 and any(map(is_key, row))), None)
+    if top is None:
+        raise _refusal(path, f"has several columns or lists, as in {some(rows[-1], 3)}, and no numbers or folders")
+    heading, columns = rows[top - 1] if top else [], list(zip_longest(*rows[top:], fillvalue=""))
+    key_counts = [sum(map(is_key, column)) for column in columns]
+    titled = [n for n, title in enumerate(heading) if _HEADING.fullmatch(title)]
+    titled = [n for n in titled if "name" in heading[n].lower()] or titled
+    if len(titled) == 1 and len(heading) >= max(len(columns), 3):
+        names = columns.pop(titled[0]) if titled[0] < len(columns) else ("",)
+    elif len(columns) == 2:
+        names = columns.pop(0 if key_counts[1] > key_counts[0] else 1)
+    elif len(columns) == 3 and 2 * min(key_counts[:2]) > len(rows) - top and all(columns[2]):
+        names = columns.pop()
     else:
-        taken, is_plain = "a part of the name", not perhaps and values.isdisjoint({"", "1"})
-    announce = log.info if is_plain else log.warning
-    announce("In %s, the number in lines such as '%s' is taken for %s.", path, brief(" ".join(rows[0])), taken)
-    return numbered
+        fault = "Head the names' column `name`, and put quotes round a name that has a comma"
+        raise _refusal(path, f"is ambiguous: any of {some(max(rows[top:], key=len)[1:])} may be the name. {fault}")
+    columns.sort(key=lambda column: not any(map(is_key, column)))  # notes go last
+    first, *others = ([cell if cell in known else whole_number(cell) for cell in column] for column in columns)
+    if others and len(known.intersection(others[0])) >= max(len(known.intersection(first)), 1):
+        return ClassFile(names, others[0], first)
+    return ClassFile(names, first)
 
 
-def _are_wordnet_ids(ids: Collection[str]) -> bool:
-    return bool(ids) and all(re.fullmatch(r"n\d+", key) for key in ids)
-
-
-def _mostly_differ(names: Collection[Hashable]) -> bool:
-    return len(set(names)) > 0.9 * len(names)  # ImageNet repeats a few
-
-
-def _keys_and_names(above: Rows, typed: Rows, mark: str, known: set[str], folders: set[str], path: Path) -> Rows:
-    """Keep a table's keys, which are one column or `number, folder`, and its names."""
-    rows, width = [list(map(_plain, row)) for row in typed], max(map(len, typed))
-    seconds = {row[1] if len(row) > 1 and row[0].isdecimal() else "" for row in rows}
-    keys = 2 if width > 2 and (seconds <= known or (seconds & folders and min(map(len, rows)) > 2)) else 1
-    if mark == " " and (words := [row for row in rows if row[keys - 1] in known - folders]):
-        raise _refusal(path, f"is ambiguous: '{words[0][keys - 1]}' may be the class's folder or a part of its name")
-    for heading in above if mark != " " else ():
-        titled = [n for n, title in enumerate(heading) if n and _HEADING.fullmatch(_plain(title))]
-        columns = [n for n in titled if "name" in heading[n].lower()] or [n for n in titled if n >= keys]
-        if len(columns) == 1 and len(heading) >= width:
-            return [[*row[: min(keys, columns[0])], "".join(row[columns[0] :][:1])] for row in rows]
-    has_numbers = all(len(row) > 2 and row[1].isdecimal() and not row[0].isdecimal() for row in rows)
-    start = 2 if has_numbers and _are_numbered([row[1:] for row in rows], known, path) else keys
-    wide = [row[start:] for row in rows if len(row) > start + 1 and (mark != "\t" or all(row[start : start + 2]))]
-    if mark != " " and wide and (len(wide) == len(rows) or mark == "\t"):
-        fault = "Head its column `name`, or quote the whole name"
-        raise _refusal(path, f"is ambiguous: any of {some(wide[0])} may be the name. {fault}")
-    return [[*map(_plain, row[:keys]), _plain(mark.join(row[start:]).strip(mark))] for row in typed]
-
-
-def _by_key(rows: Rows, ids: tuple[str, ...], path: Path, spare: bool) -> tuple[str, ...]:
-    times = Counter(row[-2] for row in rows)
+def _by_key(file: ClassFile, ids: tuple[str, ...], path: Path, spare: bool) -> tuple[str, ...]:
+    times, names = Counter(file.keys), dict(zip(file.keys, file.names, strict=True))
     lacking = [class_id for class_id in ids if class_id not in times]
-    are_folders = not lacking or (len(lacking) < len(ids) and (spare or len(rows) != len(ids)))
-    if not are_folders and all(key.isdecimal() and len(key) < 10 for key in times):
-        rows = sorted(rows, key=lambda row: int(row[-2]))
-        if not _count_up([row[-2] for row in rows]):
-            raise _refusal(path, f"has the numbers {some(row[-2] for row in rows)}, which do not count from 0 or 1")
-        return _by_position([row[-1] for row in rows], ids, path)
+    are_folders = not lacking or (len(lacking) < len(ids) and (spare or len(file.keys) != len(ids)))
+    if not are_folders and all(key.isdecimal() for key in times):
+        if not _count_up(numbers := sorted(file.keys, key=_padded)):
+            raise _refusal(path, f"has the numbers {some(numbers)}, which do not count from 0 or 1")
+        return _by_position([names[number] for number in numbers], ids, path)
     faults = {"repeats": [class_id for class_id in ids if times[class_id] > 1], "lacks": lacking}
     if found := [f"{fault} class {some(which)}" for fault, which in faults.items() if which]:
         raise _refusal(path, " and ".join(found))
-    by_id = {row[-2]: row for row in rows}
-    if len(rows[0]) == 3 and len(rows) == len(ids) and not spare and not _count_up([by_id[key][0] for key in ids]):
-        given = some((f"{key} the number {by_id[key][0]}" for key in ids), 3)  # order files count on the numbering
+    number = dict(zip(file.keys, file.numbers, strict=False))
+    if len(number) == len(ids) and not spare and not _count_up([number[key] for key in ids]):
+        given = some((f"{key} the number {number[key]}" for key in ids), 3)  # order files count on the numbering
         raise _refusal(path, f"gives {given}, but classes are numbered in the sorted order of their folders")
-    return tuple(by_id[class_id][-1] for class_id in ids)
+    return tuple(names[class_id] for class_id in ids)
+
+
+def _padded(text: str) -> str:
+    """Return a key that sorts as a file manager does: 2 before 10, and in any letter case."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text.casefold())
 
 
 def _count_up(numbers: list[str]) -> bool:
-    first = 1 if numbers[0].strip("0") else 0
-    return all(given.lstrip("0") == str(number).lstrip("0") for number, given in enumerate(numbers, first))
+    padded = list(map(_padded, numbers))
+    return any(padded == [f"{start + n:020}" for n in range(len(numbers))] for start in (0, 1))
 
 
-def _by_position(names: list[str], ids: tuple[str, ...], path: Path) -> tuple[str, ...]:
+def _by_position(names: Sequence[str], ids: tuple[str, ...], path: Path) -> tuple[str, ...]:
     """Names without their folders are paired by order, so refuse wherever the writer may have meant another."""
     if len(names) != len(ids):
         raise _refusal(path, f"names {len(names)} classes, but the dataset has {len(ids)}")
     folders = {_letters(class_id) for class_id in ids} - {""}
-    strays = [(name, key) for name, key in zip(names, ids, strict=True) if _letters(name) != _letters(key)]
-    if swapped := [f"{key} would be '{name}'" for name, key in strays if _names_another(name, key, folders)]:
+    renamed = [(name, key) for name, key in zip(names, ids, strict=True) if _letters(name) != _letters(key)]
+    if swapped := [f"{key} would be '{name}'" for name, key in renamed if _names_another(name, key, folders)]:
         fault = f"{some(swapped, 3)}. Only `rapf run --order-file` sets the order of learning"
         raise _refusal(path, f"lists the dataset's own classes in another order: {fault}")
-    as_shown = sorted(ids, key=lambda key: re.sub(r"\d+", lambda digits: digits[0].zfill(20), key.casefold()))
-    if strays and (disputed := [(ours, shown) for ours, shown in zip(ids, as_shown, strict=True) if ours != shown]):
+    disputed = [(ours, shown) for ours, shown in zip(ids, sorted(ids, key=_padded), strict=True) if ours != shown]
+    if renamed and disputed:
         fault = f"{disputed[0][0]} comes before {disputed[0][1]} as text, but after it in a file manager"
         raise _refusal(path, f"is ambiguous: it does not name the folders, and they sort in two ways ({fault})")
     return tuple(names)
@@ -251,15 +264,12 @@ def _letters(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))
 
 
-_CLASS_NUMBER = re.compile(r"\d{1,9}(\.\d+)?([eE]\+0\d)?")  # as typed, or as a spreadsheet or numpy.savetxt writes it
-
-
 def read_order(path: Path, classes: int) -> tuple[int, ...]:
     """Read class numbers from the authors' `class_order: [...]` YAML, JSON, a row or a column."""
     remedy = f"List each number from 0 to {classes - 1} once, bare or as `class_order: [...]`."
     limits.ORDER_FILE.check_file(path)
     try:
-        words = _order_words(read_text(path, "order file"))
+        words = _order_words(read_text(path, "order file"), path)
     except (yaml.YAMLError, RecursionError) as error:
         raise RapfError(f"Could not read the order file {path}: {reason(error)}. {remedy}") from error
     if not words:
@@ -279,16 +289,14 @@ def read_order(path: Path, classes: int) -> tuple[int, ...]:
     return tuple(order)
 
 
-def _order_words(text: str) -> list[str]:
+def _order_words(text: str, path: Path) -> list[str]:
     """Return the entries of the order: its key's value in a configuration, or else all that follows any heading."""
     if re.search(r"""order["']?\s*:""", text):
         content = yaml.load(text.expandtabs(), yaml.BaseLoader)  # all strings, so that 010 is ten
         entries = content.get("class_order", content.get("order", [])) if isinstance(content, dict) else []
-        text = " ".join(
-            e if isinstance(e, str) else "[...]" for e in (entries if isinstance(entries, list) else [entries])
-        )
-        return re.findall(r"[^\s,;]+", text)
-    text = re.sub(r"#.*|^\s*-+(?=\s)|^\s*\w*order\s*=", "", text, flags=re.MULTILINE)
-    lines = [re.findall(r"""[^\s,;|"'\[\]()]+""", line) for line in text.splitlines()]
-    body = dropwhile(lambda line: not line or not line[0][0].isdecimal(), lines)
-    return [word for line in body for word in line]
+        words = (entry if isinstance(entry, str) else "[...]" for entry in listed(entries))
+        return re.findall(r"[^\s,;]+", " ".join(words))
+    # Comments, YAML's dashes, `order =`, brackets and every delimiter all become spaces.
+    text = re.sub(r"""#.*|^ *-+(?=\s)|^ *\w*order *=|[\t\xa0,;|'\[\]()]""", " ", text, flags=re.MULTILINE)
+    rows = (" ".join(cells).split() for cells in _split(text, path, " ").values())
+    return [word for row in dropwhile(lambda row: not row[0][0].isdecimal(), rows) for word in row]

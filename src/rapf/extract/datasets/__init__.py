@@ -7,9 +7,8 @@ from pathlib import Path
 from rapf.cache.catalog import source_name
 from rapf.cache.sources import folder_state, stamp
 from rapf.errors import RapfError, some
+from rapf.extract.datasets.benchmarks import read_cub200, read_imagenet, read_imagenet_r
 from rapf.extract.datasets.cifar import read_cifar100
-from rapf.extract.datasets.cub import read_cub200
-from rapf.extract.datasets.imagenet import read_imagenet1k, read_imagenet100, read_imagenet_r
 from rapf.extract.folders import read_folder
 from rapf.extract.images import ImageSet
 from rapf.extract.splits import file_split, seeded_split
@@ -29,8 +28,8 @@ class Benchmark:
 
 BENCHMARKS = {
     "cifar100": Benchmark(read_cifar100, (100, 50_000, 10_000)),
-    "imagenet100": Benchmark(read_imagenet100, (100, 129_395, 5_000)),
-    "imagenet1k": Benchmark(read_imagenet1k, (1_000, 1_281_167, 50_000)),
+    "imagenet100": Benchmark(lambda root: read_imagenet(root, "imagenet100", 100), (100, 129_395, 5_000)),
+    "imagenet1k": Benchmark(lambda root: read_imagenet(root, "imagenet1k", 1_000), (1_000, 1_281_167, 50_000)),
     "imagenet-r": Benchmark(
         read_imagenet_r, (200, 24_000, 6_000), "d51bdf0a3dcfaeeae9eb141d86622ca5b5b824ab5fb472274aaa405fee9b0d31"
     ),
@@ -81,11 +80,8 @@ def _read(dataset: str, root: Path) -> ImageSet:
         if dataset and folder.is_dir():
             state = folder_state(folder.resolve())
             return replace(read_folder(folder), source=source_name(folder), folder_state=state)
-    cause = (
-        "is a file, not a folder"
-        if user_path(dataset).is_file()
-        else "is neither a known dataset nor a folder that exists"
-    )
+    is_file = user_path(dataset).is_file()
+    cause = "is a file, not a folder" if is_file else "is neither a known dataset nor a folder that exists"
     raise RapfError(f"'{dataset}' {cause}. Give a folder of class folders, or one of: {', '.join(BENCHMARKS)}.")
 
 

@@ -9,24 +9,20 @@ import numpy as np
 
 from rapf.cache import limits
 from rapf.errors import RapfError, missing_extra, reason
-from rapf.extract.download import Archive, fetch, places
+from rapf.extract.datasets.benchmarks import fetch, places
 from rapf.extract.folders import read_folder
 from rapf.extract.images import ImageSet, Item
-from rapf.extract.imports import pickles
-
-ARCHIVE = Archive(
-    "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85", "cifar-100-python"
-)
+from rapf.extract.imports.stored import PICKLE_FAULTS, as_text, unpickle
 
 _SPLITS = "train", "test"
 
 
 def read_cifar100(root: Path) -> ImageSet:
-    images = _find(root)
+    images = _find_cifar(root)
     return replace(images, names=tuple("crab" if name == "cra" else name for name in images.names))  # a common slip
 
 
-def _find(root: Path) -> ImageSet:
+def _find_cifar(root: Path) -> ImageSet:
     for folder in places(root, "cifar100(python|dataset|images|png|parquet)?|data"):
         if (folder / "meta").is_file():
             return _read_pickles(folder)
@@ -34,14 +30,14 @@ def _find(root: Path) -> ImageSet:
             return read_folder(folder)
         if any(folder.glob("train*.parquet")):
             return _read_parquet(folder)
-    return _read_pickles(fetch(ARCHIVE, root))
+    return _read_pickles(fetch("cifar100", root))
 
 
 def _read_pickles(folder: Path) -> ImageSet:
     try:
-        names = tuple(map(pickles.as_text, _unpickle(folder / "meta")["fine_label_names"]))
+        names = tuple(map(as_text, _unpickle(folder / "meta")["fine_label_names"]))
         train, test = (_pickled_items(_unpickle(folder / split), split, names) for split in _SPLITS)
-    except (OSError, *pickles.FAULTS) as error:
+    except (OSError, *PICKLE_FAULTS) as error:
         raise RapfError(
             f"{folder} is not a whole copy of CIFAR-100 ({reason(error)}). Delete it, and it will be fetched again."
         ) from error
@@ -50,11 +46,12 @@ def _read_pickles(folder: Path) -> ImageSet:
 
 def _unpickle(path: Path) -> dict[str, Any]:
     limits.TEXT_FILE.check_file(path)
-    return {pickles.as_text(key): pickles.unwrap(value) for key, value in pickles.unpickle(path.read_bytes()).items()}
+    return {as_text(key): value for key, value in unpickle(path.read_bytes()).items()}
 
 
 def _pickled_items(batch: dict[str, Any], split: str, names: tuple[str, ...]) -> list[Item]:
-    return _items(split, names, batch["fine_labels"], batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
+    pixels = np.asarray(batch["data"]).reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+    return _items(split, names, batch["fine_labels"], pixels)
 
 
 def _items(split: str, names: tuple[str, ...], labels: Any, images: Any) -> list[Item]:

@@ -2,33 +2,37 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rapf.cache.catalog import cache_name, source_name
-from rapf.cache.copies import originals, without_test_rows
+from rapf.cache.copies import comparable, originals, without_test_rows
 from rapf.cache.embeddings import (
     Backbone,
     Cache,
     Embeddings,
     Floats,
+    Integers,
     Provenance,
     check_finite,
     check_splits,
+    check_told_apart,
     splits_hash,
 )
 from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
 from rapf.cache.sources import stamp
 from rapf.errors import RapfError, some
-from rapf.extract.imports.features import is_transposed, read_features, read_text_features, zero_shot_accuracy
-from rapf.extract.imports.fit import describe_misfit
-from rapf.extract.imports.labels import Labels, find_classes, read_labels, read_names, same_kind
-from rapf.extract.imports.roles import find_arrays, is_tip_adapter
-from rapf.extract.imports.stored import StoredArray, memory_entry
+from rapf.extract.imports.roles import find_arrays, read_splits, unit_rows
+from rapf.extract.imports.stored import StoredArray
 from rapf.files import file_hash, fingerprint
 from rapf.terminal import log
+
+_MOST_SCORES = 5_000_000  # of rows against classes, for each split
+_DEVIATIONS = 4.5  # among thousands of classes, luck gives none such a gap
 
 
 def import_arrays(
@@ -67,7 +71,7 @@ def import_arrays(
 
 def import_values(values: Mapping[str, object], aligned: bool | None, dataset: str) -> Cache:
     """Return a cache in memory of copies of these arrays, by role. Its hash is that of an imported file of them."""
-    arrays = {role: memory_entry(role, value) for role, value in values.items()}
+    arrays = {role: StoredArray(role, None, partial(values.get, role)) for role in values}
     train, test, provenance = _checked_splits(arrays, dataset, aligned, None)
     train, test = (replace(split, features=split.features.copy()) for split in (train, test))
     return Cache(Path("(in memory)"), splits_hash(train, test), train, test, provenance, in_memory=True)
@@ -76,14 +80,15 @@ def import_values(values: Mapping[str, object], aligned: bool | None, dataset: s
 def _checked_splits(
     arrays: dict[str, StoredArray], source: object, aligned: bool | None, test_fraction: float | None
 ) -> tuple[Embeddings, Embeddings, Provenance]:
-    train, test = _read_splits(arrays, test_fraction)
+    splits = read_splits(arrays)
+    train, test = splits if test_fraction is None else _hold_out(splits[0], test_fraction)
     if train.text is None:
         log.warning("%s has no text features, so only methods that need none will run.", source)
     backbone = Backbone("imported", aligned=bool(aligned) and train.text is not None)
     check_splits(replace(train, backbone=backbone), test)
     given, train = len(train.labels), without_test_rows(train, test)
     caveats = {}
-    if misfit := describe_misfit(train, test):
+    if misfit := _describe_misfit(train, test):
         log.warning("%s", misfit)
         caveats["test labels"] = misfit
     provenance = Provenance(
@@ -100,73 +105,48 @@ def _checked_splits(
         backbone = Backbone("imported", aligned=_looks_aligned(train, text))
     if text is not None:
         text = np.array(text, np.float32, order="C")
+        if "names" in arrays:
+            remedy = "Encode their names again, with the model's own tokenizer."
+            check_told_apart(train.names, unit_rows(text), f"The text encoder of {source}", remedy)
     return replace(train, text=text, backbone=backbone), replace(test, text=text, backbone=backbone), provenance
 
 
 def _check_fraction(source: Path, unsplit: bool, test_fraction: float | None) -> None:
     if unsplit and test_fraction is None:
         raise RapfError(
-            f"{source} has one set of features and labels, with no test split. Hold out a share of each class with "
+            f"{source} has one set of features and labels, with no test split. Hold out a fraction of each class with "
             "--test-fraction 0.2, or give the folder that holds both splits' files, such as train.npz and test.npz."
         )
     if not unsplit and test_fraction is not None:
         raise RapfError(f"{source} is split already. Leave out --test-fraction.")
     if test_fraction is not None and not 0 < test_fraction < 1:
-        raise RapfError(f"The test fraction cannot be {test_fraction}. Give a share between 0 and 1, such as 0.2.")
+        raise RapfError(f"The test fraction cannot be {test_fraction}. Give a number between 0 and 1, such as 0.2.")
 
 
-def _read_splits(arrays: dict[str, StoredArray], test_fraction: float | None) -> tuple[Embeddings, Embeddings]:
-    """Labels come first, so that every limit is checked before the features are read."""
-    prefixes = {"train": ""} if "x" in arrays else {"train": "train_", "test": "test_"}
-    labels = {split: read_labels(arrays[f"{prefix}y"]) for split, prefix in prefixes.items()}
-    names, numbers = read_names(arrays["names"], labels["train"]) if "names" in arrays else (None, None)
-    labels = same_kind(labels, names)
-    stored = {split: arrays[f"{prefix}x"] for split, prefix in prefixes.items()}
-    turned = {split: is_transposed(entry, len(labels[split])) for split, entry in stored.items()}
-    for split, entry in stored.items():
-        if turned[split] is None:  # a square lies as the other split does
-            turned[split] = is_tip_adapter(entry) or (any(turned.values()) and not is_tip_adapter(stored["train"]))
-
-    text = None
-    if "text" in arrays:
-        width = int(np.prod(stored["train"].shape)) // len(labels["train"])
-        listed = len(names) if names is not None else len(np.unique(np.concatenate(list(labels.values()))))
-        text = read_text_features(arrays["text"], listed, width)
-        if names is not None and len(text) != len(names):
-            raise RapfError(
-                f"The text features have the shape {text.shape}, but there are {len(names)} classes by their names. "
-                "Give one row a class."
-            )
-    classes = find_classes(labels, names, numbers, None if text is None else len(text))
-    shared = classes.ids, classes.names, None if text is None else text[classes.rows], Backbone("imported")
-    splits = [
-        Embeddings(
-            read_features(entry, len(labels[split]), bool(turned[split])), classes.number(labels[split]), *shared
-        )
-        for split, entry in stored.items()
-    ]
-    if test_fraction is None:
-        return splits[0], splits[1]
-    check_finite(splits[0].features, "features")
-    distinct, group = np.unique(originals(splits[0].features, splits[0].features), return_inverse=True)
-    held_out, everyone = _held_out(splits[0].labels[distinct], test_fraction)[group], range(len(classes.ids))
-    if not held_out.any():
-        raise RapfError(
-            "Every class has a single row, or only copies of one, so none is left to test on. "
-            "Check that these are the features and the labels."
-        )
-    return splits[0].select(everyone, ~held_out), splits[0].select(everyone, held_out)
-
-
-def _held_out(labels: Labels, fraction: float) -> Labels:
-    """Mark a share of each class's rows, always the same ones. A class of two rows or more is on both sides."""
+def _hold_out(rows: Embeddings, fraction: float) -> tuple[Embeddings, Embeddings]:
+    """Split each class, always in the same way. Copies of a row stay on one side, and no class loses all its rows."""
+    check_finite(rows.features, "features")
+    distinct, group = np.unique(originals(rows.features, rows.features), return_inverse=True)
+    labels = rows.labels[distinct]
     shuffled = np.random.RandomState(0).permutation(len(labels))  # the generator that NumPy never changes
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     counts = np.bincount(labels)
     rank = np.empty(len(labels), np.int64)
     rank[by_class] = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
-    marked: Labels = rank < np.minimum(np.maximum(np.round(fraction * counts), 1), counts - 1)[labels]
-    return marked
+    held_out = (rank < np.minimum(np.maximum(np.round(fraction * counts), 1), counts - 1)[labels])[group]
+    if not held_out.any():
+        raise RapfError(
+            "Every class has a single row, or only copies of one, so none is left to test on. "
+            "Check that these are the features and the labels."
+        )
+    return rows.select(range(len(rows.ids)), ~held_out), rows.select(range(len(rows.ids)), held_out)
+
+
+def _zero_shot_accuracy(train: Embeddings, text: Floats) -> float:
+    """Return the fraction of a sample of the rows whose own class's text lies nearest."""
+    rows = np.random.default_rng(0).permutation(len(train.labels))[: min(10_000, 50_000_000 // len(text))]
+    scores = train.features[rows].astype(np.float32) @ unit_rows(text).T
+    return float(np.mean(scores.argmax(axis=1) == train.labels[rows]))
 
 
 def _upright_text(train: Embeddings) -> Floats | None:
@@ -174,7 +154,7 @@ def _upright_text(train: Embeddings) -> Floats | None:
     text = train.text
     if text is None or text.shape != (train.features.shape[1],) * 2:
         return text
-    as_rows, as_columns = (zero_shot_accuracy(train.features, train.labels, way) for way in (text, text.T))
+    as_rows, as_columns = (_zero_shot_accuracy(train, way) for way in (text, text.T))
     if _clearly_above(as_columns, max(as_rows, 1 / len(text))) and as_rows < 0.5:
         log.info("The text features fit the images with a column for each class, and are read that way.")
         return text.T
@@ -189,7 +169,7 @@ def _looks_aligned(train: Embeddings, text: Floats | None) -> bool:
     """Equal widths prove nothing, so see whether text picks training rows' classes clearly better than chance."""
     if text is None or text.shape[1] != train.features.shape[1]:
         return False
-    accuracy = zero_shot_accuracy(train.features, train.labels, text)
+    accuracy = _zero_shot_accuracy(train, text)
     aligned = _clearly_above(accuracy, 1 / len(text))
     log.info(
         "Text features label %.1f%% of training rows rightly (chance is %.1f%%), so image and text are taken %s. "
@@ -199,3 +179,46 @@ def _looks_aligned(train: Embeddings, text: Floats | None) -> bool:
         "to share a space" if aligned else "to be in different spaces",
     )
     return aligned
+
+
+def _describe_misfit(train: Embeddings, test: Embeddings) -> str | None:
+    """Say so if the nearest class mean labels test rows far worse than training rows that are left out of their mean.
+
+    A hard set is as hard in both parts, and a few rows prove nothing, so neither is reported.
+    """
+    classes, counts = len(train.ids), train.counts()
+    sums = np.zeros((classes, train.features.shape[1]))
+    for label, rows in enumerate(np.split(np.argsort(train.labels, kind="stable"), counts.cumsum()[:-1])):
+        sums[label] = comparable(train.features[rows]).sum(axis=0)
+    means, tallies = sums / counts[:, None], []
+    for split in train, test:
+        usable = np.flatnonzero(counts[split.labels] > (split is train))
+        chosen = np.random.default_rng(0).permutation(usable)[: min(10_000, _MOST_SCORES // classes)]
+        features, labels = comparable(split.features[chosen]), split.labels[chosen]
+        distances = (features**2).sum(axis=1, keepdims=True) + (means**2).sum(axis=1) - 2 * features @ means.T
+        if split is train:
+            distances[np.arange(len(labels)), labels] *= (counts[labels] / (counts[labels] - 1)) ** 2
+        right = labels[distances.argmin(axis=1) == labels]
+        tallies += [np.bincount(part, minlength=classes) for part in (right, labels)]
+    by_class = np.array(tallies)
+    whole = by_class.sum(axis=1)
+    if _is_far_worse(*whole):
+        which, shown = "", whole
+    elif len(misfits := np.flatnonzero(_is_far_worse(*by_class))):
+        which, shown = f" of {some(train.names[c] for c in misfits)}", by_class[:, misfits].sum(axis=1)
+    else:
+        return None
+    return (
+        f"The test rows{which} do not fit their labels: the nearest class mean labels {shown[2] / shown[3]:.0%} of "
+        f"them rightly, and {shown[0] / shown[1]:.0%} of held-out training rows. Check that both parts number the "
+        "classes alike (as text, 10 sorts before 2), keep labels in the rows' order, and come from one encoder."
+    )
+
+
+def _is_far_worse(train_right: Integers, train_rows: Integers, right: Integers, rows: Integers) -> NDArray[np.bool_]:
+    """Compare two accuracies by their ratio, and by the z-test of two proportions."""
+    with np.errstate(divide="ignore", invalid="ignore"):  # with no rows, the answer is no
+        expected, found, pooled = train_right / train_rows, right / rows, (train_right + right) / (train_rows + rows)
+        deviation = np.sqrt(pooled * (1 - pooled) * (1 / train_rows + 1 / rows))
+        worse: NDArray[np.bool_] = (found < expected / 4) & (expected - found > _DEVIATIONS * deviation)
+    return worse

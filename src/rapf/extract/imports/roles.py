@@ -1,16 +1,24 @@
-"""Which stored array is which, going by the names that people give them."""
+"""Which stored array is which, and how its shape and labels are meant. What has two readings is refused."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from rapf.cache import limits
+from rapf.cache.embeddings import Backbone, Embeddings, Floats, Integers, check_finite
 from rapf.errors import RapfError, some
-from rapf.extract.imports.stored import CLASS_FILE_ENDINGS, ENDINGS, StoredArray, class_file_entry, entries, parts_entry
+from rapf.extract.imports.stored import READERS, StoredArray, as_text, entries
+from rapf.extract.text_tables import read_class_file
 from rapf.terminal import log
+
+Labels = NDArray[Any]  # [rows], whole numbers or strings
 
 ROLES = "train_x", "train_y", "test_x", "test_y", "x", "y", "text", "names"
 
@@ -29,10 +37,7 @@ _PATTERNS = {
     "y": f"{_Y}|1",
 }
 _TIP_ADAPTER = re.compile(r"(keys|values)_(\d+shots)")  # its keys are width x rows, and its values one-hot
-
-
-def is_tip_adapter(entry: StoredArray) -> bool:
-    return _TIP_ADAPTER.fullmatch(entry.name) is not None
+_CLASS_FILE_ENDINGS = ".txt", ".csv", ".tsv"
 
 
 def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, StoredArray]:
@@ -61,11 +66,13 @@ def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, StoredArray]
     wanted |= {role: role for role in ("text", "names") if role in claims}
     # People save `classes` beside `class_to_idx`, and the mapping says more.
     if len(claims["names"]) > 1:
-        claims["names"] = [entry for entry in claims["names"] if entry.shape[1:] == (2,)] or claims["names"]
+        claims["names"] = [entry for entry in claims["names"] if entry.array.shape[1:] == (2,)] or claims["names"]
     for role, claim in wanted.items():
-        if len(claims[claim]) > 1 and not (role in ("text", "names") and _are_copies(claims[claim])):
-            rivals = [entry.name for entry in claims[claim]]
-            raise RapfError(f"In {source}, {some(rivals)} could each be {role}. Choose with --key {role}={rivals[0]}.")
+        first, *others = claims[claim]
+        # Each split's file may hold the same text features and names.
+        if any(role not in ("text", "names") or not np.array_equal(other.array, first.array) for other in others):
+            rivals = some(entry.name for entry in claims[claim])
+            raise RapfError(f"In {source}, {rivals} could each be {role}. Choose with --key {role}={first.name}.")
     found = {role: claims[claim][0] for role, claim in wanted.items()}
     if renamed := [f"{entry.name} as {role}" for role, entry in found.items() if entry.name != role]:
         log.info("Reading %s.", ", ".join(renamed))
@@ -74,55 +81,52 @@ def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, StoredArray]
     return found
 
 
-def _are_copies(rivals: list[StoredArray]) -> bool:
-    """Each split's file may hold the same text features and names."""
-    return all(entry.shape == rivals[0].shape and np.array_equal(entry.array, rivals[0].array) for entry in rivals)
-
-
 def _list(source: Path, keys: Mapping[str, str]) -> list[StoredArray]:
+    """List the arrays of a file, or of a folder and its splits' subfolders. A file's name counts as an array's."""
     if not source.exists():
         raise RapfError(f"There is no file or folder at {source}. Check the path.")
-    shots = _TIP_ADAPTER.fullmatch(source.stem)
+    shots = _TIP_ADAPTER.fullmatch(source.stem)  # one of its files stands for the folder, with that number of shots
     if source.is_file() and not shots:
         return entries(source)
-    folder = source.parent if shots else source
-    files = sorted(file for pattern in ("[!.]*", "[!.]*/[!.]*") for file in folder.glob(pattern))
-    found, unread = [], []
-    for file in files:
+    folder, found, unread = source.parent if shots else source, [], []
+    splits = [path for path in folder.iterdir() if re.fullmatch("|".join(_SPLITS.values()), path.name.lower())]
+    for file in sorted(file for parent in (folder, *splits) for file in parent.glob("[!.]*")):
         name = file.relative_to(folder).with_suffix("").as_posix()
-        if file.parent != folder and not re.fullmatch("|".join(_SPLITS.values()), file.parent.name.lower()):
-            continue
+        role = next((role for role in keys if keys[role] == name), _role(name))
         if shots and (its := _TIP_ADAPTER.fullmatch(name)) and its[2] != shots[2]:
             continue
-        if not file.is_file():  # text_emb/ is no array of ours: clip-retrieval has a caption there for each image
-            found += (
-                parts_entry(file, name) if (_role(name) or "").endswith(("x", "y")) or name in keys.values() else []
-            )
-            continue
-        if file.suffix.lower() in CLASS_FILE_ENDINGS and _is_names(name, keys):
-            found.append(class_file_entry(file, name))
-        elif file.suffix.lower() not in ENDINGS:
+        if file.is_dir():  # clip-retrieval's text_emb/ has a caption for each image, so it is not the text
+            if role not in ("text", "names") and (parts := _numbered_parts(file)):
+                found.append(StoredArray(name, file, partial(_join_parts, parts)))
+        elif file.suffix.lower() in _CLASS_FILE_ENDINGS and role == "names":
+            found.append(StoredArray(name, file, partial(_names_in, file)))
+        elif file.suffix.lower() not in READERS:
             unread.append(file.relative_to(folder))
         else:
             try:
                 inner = entries(file, name)
-                found += [replace(inner[0], name=name)] if len(inner) == 1 and _role(name) else inner
+                found += [replace(inner[0], name=name)] if len(inner) == 1 and role else inner
             except RapfError:
-                if _role(name) or _role(f"{name}/x") != "x" or name in keys.values():
+                if role or _role(f"{name}/x") != "x":  # its name gives a role or a split, so it is needed
                     raise
                 log.warning("%s holds no arrays that can be read, and is passed over.", file)  # a checkpoint, say
     if unread:
         log.info("These files are not of a kind that holds arrays, and are passed over: %s.", some(unread))
-    if len(counts := sorted({entry.name for entry in found if is_tip_adapter(entry) and "keys" in entry.name})) > 1:
-        raise RapfError(
-            f"{folder} holds several numbers of shots: {some(counts)}. Give one file, such as {folder / counts[0]}.pt."
-        )
     return found
 
 
-def _is_names(name: str, keys: Mapping[str, str]) -> bool:
-    """--key may choose this file for the names, or for another role, or choose another file."""
-    return keys["names"] == name if "names" in keys else _role(name) == "names" and name not in keys.values()
+def _numbered_parts(folder: Path) -> list[Path]:
+    """Return NAME/NAME_0.npy, NAME_1.npy and so on."""
+    parts = [file for file in folder.glob("*.npy") if re.fullmatch(rf"{re.escape(folder.name)}_\d+", file.stem)]
+    return sorted(parts, key=lambda file: int(file.stem.rpartition("_")[2]))
+
+
+def _join_parts(parts: list[Path]) -> NDArray[Any]:
+    return np.concatenate([entries(file)[0].array for file in parts])
+
+
+def _names_in(class_file: Path) -> list[str]:
+    return list(read_class_file(class_file, set()).names)
 
 
 def _role(name: str) -> str | None:
@@ -142,3 +146,198 @@ def _role(name: str) -> str | None:
             if (is_whole or "_" in role) and re.fullmatch(pattern, "".join(tail)):
                 return role
     return None
+
+
+def read_splits(arrays: dict[str, StoredArray]) -> list[Embeddings]:
+    """Return the training and test rows, or the one set of `x` and `y`, with classes numbered from 0."""
+    prefixes = [""] if "x" in arrays else ["train_", "test_"]
+    labels = [_read_labels(arrays[f"{prefix}y"]) for prefix in prefixes]
+    limits.CLASSES.check(len(np.unique(labels[0])), "The list of labels")
+    names, numbers = _read_names(arrays["names"], labels[0]) if "names" in arrays else ([], [])
+    labels = _same_kind(labels, names)
+    features = _read_features([arrays[f"{prefix}x"] for prefix in prefixes], list(map(len, labels)))
+    values = np.unique(np.concatenate(labels))
+    text = _read_text(arrays["text"], len(names or values), features[0].shape[1]) if "text" in arrays else None
+    if untrained := np.setdiff1d(values, labels[0]).tolist():
+        raise RapfError(
+            f"These classes have no training rows: {some(untrained)}. "
+            "Check that both splits are labelled in one way; then add rows, or remove the classes."
+        )
+
+    count = len(names) or (len(values) if text is None else len(text))  # of the classes that the file describes
+    if values.dtype.kind == "U" and text is not None and not names:
+        raise RapfError(
+            "The labels are strings, so nothing says which row of the text features is which class's. "
+            "Add an array `names` in the order of those rows."
+        )
+    if text is not None and len(text) != count:
+        raise RapfError(
+            f"The text features have the shape {text.shape}, but there are {count} classes by their names. "
+            "Give one row a class."
+        )
+    # Each label's place among the names and the text features
+    if values.dtype.kind == "U":
+        places = _look_up(values, names or values.tolist())
+    else:
+        places = _look_up(values, numbers) if numbers else _by_number(values, count, list(map(len, labels)))
+    kept = np.sort(places)
+    ids = tuple(map(str, kept if values.dtype.kind == "U" and names else values[np.argsort(places)]))
+    class_names = tuple(names[place] for place in kept) if names else ids
+    if spoilt := [key for key, name in zip(ids, class_names, strict=True) if not name.strip() or "\ufffd" in name]:
+        log.warning("These classes' names are empty, or are bytes that are not UTF-8: %s.", some(spoilt))
+    if absent := np.setdiff1d(np.arange(count), kept).tolist():
+        log.warning("These classes have no rows and are left out: %s.", some(names[c] if names else c for c in absent))
+    if values.dtype.kind != "U" and values[-1] >= len(values):
+        log.info("The labels %s become the classes 0 to %d, in that order.", some(values), len(values) - 1)
+    number = np.searchsorted(kept, places).astype(np.int64)
+    classes = ids, class_names, None if text is None else text[kept], Backbone("imported")
+    return [Embeddings(x, number[np.searchsorted(values, y)], *classes) for x, y in zip(features, labels, strict=True)]
+
+
+def _read_labels(entry: StoredArray) -> Labels:
+    """Return one label a row, from a vector, a column, or one-hot rows."""
+    array = entry.array
+    if array.ndim == 2 and min(array.shape) > 1 and array.dtype.kind in "fiub":
+        if len(bad := np.flatnonzero((np.count_nonzero(array, axis=1) != 1) | (array.max(axis=1) != 1))):
+            raise RapfError(
+                f"{entry.name} has the shape {array.shape} but is not one-hot, in row {some(bad)} (counting from 0). "
+                "Give one label a row."
+            )
+        return np.asarray(array.argmax(axis=1), np.int64)
+    if not array.size or array.size != max(array.shape, default=0):
+        raise RapfError(f"{entry.name} has the shape {array.shape}. Give one label a row.")
+    array = array.reshape(-1)
+    if array.dtype.kind in "SU":
+        return np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array
+    if array.dtype.kind not in "fiub" or not (abs(array.astype(float)) < 2**53).all() or (array % 1).any():
+        raise RapfError(f"{entry.name} must hold whole numbers or class names, and no missing values. Correct it.")
+    if array.min() < 0:
+        raise RapfError(
+            f"{entry.name} holds the label {int(array.min())}, which often means no label. "
+            "Remove such rows, or number the classes from 0."
+        )
+    return array.astype(np.int64)
+
+
+def _read_names(entry: StoredArray, labels: Labels) -> tuple[list[str], list[int]]:
+    """Return the class names, and the label of each if they came as a mapping."""
+    if entry.file and entry.file.suffix.lower() in _CLASS_FILE_ENDINGS:
+        known = set(filter(str.isdecimal, map(str, np.unique(labels))))
+        names, keys, _ = read_class_file(entry.file, known)
+        if not all(key.isdecimal() for key in keys):
+            raise RapfError(f"Not every line of {entry.file} is `number<tab>name`, or a name alone. Write them so.")
+        log.info("Names from %s: %s.", entry.file, some((f"'{name}'" for name in names), 3))
+    elif (array := entry.array).shape[1:] == (2,) and all(str(label).isdecimal() for label in array[:, 0]):
+        keys, names = array.T.tolist()
+    elif array.size == max(array.shape) and array.dtype.kind in "SUiu":
+        limits.CLASSES.check(array.size, entry.name)
+        keys, names = [], [as_text(name) for name in array.flat]
+    else:
+        raise RapfError(f"{entry.name} holds {array.dtype} in the shape {array.shape}. Give one name a class.")
+    if not keys:
+        return list(names), []
+    table = sorted(zip(map(int, keys), map(as_text, names), strict=True))
+    return [name for _, name in table], [label for label, _ in table]
+
+
+def _same_kind(labels: list[Labels], names: list[str]) -> list[Labels]:
+    """Read labels such as '7' as numbers, unless they are the class names."""
+    words = {str(word) for part in labels if part.dtype.kind == "U" for word in np.unique(part)}
+    if all(word.isdecimal() and len(word) < 16 for word in words) and not (words and words <= set(names)):
+        return [part.astype(np.int64) for part in labels]
+    if any(part.dtype.kind != "U" for part in labels):
+        raise RapfError("One split is labelled with names and the other with numbers. Label both in one way.")
+    return labels
+
+
+def _look_up(values: Labels, listed: list[Any]) -> Integers:
+    rows = {key: row for row, key in enumerate(listed)}
+    if repeated := {key for row, key in enumerate(listed) if rows[key] != row}:
+        raise RapfError(
+            f"The names repeat {some(sorted(repeated))}, so labels cannot be matched. List each class once."
+        )
+    if unknown := [value for value in values.tolist() if value not in rows]:
+        raise RapfError(
+            f"These labels are not among the names: {some(unknown)}. "
+            "Give each row its class's name as it is listed, or its position in that list."
+        )
+    return np.array([rows[value] for value in values.tolist()])
+
+
+def _by_number(values: Integers, count: int, split_rows: list[int]) -> Integers:
+    """With as many labels as classes, they correspond in order. With gaps from 0 on, labels are positions."""
+    if count == len(values):
+        return np.arange(len(values))
+    has_gaps = values[-1] >= len(values)
+    if values[0] == 0 and has_gaps and values[-1] < count and count not in (*split_rows, sum(split_rows)):
+        return values
+    raise RapfError(
+        f"There are {len(values):,} different labels, from {values[0]} to {values[-1]}, but names or text features "
+        f"for {count:,} classes, so it is not clear which is whose. Keep one for each label, in the labels' order."
+    )
+
+
+def _read_features(stored: list[StoredArray], rows: list[int]) -> list[Floats]:
+    """Return each split's [rows, width] features, from those or their transpose."""
+    arrays = [_floats(entry, count) for entry, count in zip(stored, rows, strict=True)]
+    if _TIP_ADAPTER.fullmatch(stored[0].name):
+        arrays[0] = arrays[0].T
+    any_transposed = any(len(array) != count for array, count in zip(arrays, rows, strict=True))
+    features = []
+    for entry, array, count in zip(stored, arrays, rows, strict=True):
+        if array.ndim != 2:
+            raise RapfError(
+                f"{entry.name} has the shape {entry.array.shape}. Give a matrix with a row for each image: "
+                "join batches into one, and pool over tokens, crops or positions."
+            )
+        if count not in array.shape:
+            raise RapfError(
+                f"{entry.name} has {len(array):,} rows, but there are {count:,} labels. Give one label a row."
+            )
+        if any_transposed and array.shape[1] == count:  # so a square lies as the other split does
+            array = array.T
+        limits.WIDTH.check(array.shape[1], entry.name)
+        if array.size and len(zero := np.flatnonzero(~array.any(axis=1))):
+            raise RapfError(
+                f"{entry.name} is all zeros in row {some(zero)} (counting from 0), as if it was never filled in. "
+                "Compute those rows again, or remove them."
+            )
+        features.append(array)
+    return features
+
+
+def _read_text(entry: StoredArray, classes: int, image_width: int) -> Floats:
+    """Return [classes or more, text width] features. Those of several prompts a class are averaged."""
+    text = _floats(entry, classes)
+    if text.ndim == 3 and text.shape[:2].count(classes) == 1:
+        prompts = np.moveaxis(text, text.shape.index(classes), 0)
+        check_finite(prompts.reshape(classes, -1), "text features")
+        log.info("The %d prompts of each class are averaged.", prompts.shape[1])
+        text = unit_rows(unit_rows(prompts).mean(axis=1))
+    if text.ndim != 2:
+        raise RapfError(
+            f"The text features have the shape {text.shape}, and there are {classes} classes. Give one row a class."
+        )
+    if len(text) != classes and (text.shape[1] == classes or len(text) == image_width != text.shape[1]):
+        text = text.T
+    limits.WIDTH.check(text.shape[1], entry.name)
+    return text
+
+
+def _floats(entry: StoredArray, rows: int) -> Floats:
+    """Return float16 or float32, without the axes of length 1 that a batch of one, or pooling, leaves behind."""
+    array = entry.array
+    if array.dtype.kind not in "fiu":
+        hint = " NumPy saves bfloat16 as raw bytes, so convert it to float32." if array.dtype.kind == "V" else ""
+        raise RapfError(f"{entry.name} holds {array.dtype} values. Features must be real numbers.{hint}")
+    if array.ndim > 2:
+        array = array.squeeze()[None] if rows == 1 else array.squeeze()
+    half = array.dtype.kind == "f" and array.dtype.itemsize == 2
+    with np.errstate(over="ignore"):  # an overflow is refused later, with its row
+        return array.astype(np.float16 if half else np.float32, copy=False)
+
+
+def unit_rows(vectors: Floats) -> Floats:
+    vectors = vectors.astype(np.float32)
+    unit: Floats = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)
+    return unit
