@@ -4,7 +4,7 @@
         rapf.run(cache, device=str(DEVICE))
 
 Its tensors wrap CPU tensors, and go by the name of torch's `meta` device, the one that needs no driver.
-It shows where tensors are. It says nothing of a GPU's speed, memory, rounding, streams or graphs.
+It shows where tensors are. It says nothing of a GPU's speed, memory, rounding or streams.
 """
 
 import sys
@@ -89,6 +89,7 @@ class Simulation(TorchDispatchMode):
         super().__init__()
         self.refused_operations, self.refused_dtypes = refused_operations, refused_dtypes
         self.operations = Counter()  # on the device, by name
+        self.stacked_runs = 0  # the first axis of the last softmax
         self.transfers = 0  # of values to or from the CPU, which waits for the device at each
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -106,6 +107,8 @@ class Simulation(TorchDispatchMode):
         self._check(name, args, given, target)
         self._check_generator(kwargs, target)
         self.operations[name] += 1
+        if name == "_log_softmax":
+            self.stacked_runs = len(args[0])
 
         def unwrap(tensor):
             return tensor.on_cpu if isinstance(tensor, OnDevice) else tensor

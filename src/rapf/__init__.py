@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rapf.experiment.options import load_cache
     from rapf.incremental.contract import check_method as check_method
     from rapf.incremental.learner import Learner as Learner
-    from rapf.incremental.rapf.definition import RAPF as RAPF
+    from rapf.incremental.rapf.method import RAPF as RAPF
     from rapf.report.results import Results, load_results
 
 # The names that need no torch.
@@ -40,7 +40,7 @@ _MODULES = dict.fromkeys(__all__, "api") | {
     "Classifier": "classifier.classifier",
     "Estimator": "classifier.estimator",
     "Learner": "incremental.learner",
-    "RAPF": "incremental.rapf.definition",
+    "RAPF": "incremental.rapf.method",
     "RapfError": "errors",
     "Results": "report.results",
     "check_method": "incremental.contract",

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import torch
 from threadpoolctl import threadpool_limits
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_all_only, tree_map_only
 
 from rapf.errors import RapfError, reason
 from rapf.terminal import log
@@ -74,7 +73,11 @@ def has_bfloat16(device: torch.device) -> bool:
     """Say whether the device has bfloat16 instructions. Emulated, bfloat16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.cpu._is_avx512_bf16_supported()  # all that an older torch offers
 
 
 def check_precision(precision: str, device: torch.device) -> torch.dtype:
@@ -88,7 +91,10 @@ def check_precision(precision: str, device: torch.device) -> torch.dtype:
 
 
 def cpu_fallback(device: torch.device) -> AbstractContextManager[Any]:
-    """Within this, the CPU does the factorisations for a device such as MPS, and whatever else that lacks."""
+    """Within this, the CPU does the factorisations for a device such as MPS, and whatever else that lacks.
+
+    PYTORCH_ENABLE_MPS_FALLBACK would come too late for a program that has imported torch before rapf.
+    """
     return nullcontext() if device.type in ("cpu", "cuda") else _CpuFallback(device)
 
 
@@ -103,10 +109,16 @@ class _CpuFallback(TorchFunctionMode):
         if function not in _FACTORISATIONS:
             with suppress(NotImplementedError):
                 return function(*args, **kwargs)
-        if tree_all_only(torch.Tensor, lambda tensor: tensor.is_cpu, (args, kwargs)):  # so the result stays there too
-            return function(*args, **kwargs)
-        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
-        return tree_map_only(torch.Tensor, lambda result: result.to(self._device), function(*args, **kwargs))
+        if function in _FACTORISATIONS and all(getattr(given, "is_cpu", True) for given in [*args, *kwargs.values()]):
+            return function(*args, **kwargs)  # so the result stays on the CPU too
+        options = {name: _moved(value, "cpu") for name, value in kwargs.items()}
+        return _moved(function(*_moved(args, "cpu"), **options), self._device)
+
+
+def _moved(value: Any, device: torch.device | str) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)([_moved(item, device) for item in value])
+    return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -150,7 +162,7 @@ def limited_threads(threads: int) -> Iterator[None]:
 def map_on_threads(
     work: Callable[[Item], Value], items: Sequence[Item], device: torch.device, threads: int = 0
 ) -> list[Value]:
-    """Give each of the CPU's threads whole items, which keeps them busier than a share of every small operation."""
+    """Give each of the CPU's threads whole items, which keeps them busier than a part of every small operation."""
     threads = min(threads or torch.get_num_threads(), len(items))
     if threads < 2 or device.type != "cpu":
         with one_thread():

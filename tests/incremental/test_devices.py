@@ -196,14 +196,13 @@ def test_a_stack_in_bfloat16_learns_as_in_float32(monkeypatch):
     assert 0 < (narrow - wide).abs().mean() < 2e-4
 
 
-def test_no_step_waits_for_the_device_and_a_stack_has_one_svd():
+def test_no_step_waits_for_the_device():
     train, counts = splits()[0], []
     for batch_size in 60, 10:
         with simulated_device() as simulation:
             trainers = [new_learner("rapf", seed, DEVICE, batch_size=batch_size, **SHORT) for seed in range(3)]
             for classes in [0, 1, 2], [3, 4, 5]:
                 learn_together(dict.fromkeys(trainers, train.select(classes)))
-        assert simulation.operations["_linalg_svd"] == 1
         counts.append((simulation.operations["_log_softmax"], simulation.transfers))
     assert [steps for steps, _ in counts] == [4, 24]
     assert counts[0][1] == counts[1][1] > 0

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.nn.functional import cross_entropy
 
 import rapf
 
@@ -129,7 +130,8 @@ def test_an_interrupted_sweep_says_how_to_go_on(cli, make_cache):
 
 
 SPOILS = "import rapf.incremental.rapf.definition as d, torch.nn.functional\n"
-SPOILS += "d.CLIP_SCALE = -100\nrandn = torch.randn\ntorch.randn = lambda *a, **k: 50 * randn(*a, **k)"
+SPOILS += "d.cross_entropy = lambda x, y: torch.nn.functional.cross_entropy(-x, y)\n"
+SPOILS += "randn = torch.randn\ntorch.randn = lambda *a, **k: 50 * randn(*a, **k)"
 
 
 def test_what_a_methods_file_patches_never_reaches_stock_rapf(make_cache):
@@ -143,7 +145,7 @@ def test_what_a_methods_file_patches_never_reaches_stock_rapf(make_cache):
 def test_a_programs_patch_of_a_global_or_a_callback_does_not_pass_for_stock(cli, make_cache, monkeypatch):
     cache = make_cache()
     with monkeypatch.context() as patch:
-        patch.setattr("rapf.incremental.rapf.definition.CLIP_SCALE", -100)
+        patch.setattr("rapf.incremental.rapf.definition.cross_entropy", lambda x, y: cross_entropy(-x, y))
         assert swept(cache, "rapf", lr=0.1) == (0, [0, 0, 0])
     swept(cache, "rapf", lr=0.1, on_task=lambda learner, _: learner.adapter.weight.data.neg_())
     assert swept(cache, "rapf", lr=0.1) == (0, [20, 20, 20])
@@ -175,6 +177,12 @@ def test_a_patched_built_in_is_other_code(make_cache, monkeypatch):
         assert reused == 0 and sum(flipped) < sum(correct)
         assert swept(cache, "rapf", epochs=2, lr=0.1, orders=2, workers=2) == (0, flipped)
     assert swept(cache, "rapf", epochs=2, lr=0.1) == (1, correct)
+
+
+def test_a_patch_of_the_accelerator_is_other_code(make_cache, monkeypatch):
+    swept(cache := make_cache(), "rapf", epochs=2)
+    monkeypatch.setattr("rapf.incremental.rapf.stack.CLIP_SCALE", 10)
+    assert swept(cache, "rapf", epochs=2)[0] == 0
 
 
 def test_another_process_reuses_all_but_what_an_edit_of_rapf_changed(make_cache, tmp_path):

@@ -1,6 +1,6 @@
 """A digest of a method's source, which tells its versions apart. Comments, docstrings and paths are no part of it.
 
-It cannot cover what code reads as it runs. So it names a user's method, but does not vouch for its stored runs.
+It cannot cover what code reads as it runs. So it names a user's method, but does not prove its stored runs current.
 """
 
 import ast
@@ -29,10 +29,12 @@ _as_defined: dict[type | ModuleType, dict[str, Any]] = {}
 
 
 def _sources() -> dict[Path, bytes]:
-    return {path: path.read_bytes() for path in sorted([*_HERE.rglob("*.py"), *_HERE.rglob("*.c")])}
+    """Return the files that can decide a built-in method's numbers."""
+    paths = [*_HERE.rglob("*.py"), *_HERE.rglob("*.c"), _HERE.parent / "devices.py"]
+    return {path: path.read_bytes() for path in sorted(paths) if path.stem not in ("contract", "identity", "methods")}
 
 
-SOURCES_AT_IMPORT = _sources()
+_AT_IMPORT = _sources()
 
 
 def unidentified() -> str:
@@ -41,7 +43,7 @@ def unidentified() -> str:
 
 
 @cache
-def source_digest(source: bytes) -> str:
+def _syntax_digest(source: bytes) -> str:
     """Return a digest of a file's syntax, which is the same in every version of Python."""
 
     def plain(node: Any) -> Any:
@@ -63,16 +65,16 @@ def _is_docstring(node: object) -> bool:
 
 def _code_of(path: Path) -> object:
     """Return what counts of one of this package's files: a digest of Python's syntax, or C's words without comments."""
-    source = SOURCES_AT_IMPORT[path]
-    return source_digest(source) if path.suffix == ".py" else re.sub(r"(?s)/\*.*?\*/", "", source.decode()).split()
+    source = _AT_IMPORT[path]
+    return _syntax_digest(source) if path.suffix == ".py" else re.sub(r"(?s)/\*.*?\*/", "", source.decode()).split()
 
 
 def built_in_code(package: str) -> str:
-    """Identify a built-in method by its package's files."""
-    if _sources() != SOURCES_AT_IMPORT:  # it was edited while this program ran, which may hold either version
+    """Identify a built-in method by its package's files, and those that all methods share."""
+    if _sources() != _AT_IMPORT:  # it was edited while this program ran, which may hold either version
         return unidentified()
     folder = _HERE / package
-    files = [path for path in SOURCES_AT_IMPORT if path.parent == _HERE or folder in path.parents]
+    files = [path for path in _AT_IMPORT if path.parent in (_HERE, _HERE.parent) or folder in path.parents]
     return fingerprint([_code_of(path) for path in files])
 
 
@@ -154,7 +156,7 @@ class UsersSource:
                     self._add_module(module)
 
     def _add_source(self, source: bytes, package: str | None) -> None:
-        self._digests.append(source_digest(source))
+        self._digests.append(_syntax_digest(source))
         tree = ast.parse(source)
         functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
         late = [name for function in functions for name in _imports(function, package)]

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # A new built-in method is a file, and a line here.
 METHODS = {
-    "rapf": "rapf.definition:RAPF",
+    "rapf": "rapf.method:RAPF",
     "auto": "auto.method:Auto",
     "zero-shot": "baselines.zero_shot:ZeroShot",
     "ncm": "baselines.ncm:NearestClassMean",
@@ -205,7 +205,8 @@ def _importing_from(folder: Path) -> Iterator[None]:
     finally:
         sys.dont_write_bytecode = writes_bytecode
         sys.path.remove(str(folder))
-        sys.path += [] if str(folder) in sys.path else [str(folder)]
+        if str(folder) not in sys.path:  # last, for imports inside the method's functions
+            sys.path.append(str(folder))
         _loaded_here.update(name for name in set(sys.modules) - before if identity.is_users(sys.modules[name]))
 
 

@@ -47,5 +47,7 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
 def _is_amd_with_avx512() -> bool:
     if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):  # it is private, so a later torch may drop it
+        return False
     linux = Path("/proc/cpuinfo")
     return "AuthenticAMD" in (linux.read_text() if linux.exists() else platform.processor())

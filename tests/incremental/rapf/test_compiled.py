@@ -1,23 +1,25 @@
 """The compiled kernel takes the steps that torch does, and training goes on without it."""
 
 import shutil
+import subprocess
 import sys
-from functools import partial
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import splits
 from learners import new_learner, trained
-from torch.nn.functional import cosine_similarity, normalize
+from torch.nn.functional import cosine_similarity
 from torch.testing import assert_close
 
-from rapf import RapfError
-from rapf.incremental import identity, products
-from rapf.incremental.rapf.fast import compiled
-from rapf.incremental.rapf.fast.objective import cosine_hinge
-from rapf.incremental.rapf.fast.stack import TorchStack
+import rapf
+from rapf import RAPF, RapfError, devices
+from rapf.incremental import products
+from rapf.incremental.learner import Learning
+from rapf.incremental.methods import find_method
+from rapf.incremental.rapf import stack
 
-CPU = torch.device("cpu")
 pytestmark = pytest.mark.skipif(
     not (sys.platform == "linux" and shutil.which("cc") and torch.backends.cpu.get_cpu_capability().startswith("AVX")),
     reason="the kernel is compiled only on Linux, with a C compiler and AVX2",
@@ -27,47 +29,46 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """Where the kernel is kept, as in a fresh installation."""
-    monkeypatch.setattr(compiled, "_FOLDER", tmp_path / "kept")
-    compiled._compiled.cache_clear()
+    monkeypatch.setattr(stack, "_FOLDER", tmp_path / "kept")
+    stack._compiled.cache_clear()
     yield tmp_path / "kept"
-    compiled._compiled.cache_clear()
+    stack._compiled.cache_clear()
 
 
-def both_stacks(precision, classes, width):
-    """Return a compiled stack, one of torch's, and a step's arrays. Its last labelled row is padding."""
-    torch.manual_seed(0)
-    dtype, weights = getattr(torch, precision), torch.randn(1, width + 3, width) / width**0.5
-    text, hinge = normalize(torch.randn(classes, width + 3)).to(dtype), partial(cosine_hinge, margin=torch.tensor(0.1))
-    x, shares = torch.randn(1, 30, width).to(dtype), torch.tensor([1 / 20] * 20 + [0])[:, None]
-    x[0, 3] = 0
-    step = x, torch.randint(classes, (21, 1)), shares, torch.rand(1, 9, classes).argsort()[..., :2].contiguous()
-    ours = compiled.CompiledStack(weights.clone(), text, 0.1, None, compiled.kernel_for(CPU, precision))
-    return ours, TorchStack(weights.clone(), text, hinge, None), step
+def kernel():
+    return stack.kernel_for(RAPF(precision="float32"))
 
 
 @pytest.mark.parametrize(("classes", "width"), [(2, 5), (7, 16), (133, 70)])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_steps_equal_torchs(precision, classes, width):
-    ours, theirs, step = both_stacks(precision, classes, width)
-    start, closeness = ours.weights.clone(), {"float32": 1e-4, "bfloat16": 2e-2}[precision]
-    for _ in range(5):
-        losses = [torch.cat(stack._step(1e-3, *step), dim=1) for stack in (ours, theirs)]
-        assert_close(*losses, atol=closeness, rtol=closeness)
-    for own, its in zip(ours._moments, theirs._moments, strict=True):
-        assert (own - its).norm() < closeness * its.norm()
-    moves = [(stack.weights - start).flatten() for stack in (ours, theirs)]
+def test_steps_equal_torchs(precision, classes, width, monkeypatch):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)  # emulated, where the CPU lacks it
+    train, closeness = splits(classes=classes, width=width, rows=3)[0], {"float32": 1e-4, "bfloat16": 2e-2}[precision]
+    moves, losses = [], []
+    for switch in "1", "0":
+        monkeypatch.setenv("RAPF_KERNEL", switch)
+        trainer = new_learner("rapf", precision=precision, alpha=2, replay=5, epochs=3, fusion="none")
+        for task in range(classes // 2), range(classes // 2, classes):
+            trainer.learn(train.select(task))
+        moves.append((trainer.learner.adapter.weight - RAPF().make_adapter(width, width).weight).flatten())
+        losses.append(trainer.figures["losses"])
+    assert_close(*losses, atol=closeness, rtol=closeness)
     assert cosine_similarity(*moves, dim=0) > 1 - closeness
     assert abs(moves[0].norm() / moves[1].norm() - 1) < closeness
-    assert torch.equal(ours._copy, ours.weights[0].T.to(ours._copy.dtype))
 
 
-@pytest.mark.parametrize("place", [1, 3], ids=["label", "pair"])
-@pytest.mark.parametrize("wrong", [-1, 7])
+@pytest.mark.parametrize("place", ["label", "pair"])
+@pytest.mark.parametrize("wrong", [-1, 4])
 def test_a_class_out_of_range_is_an_error(place, wrong):
-    ours, _, step = both_stacks("float32", 7, 16)
-    step[place].view(-1)[-1] = wrong
-    with pytest.raises(IndexError, match="beyond the 7"):
-        ours._step(1e-3, *step)
+    trainer, rows = new_learner("rapf", pairs="none", epochs=1), splits()[0]
+    trainer.learn(rows.select([0, 1]))
+    task = trainer.task_of(rows.select([2, 3]))
+    if place == "label":
+        task.y[-1] = wrong
+    else:
+        trainer.learner.neighbours = torch.tensor([[0, wrong]])
+    with pytest.raises(IndexError, match="beyond the 4"):
+        RAPF.learn_many([Learning(trainer.learner, task, lambda _: nullcontext())])
 
 
 def test_divergence_is_still_noticed():
@@ -76,16 +77,16 @@ def test_divergence_is_still_noticed():
 
 
 def test_it_is_compiled_once_and_then_needs_no_compiler(folder, monkeypatch):
-    assert compiled.kernel_for(CPU, "float32")
+    assert kernel()
     assert [path.suffix for path in folder.iterdir()] == [".so"]
-    compiled._compiled.cache_clear()
+    stack._compiled.cache_clear()
     monkeypatch.setenv("PATH", "")
-    assert compiled.kernel_for(CPU, "float32")
+    assert kernel()
 
 
 def test_it_is_compiled_where_it_cannot_be_kept(folder, monkeypatch):
-    monkeypatch.setattr(compiled, "_FOLDER", folder / "out of reach")
-    assert compiled.kernel_for(CPU, "float32")
+    monkeypatch.setattr(stack, "_FOLDER", folder / "out of reach")
+    assert kernel()
     assert not folder.exists()
 
 
@@ -105,22 +106,24 @@ def test_training_needs_no_working_compiler(folder, monkeypatch, tmp_path, compi
     if compiler:
         (tmp_path / "cc").write_text(f"#!/bin/sh\n{compiler}\n")
         (tmp_path / "cc").chmod(0o755)
-    monkeypatch.setattr(compiled, "_FOLDER", folder / "empty")
+    monkeypatch.setattr(stack, "_FOLDER", folder / "empty")
     monkeypatch.setenv("PATH", str(tmp_path))
-    compiled._compiled.cache_clear()
-    assert compiled.kernel_for(CPU, "float32") is None
+    stack._compiled.cache_clear()
+    assert kernel() is None
     assert_close(trained("rapf", train, **params).learner.adapter.weight, expected, atol=1e-4, rtol=0)
 
 
 def test_it_can_be_turned_off(monkeypatch):
     monkeypatch.setenv("RAPF_KERNEL", "0")
-    assert compiled.kernel_for(CPU, "float32") is None
+    assert kernel() is None
 
 
 @pytest.mark.parametrize(("old", "new", "counts"), [(b"1e-8f", b"1e-7f", True), (b"Eq. 2 for", b"Loss of", False)])
-def test_its_code_is_part_of_a_results_identity(monkeypatch, old, new, counts):
-    before, source = identity.built_in_code("rapf"), identity.SOURCES_AT_IMPORT[compiled._SOURCE]
-    assert old in source
-    monkeypatch.setitem(identity.SOURCES_AT_IMPORT, compiled._SOURCE, source.replace(old, new))
-    monkeypatch.setattr(identity, "_sources", lambda: identity.SOURCES_AT_IMPORT)
-    assert (identity.built_in_code("rapf") != before) == counts
+def test_its_code_is_part_of_a_results_identity(old, new, counts):
+    shutil.copytree(Path(rapf.__file__).parent, "rapf", ignore=shutil.ignore_patterns("__pycache__"))
+    source = Path("rapf/incremental/rapf/kernel.c")
+    assert old in source.read_bytes()
+    source.write_bytes(source.read_bytes().replace(old, new))
+    program = "from rapf.incremental.methods import find_method; print(find_method('rapf').code)"
+    code = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.strip()
+    assert (code != find_method("rapf").code) == counts

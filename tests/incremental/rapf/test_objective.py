@@ -1,5 +1,6 @@
 """The definition against the equations in reference.py, and the accelerator against both."""
 
+import logging
 from functools import partial
 
 import pytest
@@ -7,21 +8,30 @@ import reference
 import torch
 from helpers import splits
 from learners import new_learner, trained
-from torch.nn.functional import cosine_similarity, normalize
+from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 from torch.testing import assert_close
 
 from rapf import RAPF
-from rapf.incremental.rapf.fast import accelerator
-from rapf.incremental.rapf.fast.objective import cosine_hinge, euclidean_hinge, loss_and_gradient
+from rapf.incremental.rapf import accelerator, definition
+from rapf.incremental.rapf.batches import TaskRows
+from rapf.incremental.rapf.stack import Stack
+from rapf.incremental.task import Task
 
 PAIRS = torch.tensor([[0, 4], [0, 5], [2, 4]]).repeat(5, 1)
 
 
 def one_run(weight, text, x, labels, pairs, hinge):
-    shares = torch.full((len(labels), 1), 1 / len(labels))
-    pairs = None if pairs is None else pairs[None]
-    parts, gradient = loss_and_gradient(weight[None], text, x[None], labels[:, None], shares, pairs, hinge)
-    return torch.cat(parts, dim=1).sum(), gradient[0]
+    """Return the loss and the gradient of the accelerator's step by torch."""
+    learner, task = RAPF(margin=0.05, hinge=hinge, replay=0), Task(x, labels, [4, 5], [], None, 0, 0, False, 0)
+    learner.adapter, learner.text = learner.make_adapter(16, 24), text
+    learner.adapter.weight.data, learner.neighbours, learner.hinge_rows = weight, PAIRS[:3], 0
+    rows = TaskRows(task, learner._schedule(task), [], learner._draw_from, x.dtype)
+    pairs = PAIRS[:0] if pairs is None else pairs
+    fractions = [1 / len(labels)] * len(labels) + [(3 if hinge == "euclidean" else 1) / len(PAIRS)] * len(pairs)
+    with torch.no_grad():
+        step = Stack({learner: rows}, None)._torch_step
+        losses, gradient = step(x[None], labels[None], pairs[None], torch.tensor([fractions]))
+    return losses.sum(), gradient[0].T
 
 
 def step_inputs():
@@ -29,10 +39,7 @@ def step_inputs():
     return torch.randn(24, 16) / 4, normalize(torch.randn(6, 24) + 2), 3 * torch.randn(35, 16), torch.randint(6, (20,))
 
 
-@pytest.mark.parametrize(
-    ("hinge", "euclidean_pairs"),
-    [(partial(cosine_hinge, margin=0.05), None), (partial(euclidean_hinge, margin=0.05, pairs=3), 3)],
-)
+@pytest.mark.parametrize(("hinge", "euclidean_pairs"), [("cosine", None), ("euclidean", 3)])
 def test_loss_and_gradient_agree_with_autograd(hinge, euclidean_pairs):
     weight, text, x, labels = step_inputs()
     exact = weight.double().requires_grad_()
@@ -44,14 +51,14 @@ def test_loss_and_gradient_agree_with_autograd(hinge, euclidean_pairs):
     fast_both = one_run(weight, text, x, labels, PAIRS, hinge)
     assert_close(fast_plain, (plain.float(), plain_gradient), atol=1e-5, rtol=1e-4)
     assert_close(fast_both, (both.float(), both_gradient), atol=1e-5, rtol=1e-4)
-    # The hinge is small beside the cross-entropy, so check its own share too.
+    # The hinge is small beside the cross-entropy, so check its own part too.
     assert (both_gradient - plain_gradient).abs().max() > 1e-3
     assert_close(fast_both[1] - fast_plain[1], both_gradient - plain_gradient, atol=5e-6, rtol=1e-3)
 
 
 def test_bfloat16_gradient_points_the_same_way():
     weight, text, x, labels = step_inputs()
-    rest = labels, PAIRS, partial(cosine_hinge, margin=0.1)
+    rest = labels, PAIRS, "cosine"
     _, wide = one_run(weight, text, x, *rest)
     _, narrow = one_run(weight.bfloat16(), text.bfloat16(), x.bfloat16(), *rest)
     assert cosine_similarity(wide.flatten(), narrow.float().flatten(), dim=0) > 0.999
@@ -111,23 +118,39 @@ VARIANTS = [
 
 @pytest.mark.parametrize("kernel", ["0", "1"], ids=["by torch", "compiled, if it can be"])
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
-def test_the_accelerator_equals_the_definition(variant, kernel, monkeypatch):
+def test_the_accelerator_equals_the_definition(variant, kernel, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "rapf")
+    accelerator._equals_definition.cache_clear()
     monkeypatch.setenv("RAPF_KERNEL", kernel)
     train, params = (
         splits(noise=1.5)[0],
         {"alpha": 1.1, "replay": 50, "batch_size": 17, "precision": "float32"} | variant,
     )
     fast, slow = trained("rapf", train, **params), trained(ByAutograd, train, **params)
-    assert accelerator.applies(fast.learner)
-    assert not accelerator.applies(slow.learner)
+    assert fast.learner.learns_together and "by autograd" not in caplog.text
+    assert not slow.learner.learns_together
     assert_close(fast.learner.adapter.weight, slow.learner.adapter.weight, atol=1e-4, rtol=0)
     assert fast.history == [pytest.approx(figures, rel=1e-3) for figures in slow.history]
     assert fast.figures["losses"] == pytest.approx(slow.figures["losses"], rel=1e-3)
 
 
-def test_the_accelerator_names_the_definition_that_it_was_tested_against():
-    """After an edit of definition.py: make the accelerator equal it again, and then put this digest there."""
-    assert accelerator.definition_digest() == accelerator.TESTED_DEFINITION
+EDITS = {
+    "the hinge": ("relu", lambda excess: 1.05 * excess.relu()),
+    "the cross-entropy": ("cross_entropy", partial(cross_entropy, label_smoothing=0.001)),
+    "the optimiser": ("Adam", partial(definition.Adam, betas=(0.8, 0.999))),
+    "the rates": ("rate_factor", lambda epoch: 1.0 if epoch < 4 else 0.1),
+    "the switch": ("ACCELERATED", False),
+}
+
+
+@pytest.mark.parametrize(("name", "value"), EDITS.values(), ids=EDITS)
+def test_the_accelerator_steps_aside_for_a_changed_definition(monkeypatch, name, value):
+    train, params = splits(noise=1.5)[0], {"alpha": 1.1, "replay": 50, "precision": "float32"}
+    with monkeypatch.context() as patch:
+        patch.setattr(definition, name, value)
+        changed, expected = (trained(method, train, **params).learner for method in ("rapf", ByAutograd))
+    assert torch.equal(changed.adapter.weight, expected.adapter.weight)
+    assert not torch.equal(trained("rapf", train, **params).learner.adapter.weight, expected.adapter.weight)
 
 
 @pytest.mark.parametrize("change", [{}, {"lr": 0.5, "betas": (0.5, 0.9), "eps": 0.1}, {"weight_decay": 0.3}], ids=str)

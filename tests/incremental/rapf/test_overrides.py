@@ -9,7 +9,6 @@ from torch.nn.functional import linear
 from torch.testing import assert_close
 
 from rapf import RAPF, RapfError
-from rapf.incremental.rapf.fast import accelerator
 from rapf.incremental.trainer import learn_together
 
 USUAL = {"alpha": 1.1, "replay": 50, "epochs": 3, "precision": "float32"}
@@ -54,7 +53,7 @@ def test_find_pairs(found):
             return mask if isinstance(found, str) else found
 
     trainer = train(OnePair)
-    assert accelerator.applies(trainer.learner)
+    assert trainer.learner.learns_together
     assert sorted(pair[:2] for pair in trainer.diagnosis().neighbours) == [(1, 2), (1, 4)]
     assert not torch.allclose(weight(trainer), weight(train("rapf")))
 
@@ -120,7 +119,7 @@ def test_fuse_with_a_parameter_that_each_run_keeps_to_itself():
     first = weight(never).clone()
     for classes in [2, 3], [4, 5]:
         learn_together(dict.fromkeys([never, always], rows.select(classes)))
-    assert accelerator.applies(never.learner)
+    assert never.learner.learns_together
     assert torch.equal(weight(never), first)
     assert_close(weight(always), weight(train("rapf", fusion="none")))
 
@@ -233,8 +232,8 @@ def test_calls_that_share_a_product_behave_as_separate_ones():
         def loss(self, batch):
             w = self.adapter.weight
             self.adapter(batch.x).zero_()
-            (slope,) = torch.autograd.grad(self.adapter(batch.x).square().sum(), w)
-            assert_close(slope, 2 * linear(batch.x, w).T @ batch.x)
+            (gradient,) = torch.autograd.grad(self.adapter(batch.x).square().sum(), w)
+            assert_close(gradient, 2 * linear(batch.x, w).T @ batch.x)
             loss = super().loss(batch)
             w.data.mul_(2)
             assert_close(self.adapter(batch.x), linear(batch.x, w))

@@ -7,14 +7,11 @@ import pytest
 import torch
 from helpers import splits
 from learners import accuracy, new_learner, trained
+from simulated_device import DEVICE, simulated_device
 
 from rapf import RapfError, devices
-from rapf.incremental import products
 from rapf.incremental.rapf import definition as rapf_method
-from rapf.incremental.rapf.fast import accelerator
 from rapf.incremental.trainer import learn_together
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 CHANGES = {
     "alpha": 0.7, "pairs": "random", "fusion": "plain", "fusion_bias": 0.9, "replay": 50, "replay_classes": 1,
@@ -134,52 +131,14 @@ def test_neighbours_and_distances_are_those_between_tasks():
     assert trainer.diagnosis().text_distances == np.histogram([d for d, _, _ in between], 100, (0, 2))[0].tolist()
 
 
-SETTINGS = [
-    {}, {"alpha": 1.1}, {"alpha": 1.1, "margin": 0.3}, {"alpha": 0}, {"fusion_bias": 0.9}, {"lr": 0.01},
-    {"pairs": "random"}, {"hinge": "euclidean"}, {"alpha": 1.1, "hinge": "euclidean"}, {"hinge_rows": 0},
-    {"alpha": 1.1, "hinge_rows": 0}, {"replay": 7}, {"sampler": "napa"},
-    {"sampler": "exemplars"}, {"sampler": "exemplars", "alpha": 1.1}, {"sampler": "exemplars", "exemplars": 2},
-    {"start": "identity"}, {"replay": "balanced"}, {"shrinkage": "on"}, {"epochs": 2}, {},
-]  # fmt: skip
-
-
-def together(train, device="cpu", **usual):
-    trainers = [new_learner("rapf", device=device, **usual | params) for params in SETTINGS]
-    for classes in [0, 1], [2, 3], [4, 5]:
-        learn_together(dict.fromkeys(trainers, train.select(classes)))
-    return trainers
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_runs_trained_together_end_as_each_would_alone(monkeypatch, device):
-    monkeypatch.setattr(accelerator, "stacks_runs", lambda device: True)  # as on a GPU
-    monkeypatch.setenv("RAPF_KERNEL", "0")  # where a run alone has neither of a CPU's quicker ways
-    monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: False)
-    train, usual = splits(noise=1.5)[0], {"alpha": 0.9, "replay": 100, "epochs": 5, "precision": "float32"}
-    for trainer, params in zip(together(train, device, **usual), SETTINGS, strict=True):
-        alone = trained("rapf", train, device=device, **usual | params)
-        torch.testing.assert_close(trainer.learner.adapter.weight, alone.learner.adapter.weight, atol=1e-5, rtol=0)
-        assert trainer.history == [pytest.approx(task, rel=1e-3) for task in alone.history]
-
-
-def test_settings_share_the_tasks_that_their_differences_cannot_affect(monkeypatch):
-    stacked, stack = [], accelerator._stack
-    monkeypatch.setattr(accelerator, "_stack", lambda learner, drawn: stacked.append(learner) or stack(learner, drawn))
-    trainers = [new_learner("rapf", alpha=alpha, fusion_bias=bias, epochs=1) for alpha in (0, 2) for bias in (0.5, 0.8)]
-    for classes, adapters in ([0, 1], 1), ([2, 3], 2), ([4, 5], 4):
-        stacked.clear()
-        learn_together(dict.fromkeys(trainers, splits()[0].select(classes)))
-        assert len(stacked) == adapters
+def test_settings_share_the_tasks_that_their_differences_cannot_affect():
+    with simulated_device() as simulation:
+        settings = [{"alpha": alpha, "fusion_bias": bias, "epochs": 1} for alpha in (0, 2) for bias in (0.5, 0.8)]
+        trainers = [new_learner("rapf", device=DEVICE, **params) for params in settings]
+        for classes, adapters in ([0, 1], 1), ([2, 3], 2), ([4, 5], 4):
+            learn_together(dict.fromkeys(trainers, splits()[0].select(classes)))
+            assert simulation.stacked_runs == adapters
     assert len({tuple(trainer.learner.gaussians) for trainer in trainers}) == 1
-
-
-@needs_gpu
-def test_cuda_graphs_change_no_result(monkeypatch):
-    train, usual = splits(rows=200, noise=1.5)[0], {"alpha": 0.9, "precision": "float32"}
-    plain = together(train, "cuda", **usual)
-    monkeypatch.setenv("RAPF_CUDA_GRAPHS", "1")
-    for graphed, trainer in zip(together(train, "cuda", **usual), plain, strict=True):
-        torch.testing.assert_close(graphed.learner.adapter.weight, trainer.learner.adapter.weight, atol=1e-4, rtol=0)
 
 
 def test_the_number_of_threads_changes_no_weight():
@@ -193,7 +152,7 @@ def test_the_number_of_threads_changes_no_weight():
     assert torch.equal(*weights)
 
 
-def test_runs_whose_svds_are_spread_over_threads_end_as_on_one_thread():
+def test_runs_trained_together_end_alike_on_any_number_of_threads():
     train, threads, weights = splits(width=256)[0], torch.get_num_threads(), []
     for count in 1, 2:
         torch.set_num_threads(count)

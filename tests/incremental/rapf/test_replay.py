@@ -10,9 +10,9 @@ import torch
 from torch.testing import assert_close
 
 from rapf import RAPF
-from rapf.incremental.rapf.batches import batches
+from rapf.incremental.rapf.batches import TaskRows
+from rapf.incremental.rapf.definition import random_pairs
 from rapf.incremental.rapf.gaussians import fit_gaussian, fit_gaussians
-from rapf.incremental.rapf.neighbours import random_pairs
 from rapf.incremental.task import Task
 
 
@@ -33,8 +33,7 @@ def sampler(*class_rows, kind="gaussian", shrinkage="off", **params):
 
 
 def draw(learner, *counts):
-    learner._noise = random()
-    return learner.draw(torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)))
+    return learner._draw_from(torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)), random())
 
 
 def classes_of(x):
@@ -101,7 +100,8 @@ def batches_of(learner, real):
     y = 1000 + torch.arange(real)
     old = len(learner.gaussians)
     task = Task((y + 1.0)[:, None].expand(-1, 3), y, y.tolist(), [], None, int(old > 0), old, False, 0)
-    return [batch for epoch in batches(learner, task) for batch in epoch]
+    rows = TaskRows(task, learner._schedule(task), [learner._hinge_rows()], learner._draw_from, torch.float32)
+    return [batch for epoch in rows.batches(learner._hinge_rows()) for batch in epoch]
 
 
 def steps_of(real, batch_size, epochs, old=0, draws=0, classes_a_step="all"):
@@ -154,8 +154,8 @@ def test_pooled_hinge_rows_come_from_the_old_class_and_weigh_the_pairs_equally()
     x, pairs = torch.cat([batch.hinge_x for batch in steps]), torch.cat([batch.hinge_pairs for batch in steps])
     assert len(x) == 1100 * 50
     assert classes_of(x) == pairs[:, 0].tolist()
-    shares = {pair: count / len(x) for pair, count in Counter(map(tuple, pairs.tolist())).items()}
-    assert shares == pytest.approx(dict.fromkeys([(1, 5), (3, 5), (1, 6)], 1 / 3), abs=0.01)
+    fractions = {pair: count / len(x) for pair, count in Counter(map(tuple, pairs.tolist())).items()}
+    assert fractions == pytest.approx(dict.fromkeys([(1, 5), (3, 5), (1, 6)], 1 / 3), abs=0.01)
 
 
 def test_fresh_hinge_rows_cover_every_pair_at_every_step():

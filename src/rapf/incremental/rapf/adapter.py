@@ -1,23 +1,22 @@
-"""The adapter's matrix, and the basis in which it is fused."""
+"""The adapter's matrix, its optimiser, and the basis in which it is fused."""
 
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rapf.devices import eigh, map_on_threads, one_thread
+from rapf.devices import eigh, one_thread
 from rapf.incremental.products import product
-
-_bases: dict[bytes, Tensor] = {}  # by the matrix's content, while `known_bases` lasts
 
 
 class Linear(nn.Linear):
     """x -> W x. In training the product may be in bfloat16. Its result, and all scoring, is in float32."""
 
-    known_products: ClassVar[dict[nn.Module, Callable[[Tensor], Tensor | None]]] = {}  # see fast/autograd.py
+    _known_product: Callable[["Linear", Tensor], Tensor | None] | None = None  # set within `one_product`
 
     def __init__(self, weight: Tensor, precision: str) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")  # which draws no random number
@@ -26,43 +25,65 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return linear(x, self.weight)
-        if self in self.known_products and (known := self.known_products[self](x)) is not None:
+        if self._known_product and (known := self._known_product(self, x)) is not None:
             return known
         dtype = getattr(torch, self.precision)
         return product(x.to(dtype), self.weight.to(dtype).T).float()
 
 
-def content(matrix: Tensor) -> bytes:
-    """Return a key that equal matrices share."""
-    return matrix.numpy(force=True).tobytes()
+@contextmanager
+def one_product(adapter: nn.Module, *inputs: Tensor) -> Iterator[None]:
+    """Let all calls of a linear adapter on these inputs share one product, and one for its gradient.
+
+    A loss that adds a term to RAPF's usually adapts the batch a second time. This saves a tenth of its step.
+    """
+    if type(adapter) is not Linear or not adapter.weight.is_cpu:  # a GPU would wait for the check of the weight
+        yield
+        return
+    weight, dtype = adapter.weight, getattr(torch, adapter.precision)
+    versions, checksum = [x._version for x in inputs], weight.detach().sum()
+    products: list[Tensor] = _Product.apply(torch.cat(inputs).to(dtype), weight).split([len(x) for x in inputs])
+
+    def known_product(caller: Linear, x: Tensor) -> Tensor | None:
+        """A loss may change the rows, or the weight, before it calls the adapter."""
+        for given, version, adapted in zip(inputs, versions, products, strict=True):
+            unchanged = x is given and x._version == version and not x.requires_grad and caller.weight is weight
+            if unchanged and weight.detach().sum() == checksum:
+                return adapted.clone()
+        return None
+
+    adapter._known_product = known_product
+    try:
+        yield
+    finally:
+        del adapter._known_product
+
+
+class _Product(torch.autograd.Function):
+    """x W'. It keeps x, which torch would free, so each caller can take gradients as if the product were its own."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.x = x
+        return product(x, weight.to(x.dtype).T).float()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, product(gradient.to(context.x.dtype).T, context.x).float()
+
+
+class Adam(torch.optim.Adam):
+    """torch's Adam without its guards for torch.compile, which take two seconds to import."""
+
+    add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
+    zero_grad = inspect.unwrap(torch.optim.Adam.zero_grad)
+    step = torch.no_grad()(inspect.unwrap(torch.optim.Adam.step))
 
 
 @one_thread()
 def left_singular_vectors(matrix: Tensor) -> Tensor:
     """Return the full square U of the matrix's SVD. A column's sign is arbitrary."""
-    basis: Tensor
-    if _bases and (known := _bases.get(content(matrix))) is not None:
-        basis = known
-    elif matrix.is_cpu and matrix.shape[0] <= matrix.shape[1]:  # rounding would decide a tall one's last columns
-        basis = eigh(matrix @ matrix.T)[1].flip(1)  # of W W' = U S^2 U', with no V to find
-    else:
-        basis = torch.linalg.svd(matrix, full_matrices=True).U
+    if matrix.is_cpu and matrix.shape[0] <= matrix.shape[1]:  # rounding would decide a tall one's last columns
+        return eigh(matrix @ matrix.T)[1].flip(1)  # of W W' = U S^2 U', with no V to find
+    basis: Tensor = torch.linalg.svd(matrix, full_matrices=True).U
     return basis
-
-
-@contextmanager
-def known_bases(matrices: Sequence[Tensor]) -> Iterator[None]:
-    """Decompose the matrices of runs that train together at once, and equal ones only once."""
-    distinct = {content(matrix): matrix for matrix in matrices}
-    for shape, device in {(matrix.shape, matrix.device) for matrix in matrices}:
-        alike = {key: matrix for key, matrix in distinct.items() if matrix.shape == shape}
-        if device.type == "cpu":
-            bases = map_on_threads(left_singular_vectors, list(alike.values()), device)
-        else:
-            bases = torch.linalg.svd(torch.stack(list(alike.values())), full_matrices=True).U
-        _bases.update(zip(alike, bases, strict=True))
-    try:
-        yield
-    finally:
-        for key in distinct:
-            _bases.pop(key, None)

@@ -4,23 +4,18 @@ The definition and the accelerator both take their rows from here, so they train
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rapf.cache.embeddings import Integers
 from rapf.errors import RapfError
 from rapf.incremental.task import Task
 
-if TYPE_CHECKING:
-    from rapf.incremental.rapf.definition import RAPF
-
-HingeBatches = Iterator[tuple[Tensor, Tensor]]  # a step's [runs, rows, width] draws and their [runs, rows, 2] pairs
+Draw = Callable[[Tensor, np.random.Generator], Tensor]  # makes up a row for each entry of a tensor of old classes
 
 _MOST_BALANCED_DRAWS = 2000  # an epoch: the paper's, which balancing only ever lowers
 _DRAWS_AT_ONCE = 65_536
@@ -38,154 +33,142 @@ class Batch:
     hinge_pairs: Tensor  # [hinge rows, 2]: each draw's (old, new) classes
 
 
-def batches(learner: "RAPF", task: Task) -> Iterator[Iterator[Batch]]:
-    """Yield each epoch's batches."""
-    schedule, hinge = Schedule.of(learner, task), HingeRows.of(learner)
-    drawn: HingeBatches = repeat((task.x[None, :0], learner.neighbours[None]))
-    if hinge.pooled:
-        drawn = HingePool(learner, task, [hinge], schedule).batches([hinge])
-    elif hinge.rows:
-        drawn = fresh_hinge_batches(learner, task, hinge)
-
-    def steps(epoch: Epoch) -> Iterator[Batch]:
-        for step, size in enumerate(epoch.sizes):
-            places, (hinge_x, hinge_pairs) = epoch.places[step, :size], next(drawn)
-            x, y = epoch.gather(step, task.x.new_empty(size, task.x.shape[1])), epoch.labels[places]
-            yield Batch(x, y, places >= len(task.x), hinge_x[0], hinge_pairs[0])
-
-    return map(steps, epochs(learner, task, schedule))
-
-
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     """How many real and replayed rows a task's steps have."""
 
+    epochs: int
     batch_size: int
     steps: int  # an epoch
-    epochs: int
-    draws: int  # an epoch
-    turns: int  # that the old classes share in an epoch. With no limit a step, every draw is a turn
+    draws: int  # replayed rows an epoch
+    groups: int  # an epoch's draws come in this many groups, each of one old class
 
     @classmethod
-    def of(cls, learner: "RAPF", task: Task) -> "Schedule":
+    def of(
+        cls,
+        task: Task,
+        epochs: int,
+        batch_size: int | Literal["auto"],
+        replay: int | Literal["balanced"],
+        replay_classes: int | Literal["all"],
+    ) -> "Schedule":
         rows = len(task.x)
-        batch_size = min(max(rows // 50, 32), 128) if learner.batch_size == "auto" else min(learner.batch_size, rows)
-        steps, draws = math.ceil(rows / batch_size), learner.replay if task.old_classes else 0
+        batch_size = min(max(rows // 50, 32), 128) if batch_size == "auto" else min(batch_size, rows)
+        steps, draws = math.ceil(rows / batch_size), replay if task.old_classes else 0
         if draws == "balanced":  # each old class gets as many draws as a new one has rows
             draws = min(round(task.old_classes * rows / len(task.classes)), _MOST_BALANCED_DRAWS)
-        turns = draws if learner.replay_classes == "all" else min(draws, steps * learner.replay_classes)
-        return cls(batch_size, steps, learner.epochs, draws, turns)
+        groups = draws if replay_classes == "all" else min(draws, steps * replay_classes)
+        return cls(epochs, batch_size, steps, draws, groups)
 
 
-class Epoch(NamedTuple):
-    real: Tensor  # [real rows, width]
-    drawn: Tensor  # [draws, width], in the order of the steps
-    labels: Tensor  # [real rows + draws]
-    places: Tensor  # [steps, most rows of a step]: each step's places among the real rows and then the draws, padded
-    spans: list[tuple[int, int, int]]  # [steps]: how many of those are real, and where its draws start and end
-
-    @property
-    def sizes(self) -> list[int]:
-        return [real + end - start for real, start, end in self.spans]
-
-    def gather(self, step: int, out: Tensor) -> Tensor:
-        """Fill `out` with a step's rows, and any further room with padding."""
-        real, start, end = self.spans[step]
-        torch.index_select(self.real, 0, self.places[step, :real], out=out[:real])
-        out[real : real + end - start] = self.drawn[start:end]
-        if len(out) > real + end - start:
-            out[real + end - start :] = self.real[0]
-        return out
-
-
-def epochs(learner: "RAPF", task: Task, schedule: Schedule) -> Iterator[Epoch]:
-    """Yield the epochs: shuffled real rows, the short last batch kept, and fresh draws spread evenly among them."""
-    real, draws, shuffle = len(task.x), schedule.draws, task.random("shuffle")
-    step_of_real = np.arange(real) // schedule.batch_size
-    step_of_draw = np.arange(draws) * schedule.steps // (draws or 1)
-    step_of_row = np.concatenate([step_of_real, step_of_draw])
-    sizes = np.bincount(step_of_row)
-    layout = np.zeros((schedule.steps, sizes.max()), np.int64)  # places among the shuffled rows and then the draws
-    layout[np.arange(sizes.max()) < sizes[:, None]] = step_of_row.argsort(kind="stable")
-    starts = step_of_draw.searchsorted(np.arange(schedule.steps + 1)).tolist()
-    spans = list(zip(np.bincount(step_of_real).tolist(), starts, starts[1:], strict=False))
-
-    replayed = _replays(learner, task, schedule) if draws else repeat((task.x[:0], task.y[:0]))
-    for _ in range(schedule.epochs):
-        drawn, classes = next(replayed)
-        places = np.concatenate([shuffle.permutation(real), np.arange(real, real + draws)])[layout]
-        yield Epoch(task.x, drawn, torch.cat([task.y, classes]), torch.as_tensor(places, device=task.x.device), spans)
-
-
-def _replays(learner: "RAPF", task: Task, schedule: Schedule) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each epoch's (rows, labels) of old classes, which take equal turns round a list that is shuffled anew."""
-    random, at_once = task.random("replay"), max(1, _DRAWS_AT_ONCE // schedule.draws)
-    turn_of_draw = np.arange(schedule.draws) * schedule.turns // schedule.draws % task.old_classes
-    for start in range(0, schedule.epochs, at_once):
-        lists = [random.permutation(task.old_classes) for _ in range(min(at_once, schedule.epochs - start))]
-        labels = torch.as_tensor(np.concatenate([classes[turn_of_draw] for classes in lists]), device=task.x.device)
-        rows = _draw(learner, task, labels, random)
-        yield from zip(rows.split(schedule.draws), labels.split(schedule.draws), strict=True)
-
-
-def _draw(learner: "RAPF", task: Task, classes: Tensor, random: np.random.Generator) -> Tensor:
-    """Call `draw` with the random numbers of one purpose, so that draws for any other leave these as they are."""
-    before, learner._noise = learner._noise, random
-    rows = learner.draw(classes.clone()).detach().to(task.x)
-    learner._noise = before
-    if rows.shape != (len(classes), task.x.shape[1]):
-        raise RapfError(
-            f"draw returned the shape {tuple(rows.shape)} for {len(classes)} classes. "
-            f"Return a row of {task.x.shape[1]} numbers for each."
-        )
-    return rows
-
-
-@dataclass(frozen=True)
-class HingeRows:
+class HingeRows(NamedTuple):
     """Which rows a task's steps draw for the hinge."""
 
     pairs: tuple[tuple[int, int], ...]
     rows: int  # a step
-    pooled: bool  # they come from a pool. Otherwise every pair has fresh ones at every step, as in the paper
+    fresh: bool  # every pair has new draws at every step, as in the paper. Otherwise they come from a pool
 
     @classmethod
-    def of(cls, learner: "RAPF") -> "HingeRows":
-        pairs = tuple((old, new) for old, new in learner.neighbours.tolist())
-        wanted = len(pairs) * learner.hinge_draws
-        return cls(pairs, min(learner.hinge_rows or wanted, wanted), bool(pairs and learner.hinge_rows))
+    def of(cls, neighbours: Tensor, draws_a_pair: int, most_rows: int) -> "HingeRows":
+        pairs = tuple((old, new) for old, new in neighbours.tolist())
+        wanted = len(pairs) * draws_a_pair
+        return cls(pairs, min(most_rows or wanted, wanted), bool(pairs) and not most_rows)
 
 
-def fresh_hinge_batches(learner: "RAPF", task: Task, hinge: HingeRows) -> HingeBatches:
-    by_old_class = torch.tensor(sorted(hinge.pairs, key=lambda pair: pair[0]), device=task.x.device)
-    pairs, random = by_old_class.repeat_interleave(hinge.rows // len(hinge.pairs), dim=0), task.random("hinge")
-    while True:
-        yield _draw(learner, task, pairs[:, 0], random)[None], pairs[None]
+class Epoch(NamedTuple):
+    places: Tensor  # [steps, most rows of a step]: each step's rows in `TaskRows.table`, and then padding
+    labels: Tensor  # their classes
+    sizes: list[int]  # [steps]: how many are not padding
 
 
-class HingePool:
-    """Draws for the hinge that are made once a task, for the old classes that some run has a pair of."""
+class TaskRows:
+    """One table of the rows that a task trains on: the real ones, this epoch's replayed ones, and the hinge's pool.
 
-    def __init__(self, learner: "RAPF", task: Task, hinges: Sequence[HingeRows], schedule: Schedule) -> None:
-        self._task, self._steps = task, schedule.steps * schedule.epochs
-        self._each = max(min(self._steps // 4, 256, _MOST_POOL_ROWS // task.old_classes), 32)
-        self._classes: Integers = np.unique([old for hinge in hinges for old, _ in hinge.pairs])
-        classes = torch.as_tensor(self._classes.repeat(self._each), device=task.x.device)
-        self.rows = _draw(learner, task, classes, task.random("pool"))
+    The pool is drawn once, for the old classes of all the `hinges`, so that several runs can share the table.
+    """
 
-    def batches(self, hinges: Sequence[HingeRows]) -> HingeBatches:
-        """Return the rows of runs that take equally many a step."""
-        places, pairs = self.choose(hinges)
-        drawn = (self.rows.index_select(0, step).view(len(hinges), hinges[0].rows, -1) for step in places.flatten(1))
-        return zip(drawn, pairs, strict=True)
+    def __init__(
+        self, task: Task, schedule: Schedule, hinges: Sequence[HingeRows], draw: Draw, dtype: torch.dtype
+    ) -> None:
+        self.task, self.schedule, self._unchecked_draw = task, schedule, draw
+        self.table, self._pool_start = task.x.to(dtype), len(task.x) + schedule.draws
+        if schedule.draws:
+            self.table = torch.cat([self.table, self.table.new_empty(schedule.draws, task.x.shape[1])])
+        self._pool_classes = np.unique([old for hinge in hinges if not hinge.fresh for old, _ in hinge.pairs])
+        all_steps = schedule.steps * schedule.epochs
+        self._pool_rows = max(min(all_steps // 4, 256, _MOST_POOL_ROWS // max(task.old_classes, 1)), 32)  # a class
+        if len(self._pool_classes):
+            pool = self._draw(self._on_device(self._pool_classes.repeat(self._pool_rows)), task.random("pool"))
+            self.table = torch.cat([self.table, pool.to(dtype)])
 
-    def choose(self, hinges: Sequence[HingeRows]) -> tuple[Tensor, Tensor]:
-        """Return [steps, runs, rows] places in the pool, and their pairs, which each run chooses among its own.
+    def batches(self, hinge: HingeRows) -> Iterator[Iterator[Batch]]:
+        """Yield each epoch's batches."""
+        (pool_places, pairs), fresh = self.hinge_places(hinge), self.fresh_hinge_draws(hinge)
+
+        def steps(number: int, epoch: Epoch) -> Iterator[Batch]:
+            for step, size in enumerate(epoch.sizes):
+                places, labels = epoch.places[step, :size], epoch.labels[step, :size].clone()
+                hinge_x = next(fresh) if hinge.fresh else self.table.index_select(0, pool_places[number, step])
+                replayed = places >= len(self.task.x)
+                yield Batch(self.table.index_select(0, places), labels, replayed, hinge_x, pairs[number, step])
+
+        return (steps(number, epoch) for number, epoch in enumerate(self.epochs()))
+
+    def epochs(self) -> Iterator[Epoch]:
+        """Yield the epochs: shuffled real rows, the short last batch kept, and fresh draws spread evenly among them."""
+        task, schedule, real, draws = self.task, self.schedule, len(self.task.x), self.schedule.draws
+        step_of_real = np.arange(real) // schedule.batch_size
+        step_of_row = np.concatenate([step_of_real, np.arange(draws) * schedule.steps // (draws or 1)])
+        sizes = np.bincount(step_of_row)
+        layout = np.zeros((schedule.steps, sizes.max()), np.int64)  # places among the shuffled rows and then the draws
+        layout[np.arange(sizes.max()) < sizes[:, None]] = step_of_row.argsort(kind="stable")
+
+        shuffle, replays, labels = task.random("shuffle"), self._replays(), task.y
+        for _ in range(schedule.epochs):
+            if draws:
+                self.table[real : real + draws], classes = next(replays)
+                labels = torch.cat([task.y, classes])
+            places = self._on_device(np.concatenate([shuffle.permutation(real), real + np.arange(draws)])[layout])
+            yield Epoch(places, labels[places], sizes.tolist())
+
+    def _replays(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each epoch's replayed rows and labels. Its groups cycle through the old classes, in a new order."""
+        schedule, old_classes, random = self.schedule, self.task.old_classes, self.task.random("replay")
+        place_in_order = np.arange(schedule.draws) * schedule.groups // schedule.draws % old_classes
+        at_once = max(1, _DRAWS_AT_ONCE // schedule.draws)  # epochs
+        for start in range(0, schedule.epochs, at_once):
+            orders = [random.permutation(old_classes) for _ in range(min(at_once, schedule.epochs - start))]
+            labels = self._on_device(np.concatenate([order[place_in_order] for order in orders]))
+            yield from zip(self._draw(labels, random).split(schedule.draws), labels.split(schedule.draws), strict=True)
+
+    def hinge_places(self, hinge: HingeRows) -> tuple[Tensor, Tensor]:
+        """Return the hinge's [epochs, steps, rows] places in the table, and their pairs. Fresh draws have no places.
 
         Every pair is equally likely and every row is a draw of its old class, so the expected loss is the paper's.
         """
-        random, shape, device = self._task.random("hinge"), (self._steps, hinges[0].rows), self.rows.device
-        which_pair, which_row = random.random(shape), random.integers(self._each, size=shape)
-        chosen = np.stack([np.array(own.pairs)[(which_pair * len(own.pairs)).astype(np.int64)] for own in hinges], 1)
-        places = self._classes.searchsorted(chosen[..., 0]) * self._each + which_row[:, None]
-        return torch.as_tensor(places, device=device), torch.as_tensor(chosen, device=device)
+        shape, random = (self.schedule.epochs, self.schedule.steps, hinge.rows), self.task.random("hinge")
+        if hinge.fresh or not hinge.rows:
+            return self.task.y.new_empty(*shape[:2], 0), self._every_pair(hinge).expand(*shape, 2)
+        pairs = np.array(hinge.pairs)[(random.random(shape) * len(hinge.pairs)).astype(np.int64)]
+        class_starts = self._pool_start + self._pool_classes.searchsorted(pairs[..., 0]) * self._pool_rows
+        return self._on_device(class_starts + random.integers(self._pool_rows, size=shape)), self._on_device(pairs)
+
+    def fresh_hinge_draws(self, hinge: HingeRows) -> Iterator[Tensor]:
+        classes, random = self._every_pair(hinge)[:, 0], self.task.random("hinge")
+        while True:
+            yield self._draw(classes, random).to(self.table.dtype)
+
+    def _every_pair(self, hinge: HingeRows) -> Tensor:
+        by_old_class = np.array(sorted(hinge.pairs, key=lambda pair: pair[0]), np.int64).reshape(-1, 2)
+        return self._on_device(by_old_class.repeat(hinge.rows // max(len(hinge.pairs), 1), axis=0))
+
+    def _draw(self, classes: Tensor, random: np.random.Generator) -> Tensor:
+        rows, width = self._unchecked_draw(classes.clone(), random).detach().to(self.task.x), self.task.x.shape[1]
+        if rows.shape != (len(classes), width):
+            raise RapfError(
+                f"draw returned the shape {tuple(rows.shape)} for {len(classes)} classes. "
+                f"Return a row of {width} numbers for each."
+            )
+        return rows
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return torch.as_tensor(array, device=self.task.x.device)

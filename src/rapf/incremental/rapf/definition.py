@@ -1,11 +1,15 @@
 """RAPF (Huang, Cao, Lu and Liu, ECCV 2024), step by step. Equation numbers are the paper's.
 
 To try an idea, derive a class from RAPF and override a step. docs/method.md explains each parameter.
+
+Stock RAPF trains on accelerator.py, in place of `learn`. That first learns two tiny tasks both ways, and steps aside if
+an edit of this file has changed the result. Set ACCELERATED to False for an edit that tiny tasks would not show.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable
 from copy import deepcopy
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -14,15 +18,14 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, relu
 
 from rapf.devices import check_precision, has_bfloat16
-from rapf.incremental.learner import CLIP_SCALE, Learner, Learning
-from rapf.incremental.rapf import diagnostics, saving
-from rapf.incremental.rapf.adapter import Linear, left_singular_vectors
-from rapf.incremental.rapf.batches import Batch, batches
-from rapf.incremental.rapf.fast.autograd import Adam, one_product
-from rapf.incremental.rapf.gaussians import SAMPLERS, Gaussian, fit_gaussians, known_gaussians
-from rapf.incremental.rapf.neighbours import auto_threshold, listed_pairs, random_pairs
-from rapf.incremental.rapf.presets import PRESETS, defaults_for
-from rapf.incremental.task import DataProfile, Task, random_stream
+from rapf.errors import RapfError
+from rapf.incremental.learner import CLIP_SCALE, Learner
+from rapf.incremental.rapf.adapter import Adam, Linear, left_singular_vectors, one_product
+from rapf.incremental.rapf.batches import Batch, HingeRows, Schedule, TaskRows
+from rapf.incremental.rapf.gaussians import SAMPLERS, Gaussian, fit_gaussians
+from rapf.incremental.task import Task, random_stream
+
+ACCELERATED = True
 
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -51,7 +54,6 @@ class RAPF(Learner):
 
     uses_text = "always"
     machine_parameters = ("precision",)
-    presets = PRESETS
 
     adapter: nn.Module  # made in the first task
 
@@ -72,7 +74,7 @@ class RAPF(Learner):
     def learn(self, task: Task) -> None:
         self._start_task(task)
         losses = self._train(task)
-        diagnostics.record(self, task, losses)
+        self._record(task, losses)
         self._fuse_adapter()
         self._remember_classes(task)
 
@@ -139,7 +141,11 @@ class RAPF(Learner):
         old_text, new_text = self.text, task.new_text()
         self.text, self._noise = torch.cat([old_text, new_text]), task.random("draw")
         if task.number == 0:
-            diagnostics.check_start(self, task)
+            if self.start == "identity" and not task.aligned:
+                raise RapfError(
+                    "start=identity needs image and text features that share a space, and these do not. "
+                    "Extract with a CLIP model, or leave that setting out."
+                )
             self.adapter = self.make_adapter(task.x.shape[1], new_text.shape[1]).to(self.device).eval()
             return
         self.previous = deepcopy(self.adapter).requires_grad_(False)
@@ -153,10 +159,12 @@ class RAPF(Learner):
     def _train(self, task: Task) -> list[float]:
         """Return each epoch's mean loss."""
         optimizer = self.make_optimizer(list(self.adapter.parameters()))
-        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones=[4, 10], gamma=0.1)
+        rates = torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
+        hinge = self._hinge_rows()
+        rows = TaskRows(task, self._schedule(task), [hinge], self._draw_from, task.x.dtype)
         self.adapter.train()
         means = []
-        for epoch in batches(self, task):
+        for epoch in rows.batches(hinge):
             losses = []
             for batch in epoch:
                 with one_product(self.adapter, batch.x, batch.hinge_x):  # it only saves time
@@ -165,10 +173,40 @@ class RAPF(Learner):
                 optimizer.step()
                 optimizer.zero_grad()
                 losses.append(loss.detach())
-            schedule.step()
+            rates.step()
             means.append(float(torch.stack(losses).mean()))
         self.adapter.eval()
         return means
+
+    def _schedule(self, task: Task) -> Schedule:
+        return Schedule.of(task, self.epochs, self.batch_size, self.replay, self.replay_classes)
+
+    def _hinge_rows(self) -> HingeRows:
+        return HingeRows.of(self.neighbours, self.hinge_draws, self.hinge_rows)
+
+    def _draw_from(self, classes: Tensor, random: np.random.Generator) -> Tensor:
+        """Call `draw` with the generator of replay or of the hinge, so that neither changes the other's draws."""
+        own, self._noise = self._noise, random
+        rows = self.draw(classes)
+        self._noise = own
+        return rows
+
+    def _record(self, task: Task, losses: list[float]) -> None:
+        """Record the metrics of the task's training, unless it has diverged."""
+        if not math.isfinite(losses[-1]) or not all(weight.norm().isfinite() for weight in self.adapter.parameters()):
+            raise RapfError("Training diverged: the adapter is no longer finite. Lower lr, or scale the features down.")
+        schedule, hinge = self._schedule(task), self._hinge_rows()
+        task.figures |= {
+            "old_classes": task.old_classes,
+            "replayed_classes": min(schedule.groups, task.old_classes),
+            "alpha": auto_threshold(self.text) if self.alpha == "auto" else self.alpha,
+            "pairs": len(self.neighbours),
+            "possible_pairs": task.old_classes * len(task.classes),
+            "batch_size": schedule.batch_size,
+            "trained_rows": schedule.epochs * (len(task.x) + schedule.draws + schedule.steps * hinge.rows),
+            "loss": losses[-1],
+            "losses": losses,
+        }
 
     def _fuse_adapter(self) -> None:
         if self.previous is not None and self.fusion != "none":
@@ -182,29 +220,34 @@ class RAPF(Learner):
         )
         self.gaussians = [*self.gaussians, *gaussians]
 
-    @classmethod
-    def defaults_for(cls, data: DataProfile, given: Mapping[str, object]) -> dict[str, object]:
-        return defaults_for(data, given)
 
-    @property
-    def learns_together(self) -> bool:
-        from rapf.incremental.rapf.fast import accelerator
+def rate_factor(epoch: int) -> float:
+    """The learning rate falls tenfold after 4 epochs, and again after 10."""
+    return 1.0 if epoch < 4 else 0.1 if epoch < 10 else 0.01
 
-        return accelerator.applies(self)
 
-    @classmethod
-    def learn_many(cls, runs: Sequence[Learning]) -> None:
-        from rapf.incremental.rapf.fast import accelerator
+def auto_threshold(text: Tensor) -> float:
+    """Return the distance within which 5% of the pairs of these unit text features lie."""
+    return float(np.quantile(torch.pdist(text.cpu()).numpy(), 0.05)) if len(text) > 1 else 0.0
 
-        accelerator.learn(runs)
 
-    @classmethod
-    def precompute(
-        cls, rows_of: Callable[[int], Tensor], classes: int, settings: Sequence[Mapping[str, Any]], device: torch.device
-    ) -> Any:
-        shrinkages = {params["shrinkage"] for params in settings if params["sampler"] == "gaussian"}
-        return known_gaussians(rows_of, classes, shrinkages, device) if shrinkages else None
+def listed_pairs(found: Tensor, old_classes: int, new_classes: int) -> Tensor:
+    """Return what `find_pairs` gave, which may be a list or a mask, as [pairs, 2] indices on the CPU."""
+    pairs = torch.as_tensor(found).cpu()
+    if pairs.dtype == torch.bool and pairs.shape == (old_classes, new_classes):
+        return pairs.nonzero()
+    if not pairs.numel():
+        return torch.empty(0, 2, dtype=torch.long)
+    are_indices = pairs.shape[1:] == (2,) and not pairs.is_floating_point() and pairs.min() >= 0
+    if not are_indices or (pairs >= torch.tensor([old_classes, new_classes])).any():
+        raise RapfError(
+            f"find_pairs returned something other than pairs. Return [pairs, 2] whole numbers: a row of old_text "
+            f"(0 to {old_classes - 1}), and a row of new_text (0 to {new_classes - 1})."
+        )
+    return pairs.long()
 
-    # What is saved and reported, which is not the paper's concern.
-    state, restore, state_bytes, text_scores = saving.state, saving.restore, saving.state_bytes, diagnostics.text_scores
-    diagnose, caveat, trained_weights = diagnostics.diagnose, diagnostics.caveat, diagnostics.trained_weights
+
+def random_pairs(old_classes: int, new_classes: int, count: int, random: np.random.Generator) -> Tensor:
+    """Return `count` different (old, new) indices, chosen at random."""
+    chosen = random.choice(old_classes * new_classes, count, replace=count > old_classes * new_classes)
+    return torch.as_tensor(np.stack(np.divmod(chosen, new_classes), axis=1))

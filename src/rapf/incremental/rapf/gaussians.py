@@ -147,7 +147,7 @@ def _known_or_fitted(rows: Tensor, shrink: bool, fallback_variance: float, known
 
 
 def _key(rows: Tensor, shrink: bool) -> Hashable:
-    """Tell rows by their projections on one direction, since a method may change them before it remembers them."""
+    """Return a cheap checksum of the rows, since a method may change them before it remembers them."""
     direction = torch.arange(1, rows.shape[1] + 1, device=rows.device).sin()
     return shrink, rows.shape, rows.device, (rows * direction).sum(dim=1).numpy(force=True).tobytes()
 
@@ -160,7 +160,7 @@ def known_gaussians(
     def fit(number: int) -> dict[Hashable, Gaussian]:
         rows = rows_of(number)
         choices = {_shrinks(rows, shrinkage) for shrinkage in shrinkages if len(rows) > 1}
-        with one_thread(), cpu_fallback(device):
+        with cpu_fallback(device):
             return {_key(rows, shrink): fit_gaussian(rows, shrink) for shrink in choices}
 
     return {key: each for found in map_on_threads(fit, range(classes), device) for key, each in found.items()}
@@ -190,18 +190,18 @@ def draw_between_means(gaussians: Sequence[Gaussian], classes: Tensor, random: n
     means = torch.stack([gaussian.mean for gaussian in gaussians])
     apart = torch.cdist(means, means).fill_diagonal_(math.inf)
     nearest = apart.topk(max(min(_NAPA_NEIGHBOURS, len(means) - 1), 1), largest=False).indices
-    turn = classes.argsort(stable=True).argsort()  # the random numbers go to the rows class after class
-    which = torch.as_tensor(random.integers(nearest.shape[1], size=len(classes)), device=means.device)[turn]
-    own_share = torch.as_tensor(random.uniform(0.5, 1, (len(classes), 1)), dtype=means.dtype, device=means.device)[turn]
-    return torch.lerp(means[nearest[classes, which]], means[classes], own_share)
+    place = classes.argsort(stable=True).argsort()  # the random numbers go to the rows class after class
+    which = torch.as_tensor(random.integers(nearest.shape[1], size=len(classes)), device=means.device)[place]
+    g = torch.as_tensor(random.uniform(0.5, 1, (len(classes), 1)), dtype=means.dtype, device=means.device)[place]
+    return torch.lerp(means[nearest[classes, which]], means[classes], g)
 
 
 def draw_exemplar(gaussians: Sequence[Gaussian], classes: Tensor, random: np.random.Generator) -> Tensor:
     """Return one of each class's kept rows, chosen evenly. Of the other classes, only the largest count affects it."""
     rows = torch.cat([each.mean + each.factor * each.rank**0.5 for each in gaussians])
     sizes, labels = np.array([each.rank for each in gaussians]), classes.cpu().numpy()
-    turns = ranks_in_class(labels, None)
-    which = (random.random((len(gaussians), turns.max(initial=0) + 1))[labels, turns] * sizes[labels]).astype(np.int64)
+    ranks = ranks_in_class(labels, None)
+    which = (random.random((len(gaussians), ranks.max(initial=0) + 1))[labels, ranks] * sizes[labels]).astype(np.int64)
     return rows[torch.as_tensor((sizes.cumsum() - sizes)[labels] + which, device=rows.device)]
 
 

@@ -1,5 +1,5 @@
-/* All of a training step but its matrix products, in one pass over each array. compiled.py calls it.
-   The arithmetic is objective.py's. A `number` is what the products take; all else is float32. */
+/* All of a training step but its matrix products, in one pass over each array. stack.py calls it.
+   The arithmetic is that of its `_torch_step`. A `number` is what the products take; all else is float32. */
 
 #include <math.h>
 #include <stdint.h>
@@ -27,41 +27,41 @@ static inline float exponential(float x) {
     return series * (word){.bits = (uint32_t)((int32_t)k + 127) << 23}.value;
 }
 
-/* Eq. 2 for one row: return its share of the loss, and write its slope in the cosines. */
+/* Eq. 2 for one row: return its part of the loss, and write its gradient in the cosines. */
 static float cross_entropy(
-    int64_t classes, const float *restrict cosines, int64_t label, float share, float scale, float *restrict slope
+    int64_t classes, const float *restrict cosines, int64_t label, float fraction, float scale, float *restrict gradient
 ) {
     float top = cosines[label], total = 0;
 #pragma omp simd reduction(max : top)
     for (int64_t c = 0; c < classes; c++) top = cosines[c] > top ? cosines[c] : top;
 #pragma omp simd reduction(+ : total)
-    for (int64_t c = 0; c < classes; c++) total += slope[c] = exponential(scale * (cosines[c] - top));
-    slope[label] -= total;
-    for (int64_t c = 0; c < classes; c++) slope[c] *= share * scale / total;
-    return share * (logf(total) + scale * (top - cosines[label]));
+    for (int64_t c = 0; c < classes; c++) total += gradient[c] = exponential(scale * (cosines[c] - top));
+    gradient[label] -= total;
+    for (int64_t c = 0; c < classes; c++) gradient[c] *= fraction * scale / total;
+    return fraction * (logf(total) + scale * (top - cosines[label]));
 }
 
 /* Eq. 5 for one row, likewise. */
 static float cosine_hinge(
-    int64_t classes, const float *cosines, int64_t old, int64_t new, float share, float margin, float *slope
+    int64_t classes, const float *cosines, int64_t old, int64_t new, float fraction, float margin, float *gradient
 ) {
-    float excess = margin - cosines[old] + cosines[new], active = excess > 0 ? share : 0;
-    for (int64_t c = 0; c < classes; c++) slope[c] = 0;
-    slope[old] -= active;
-    slope[new] += active;
+    float excess = margin - cosines[old] + cosines[new], active = excess > 0 ? fraction : 0;
+    for (int64_t c = 0; c < classes; c++) gradient[c] = 0;
+    gradient[old] -= active;
+    gradient[new] += active;
     return active * excess;
 }
 
 /* Write each row's part of the loss, and change z = W x and its `dots` with the text in place, so that
    z + dots @ text is the gradient in z. The first `labelled` rows have labels, and the others pairs.
    `scratch` holds two rows of classes. Return 1 if a class is out of range. */
-int slopes(
+int gradients(
     int64_t rows, int64_t labelled, int64_t width, int64_t classes, float scale, float margin, number *restrict z,
-    number *restrict dots, const int64_t *labels, const float *shares, const int64_t *pairs, float *restrict scratch,
-    float *losses
+    number *restrict dots, const int64_t *labels, const int64_t *pairs, const float *fractions,
+    float *restrict scratch, float *losses
 ) {
     for (int64_t row = 0; row < rows; row++, z += width, dots += classes) {
-        float square = 0, radial = 0, *cosines = scratch, *slope = scratch + classes;
+        float square = 0, radial = 0, *cosines = scratch, *gradient = scratch + classes;
 #pragma omp simd reduction(+ : square)
         for (int64_t i = 0; i < width; i++) square += widened(z[i]) * widened(z[i]);
         float inverse = square < 1e-24f ? 1e12f : 1 / sqrtf(square);
@@ -69,17 +69,17 @@ int slopes(
 
         if (row < labelled) {
             if (labels[row] < 0 || labels[row] >= classes) return 1;
-            losses[row] = cross_entropy(classes, cosines, labels[row], shares[row], scale, slope);
+            losses[row] = cross_entropy(classes, cosines, labels[row], fractions[row], scale, gradient);
         } else {
             int64_t old = *pairs++, new = *pairs++;
             if (old < 0 || old >= classes || new < 0 || new >= classes) return 1;
-            losses[row] = cosine_hinge(classes, cosines, old, new, 1.f / (rows - labelled), margin, slope);
+            losses[row] = cosine_hinge(classes, cosines, old, new, fractions[row], margin, gradient);
         }
 
         /* d cos(z, t) / dz = (t - cos(z, t) z / |z|) / |z| */
 #pragma omp simd reduction(+ : radial)
-        for (int64_t c = 0; c < classes; c++) radial -= slope[c] * cosines[c];
-        for (int64_t c = 0; c < classes; c++) dots[c] = rounded(slope[c] * inverse);
+        for (int64_t c = 0; c < classes; c++) radial -= gradient[c] * cosines[c];
+        for (int64_t c = 0; c < classes; c++) dots[c] = rounded(gradient[c] * inverse);
         for (int64_t i = 0; i < width; i++) z[i] = rounded(widened(z[i]) * (radial * inverse * inverse));
     }
     return 0;
@@ -92,9 +92,9 @@ void adam(
 ) {
     float rate = lr / (1 - pow(0.9, step)), unbias = 1 / sqrt(1 - pow(0.999, step));
     for (int64_t i = 0; i < size; i++) {
-        float slope = widened(gradient[i]);
-        means[i] += 0.1f * (slope - means[i]);
-        squares[i] = 0.999f * squares[i] + 0.001f * slope * slope;
+        float g = widened(gradient[i]);
+        means[i] += 0.1f * (g - means[i]);
+        squares[i] = 0.999f * squares[i] + 0.001f * g * g;
         weights[i] -= rate * means[i] / (sqrtf(squares[i]) * unbias + 1e-8f);
         copy[i] = rounded(weights[i]);
     }

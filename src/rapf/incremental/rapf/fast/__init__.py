@@ -1,1 +1,0 @@
-"""The accelerator: many adapters trained side by side with a hand-written gradient, to the definition's result."""

@@ -1,0 +1,193 @@
+"""`rapf.RAPF`: the definition, with its presets, its defaults, its accelerator and what is reported of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from rapf.incremental.learner import Diagnosis, History, Learning
+from rapf.incremental.rapf import accelerator, definition, saving
+from rapf.incremental.rapf.gaussians import known_gaussians
+from rapf.incremental.task import DataProfile
+
+DISTANCE_BINS = 100  # equal bins from 0 to 2, the range of distances between unit vectors
+_MOST_LISTED_PAIRS = 1000
+_MOST_NEIGHBOURS = 0.5  # beyond this fraction of all pairs, "neighbour" singles nothing out
+_MANY_ROWS = 200  # a class
+_FEW_ROWS = 50
+
+_COLUMNS = "batch_size", "replay", "replay_classes", "hinge_draws", "fusion_bias", "alpha", "shrinkage"
+_SETTINGS = {
+    ("cifar100", 0, 10): (100, 2000, 2, 40, 0.6, 0.55, "off"),
+    ("cifar100", 50, 10): (100, 2000, 2, 40, 0.6, 0.55, "off"),
+    ("cifar100", 50, 5): (50, 4000, 4, 40, 0.6, 0.55, "off"),
+    ("imagenet100", 0, 10): (128, 2040, 2, 20, 0.5, 0.65, "off"),
+    ("imagenet100", 50, 10): (128, 2040, 2, 20, 0.5, 0.65, "off"),
+    ("imagenet100", 0, 5): (128, 1020, 2, 20, 0.5, 0.65, "off"),
+    ("imagenet100", 50, 5): (128, 1020, 2, 20, 0.5, 0.65, "off"),
+    ("imagenet100", 0, 20): (128, 2030, 2, 10, 0.5, 0.65, "off"),
+    ("imagenet-r", 0, 10): (60, 2000, 5, 40, 0.7, 0.60, "on"),
+    ("imagenet-r", 0, 20): (64, 1900, 5, 20, 0.7, 0.65, "on"),
+    ("imagenet-r", 100, 20): (64, 1900, 5, 20, 0.7, 0.65, "on"),
+    ("imagenet-r", 0, 40): (64, 1875, 5, 10, 0.7, 0.60, "on"),
+    ("imagenet-r", 100, 10): (64, 1900, 5, 40, 0.7, 0.65, "on"),
+    ("cub200", 0, 20): (32, 1900, 10, 20, 0.8, 0.65, "on"),
+}
+
+PRESETS: dict[str, Mapping[str, object]] = {
+    "paper": {},  # the fields of `RAPF` hold the paper's values
+    "few-rows": {"fusion_bias": 0.8},
+    **{
+        f"{dataset}-b{base}-inc{increment}": dict(zip(_COLUMNS, values, strict=True))
+        for (dataset, base, increment), values in _SETTINGS.items()
+    },
+}
+
+
+def _threshold_warning(text: Tensor, alpha: float, pairs: int, possible: int) -> str | None:
+    """Say so if alpha made neighbours of none of the `possible` pairs, or of too many."""
+    if possible == 0 or 0 < pairs <= _MOST_NEIGHBOURS * possible:
+        return None
+    low, high = np.quantile(torch.pdist(text.cpu()).numpy(), [0.03, 0.15])
+    found = (
+        f"{pairs / possible:.0%} of (old, new) pairs are neighbours, so the hinge singles out nothing"
+        if pairs
+        else "no (old, new) pair is a neighbour, so the hinge is never used"
+    )
+    return (
+        f"The threshold alpha={alpha:g} does not fit these text features: {found}. "
+        f"An alpha from {low:.2f} to {high:.2f} takes 3% to 15% of the pairs, and alpha=auto picks one."
+    )
+
+
+class RAPF(definition.RAPF):
+    """The paper's method. Its parameters, and the steps to override, are in definition.py."""
+
+    presets = PRESETS
+
+    @classmethod
+    def defaults_for(cls, data: DataProfile, given: Mapping[str, object]) -> dict[str, object]:
+        """Return values in place of those of the paper's that would not learn from this data.
+
+        `given` holds the values that the user has set, and the steps that a subclass overrides.
+        """
+        chosen: dict[str, object] = {}
+        if not 0 < (data.text_distances < 0.65).sum() <= _MOST_NEIGHBOURS * len(data.text_distances):
+            chosen["alpha"] = "auto"
+        if data.rows < _MANY_ROWS:
+            chosen["replay"] = "balanced"  # 2,000 draws would swamp the task's own rows
+            for_width = 512 / data.width  # Adam moves every weight alike, so a wider adapter turns further
+            if data.zero_shot_error and "make_adapter" not in given and given.get("start") != "random":
+                chosen["start"] = "identity"  # zero-shot, which only the rows that it gets wrong are a reason to leave
+                rate = min(1e-4 * data.rows * data.zero_shot_error * for_width, 1e-3)
+            else:  # a random start has far to go, in few steps
+                rate = min(3e-3 * for_width, 0.1)
+            chosen["lr"] = float(f"{rate:.0e}")
+        if data.rows < _FEW_ROWS:
+            chosen["fusion_bias"] = 0.8  # the authors' value for CUB-200: 0.6 undoes too much of a short task
+        return chosen
+
+    # What runs can share.
+
+    @property
+    def learns_together(self) -> bool:
+        return definition.ACCELERATED and accelerator.applies(self)
+
+    @classmethod
+    def learn_many(cls, runs: Sequence[Learning]) -> None:
+        accelerator.learn(runs)
+
+    @classmethod
+    def precompute(
+        cls, rows_of: Callable[[int], Tensor], classes: int, settings: Sequence[Mapping[str, Any]], device: torch.device
+    ) -> Any:
+        shrinkages = {params["shrinkage"] for params in settings if params["sampler"] == "gaussian"}
+        return known_gaussians(rows_of, classes, shrinkages, device) if shrinkages else None
+
+    # What is saved and reported.
+
+    def state(self) -> dict[str, Any]:
+        return saving.state(self)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        saving.restore(self, state)
+
+    def state_bytes(self) -> int:
+        return saving.state_bytes(self)
+
+    def text_scores(self, x: Tensor, text: Tensor) -> Tensor | None:
+        """Eq. 1, with the text of classes that it has not learned."""
+        return normalize(self.adapter(x)) @ text.T
+
+    def trained_weights(self) -> int | None:
+        return sum(weight.numel() for weight in self.adapter.parameters())
+
+    def caveat(self) -> str | None:
+        if self.sampler == "napa":
+            return "The napa sampler approximates NAPA-VQ: it takes the nearest class means, and learns no graph."
+        if self.sampler == "exemplars":
+            return f"Keeps up to {self.exemplars} training rows a class, and replays them in place of Gaussian draws."
+        return None
+
+    def diagnose(self, history: History) -> Diagnosis:
+        history = [metrics for metrics in history if "possible_pairs" in metrics]  # a subclass may learn in its own way
+        if not history:
+            return Diagnosis()
+        apart, pairs = torch.cdist(self.text, self.text).cpu(), self._all_neighbours.cpu()
+        distances = apart[pairs.unbind(dim=1)]
+        nearest = distances.argsort(stable=True)[:_MOST_LISTED_PAIRS]
+        listed = zip(pairs[nearest].tolist(), distances[nearest].tolist(), strict=True)
+        starts = torch.tensor([metrics["old_classes"] for metrics in history])
+        arrival = torch.bucketize(torch.arange(len(apart)), starts, right=True)
+        between_tasks = apart[arrival[:, None] < arrival].clamp(max=2)
+        return Diagnosis(
+            warnings=self._warnings(history),
+            neighbours=[(old, new, round(distance, 4)) for (old, new), distance in listed],
+            text_distances=torch.histc(between_tasks, DISTANCE_BINS, 0, 2).long().tolist(),
+            remedy=self._remedy(),
+        )
+
+    def _remedy(self) -> str:
+        if self.replay == "balanced":
+            return Diagnosis.remedy
+        return (
+            "With few rows, replay swamps a task and a random start is not trained away. "
+            "Give --preset data, and leave start, replay and lr to it."
+        )
+
+    def _warnings(self, history: History) -> dict[str, str]:
+        def total(name: str) -> int:
+            return int(sum(metrics[name] for metrics in history))
+
+        def is_overridden(step: str) -> bool:
+            return not getattr(self, step).__module__.startswith("rapf.")
+
+        found = {}
+        if total("replayed_classes") < total("old_classes") / 2:
+            found["starved replay"] = (
+                f"Replay is starved: an epoch of the last task replays only {history[-1]['replayed_classes']:g} of "
+                f"{history[-1]['old_classes']:g} old classes, so they will be forgotten. "
+                "Raise replay or replay_classes (`all` is safe), or lower batch_size."
+            )
+        has_hinge = self.pairs != "none" and self.sampler not in ("pass", "napa")
+        if has_hinge and self.alpha != "auto" and not is_overridden("find_pairs"):
+            misfit = _threshold_warning(self.text, self.alpha, total("pairs"), total("possible_pairs"))
+            found |= {"misfit threshold": misfit} if misfit else {}
+        no_hinge = not has_hinge and ("pairs=none" if self.pairs == "none" else f"sampler={self.sampler}")
+        no_pairs = no_hinge or (len(history) > 1 and not total("pairs") and "The lack of neighbour pairs")
+        switches = {
+            "fuse": self.fusion == "none" and "fusion=none",
+            "find_pairs": no_hinge,
+            "hinge_loss": no_pairs,
+            "draw": no_pairs and not self.replay and "replay=0",
+        }
+        name = type(self).__name__
+        for step, switch in switches.items():
+            if switch and is_overridden(step):
+                found[f"{step} is off"] = f"{switch} switches a step off, so {name}.{step} is not called."
+        if has_hinge and self.pairs == "random" and is_overridden("find_pairs"):
+            found["random pairs"] = f"pairs=random keeps only the number of the pairs that {name}.find_pairs returns."
+        return found
