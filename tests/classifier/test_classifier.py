@@ -13,9 +13,9 @@ from helpers import blobs, splits
 import rapf
 from rapf import Classifier, RapfError
 from rapf.cache.embeddings import Backbone, Cache, Provenance
-from rapf.classifier.class_matching import identify, match
 from rapf.classifier.model import read_model
 from rapf.classifier.outcomes import Estimate
+from rapf.classifier.sources import identify, match
 from rapf.incremental.methods import METHODS, find_method
 from rapf.incremental.trainer import Trainer
 
@@ -42,15 +42,19 @@ def confidences(classifier):
     + [("rapf", {"epochs": 3} | more) for more in ({"alpha": "auto"}, {"sampler": "pass"}, {"sampler": "napa"})],
 )
 def test_saving_and_loading_between_tasks_equals_an_unbroken_run(method, params):
-    unbroken = Trainer(find_method(method), params, 3, CPU)
-    for classes in [0], [1, 2], [3, 4], [5]:
-        unbroken.learn(TRAIN.select(classes))
+    tasks = [0], [1, 2], [3, 4], [5]
+    for classes in tasks:
         rapf.learn(
             "m.h5",
             part(classes),
             device="cpu",
             **({} if classes != [0] else {"method": method, "params": params, "seed": 3}),
         )
+    chosen = read_model(Path("m.h5")).header.params  # some defaults follow the first task
+    assert params.items() <= chosen.items()
+    unbroken = Trainer(find_method(method), chosen, 3, CPU)
+    for classes in tasks:
+        unbroken.learn(TRAIN.select(classes))
     saved, scores = Classifier.load("m.h5", device="cpu"), unbroken.scores(TEST.features)
     assert [p.label for p in saved.predict(TEST.features)] == [TEST.names[c] for c in scores.argmax(dim=1)]
     assert np.allclose(confidences(saved), (unbroken.learner.logit_scale * scores).softmax(dim=1), atol=1e-4)

@@ -1,23 +1,25 @@
 """Undo, forget, rename and relabel: what each leaves of a model, and what each refuses."""
 
+import json
 import shutil
 import subprocess
 import sys
 import threading
 from copy import copy
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import torch
 from helpers import REPOSITORY, image_tree, shared, splits
 
 import rapf
-from rapf import Classifier, RapfError
+from rapf import Classifier, RapfError, upgrade
+from rapf.cache import container
 from rapf.cache.embeddings import Cache, Provenance
-from rapf.classifier.model import locked, model_of, read_model, write_model
-from rapf.classifier.seen import from_version_2
+from rapf.classifier.model import ENTRY, locked, read_model, write_model
 from rapf.incremental.baselines.ncm import NearestClassMean
 from rapf.incremental.methods import METHODS
 from rapf.incremental.rows import ranks_in_class
@@ -97,17 +99,23 @@ def test_undo_takes_back_any_change(change):
 def test_undo_keeps_only_what_changed_and_can_be_discarded(cli):
     train = splits(classes=60, rows=64, width=64)[0]
     taught(part(range(59), train=train), part([59], train=train)).save(MODEL)
-    model, size = read_model(MODEL), MODEL.stat().st_size
-    assert sum(a.nbytes for a in model.undo.values()) < 0.1 * sum(a.nbytes for a in model.arrays().values())
+    size, stored = MODEL.stat().st_size, read_model(MODEL).header.arrays
+    sizes = {name: np.prod(record.shape) * np.dtype(record.dtype).itemsize for name, record in stored.items()}
+    for_undo = sum(size for name, size in sizes.items() if name.startswith("undo/"))
+    assert 0 < for_undo < 0.1 * (sum(sizes.values()) - for_undo)
     assert cli("undo", MODEL, "--discard").code == 0
-    assert (read_model(MODEL).undo, len(Classifier.load(MODEL).labels)) == ({}, 60)
+    assert len(Classifier.load(MODEL).labels) == 60
+    assert not any(name.startswith("undo/") for name in read_model(MODEL).header.arrays)
     assert MODEL.stat().st_size < size
     assert "nothing to undo" in cli("undo", MODEL).err
 
 
 def test_a_damaged_record_is_not_undone():
-    model = taught(FIRST, LAST)._model
-    write_model(MODEL, replace(model, undo=model.undo | {"rows/state/scatter": 2 * model.undo["rows/state/scatter"]}))
+    taught(FIRST, LAST).save(MODEL)
+    with h5py.File(MODEL, "r+") as file:  # the file's own checksums are made to agree
+        header, name = json.loads(file.pop("header")[()]), "undo/rows/state/scatter"
+        header["arrays"][name] = asdict(container.write_array(file, name, 2 * file.pop(name)[()]))
+        container.write_header(file, json.dumps(header).encode())
     with pytest.raises(RapfError, match="last change is damaged"):
         Classifier.load(MODEL).undo()
 
@@ -226,6 +234,18 @@ def test_a_users_own_step_is_used():
     assert classifier._model.state["bias"].shape == (5,)
 
 
+@pytest.mark.parametrize("method", ["auto", "gda"])
+def test_what_a_model_of_the_release_learns_later_is_discounted(method, caplog):
+    stored = REPOSITORY / "tests/release/stored"
+    classifier = Classifier.load(stored / f"models/{method}.h5")
+    weights, later = classifier._model.state["weights"], rapf.load_cache(stored / "later.h5")
+    classifier.learn(later)
+    classifier.discard_undo()
+    classifier.forget(later)
+    np.testing.assert_allclose(classifier._model.state["weights"], weights, rtol=0.01)
+    assert "did not record" not in caplog.text
+
+
 def test_a_renamed_class_answers_as_before_and_frees_its_old_name():
     classifier = taught(FIRST)
     before = answers(classifier)
@@ -280,13 +300,14 @@ def test_images_are_moved_and_forgotten_one_by_one(cli, tiny_clip):
 
 
 @pytest.mark.parametrize("method", ["auto", "gda", "ncm", "fecam"])
-def test_a_model_of_the_release_is_corrected(method):
+def test_a_model_of_the_release_is_corrected(method, caplog):
     stored = REPOSITORY / "tests/release/stored"
     classifier, first = Classifier.load(stored / f"models/{method}.h5"), rapf.load_cache(stored / "first.h5")
     labels, before = classifier.labels, classifier.predict(first, top=3)
     with pytest.raises(RapfError, match="nothing to undo"):
         classifier.undo()
     assert classifier.forget(replace(first, train=first.train.select([0]), test=first.test.select([0]))).removed
+    assert ("did not record in which lesson" in caplog.text) == (method in ("auto", "gda"))
     classifier.save(MODEL)
     classifier = Classifier.load(MODEL)
     assert classifier.labels == labels[1:]
@@ -330,24 +351,12 @@ def test_a_correction_waits_for_the_lock_and_keeps_the_other_writers_update(monk
     assert Classifier.load(MODEL).labels == ("zero", *(f"class {c}" for c in range(1, 6)))
 
 
-def as_released(classifier):
-    """Take from the model what the release did not store: each lesson's evidence, and each row's lesson."""
-    model = classifier._model
-    layout = {name: node for name, node in model.header.layout.items() if name != "evidence"}
-    seen = np.stack([model.seen["digests"][:, 0], model.seen["class"]], axis=1)
-    classifier._model = model_of(
-        replace(model.header, layout=layout, last_change=None), model.arrays() | {"seen": seen}
-    )
-    return classifier
-
-
-@pytest.mark.parametrize("stored", [lambda classifier: classifier, as_released])
-def test_on_real_features_a_repaired_model_is_within_a_point(stored):
+def test_on_real_features_a_repaired_model_is_within_a_point():
     cars = rapf.load_cache(rapf.import_features(shared("data/cars-clip-b32.npz")))
     early, old = ranks_in_class(cars.train.labels, None) < 14, list(range(60))
     first, last = part(old, early, train=cars.train), part(range(60, 90), train=cars.train)
     right, wrong = part(old, ~early, train=cars.train), part(old, ~early, [*old[1:], 0], cars.train)
-    forgetting = stored(taught(first, wrong, last))
+    forgetting = taught(first, wrong, last)
     relabelling, clean = copy(forgetting), taught(first, last).evaluate(cars).accuracy
     assert forgetting.evaluate(cars).accuracy < clean - 10
     forgetting.forget(wrong)
@@ -356,17 +365,11 @@ def test_on_real_features_a_repaired_model_is_within_a_point(stored):
     assert relabelling.evaluate(cars).accuracy > taught(first, right, last).evaluate(cars).accuracy - 1
 
 
-def test_an_older_record_keeps_an_images_digests_together_and_tells_what_lessons_it_can():
+def test_version_1s_record_keeps_an_images_digests_together():
     stored = np.array([[1, 0], [2, 0], [3, 1], [4, 1], [5, 0], [6, 0]])  # class 0 of images, class 1 of a cache
-    seen = from_version_2(stored, [2, 2], [{"held_out_rows": 1}, {"held_out_rows": 3}])
-    assert seen["digests"].tolist() == [[1, 2], [3, 3], [4, 4], [5, 6]]
-    assert (seen["class"].tolist(), seen["lesson"].tolist()) == ([0, 1, 1, 0], [0, 1, 1, 1])
-    assert from_version_2(stored, [2, 2], [{}, {"held_out_rows": 1}])["lesson"].tolist() == [-1, -1, -1, 1]
-
-
-def test_a_lesson_that_cannot_be_told_is_warned_of(caplog):
-    as_released(taught(FIRST, WRONG, LAST, method="gda")).forget(WRONG)
-    assert "did not record in which lesson" in caplog.text
+    header = {"method": "ncm", "classes": [{"rows": 2}] * 2, "history": [{}]}
+    seen = upgrade.model(header, {"seen": stored}, 1)[1]["seen"].view(ENTRY)[:, 0]
+    assert (seen["digests"].tolist(), seen["class"].tolist()) == ([[1, 2], [3, 3], [4, 4], [5, 6]], [0, 1, 1, 0])
 
 
 def test_any_method_forgets_the_lesson_that_followed_a_lone_class():

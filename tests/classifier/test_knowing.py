@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import REPOSITORY, blobs
 
 import rapf
 from rapf import Classifier, RapfError
+from rapf.incremental.statistics import ClassStatistics
 
 MODEL = Path("m.h5")
 
@@ -107,3 +109,29 @@ def test_rapf_without_replay_is_warned_of_what_it_forgets(make_cache):
 def test_a_model_that_cannot_be_checked_for_harm_says_so(cli):
     stored = REPOSITORY / "tests/release/stored"
     assert "not checked for harm" in cli("learn", stored / "models/ranpac.h5", stored / "later.h5", "--dry-run").out
+
+
+class Centroids(rapf.Learner):
+    def __init__(self):
+        self.means, self.scatter = torch.empty(0), 0
+
+    def learn(self, task):
+        classes = task.by_class(torch.nn.functional.normalize(task.x))
+        self.means = torch.cat([self.means, torch.stack([rows.mean(dim=0) for rows in classes])])
+        self.scatter += sum((len(rows) - 1) * rows.T.cov() for rows in classes)
+
+    def scores(self, x):
+        return -torch.cdist(torch.nn.functional.normalize(x), self.means)
+
+    def class_statistics(self, counts):
+        return ClassStatistics(self.means, is_unit=True, scatter=self.scatter)
+
+
+def test_a_users_class_statistics_give_the_familiarity_that_a_built_in_methods_do(make_cache):
+    cache, familiarities = rapf.load_cache(make_cache()), {}
+    for method in Centroids, "gda", "ncm":
+        classifier = rapf.Classifier(method=method)
+        classifier.learn(cache)
+        familiarities[method] = [p.familiarity for p in classifier.predict(cache)]
+    assert familiarities[Centroids] == pytest.approx(familiarities["gda"], abs=0.01)
+    assert familiarities[Centroids] != pytest.approx(familiarities["ncm"], abs=0.01)

@@ -12,11 +12,14 @@ import h5py
 import numpy as np
 import pytest
 from helpers import blobs
+from learners import SMALL
 
 import rapf
 from rapf import Classifier, RapfError
+from rapf.classifier import learning
 from rapf.classifier.model import read_model, write_model
 from rapf.extract.options import EncoderOptions
+from rapf.incremental.methods import METHODS
 
 MODEL, ROWS = Path("m.h5"), blobs()["test_x"]
 
@@ -43,14 +46,43 @@ def test_a_version_1_model_opens_whole_and_goes_on(make_cache):
     assert [p.label for p in classifier.predict(np.eye(4))] == ["café", "tea", "milk", "water"]
 
 
-def test_a_version_3_model_opens_whole_and_is_undone_and_corrected():
-    """This file stands for what users have stored. Never make it again."""
-    classifier = Classifier.load(Path(__file__).parents[1] / "fixtures/model-v3.h5")
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_stored_model_opens_whole_and_is_undone_and_corrected(version, saved_again):
+    """These files stand for what users have stored. Never make them again."""
+    classifier = Classifier.load(Path(__file__).parents[1] / f"fixtures/model-v{version}.h5")
+    if saved_again:
+        classifier.save(MODEL)
+        classifier = Classifier.load(MODEL)
     assert [p.label for p in classifier.predict(np.eye(4))] == ["café", "tea", "milk", "water"]
     assert classifier.predict(np.eye(4))[0].familiarity > classifier.predict(-np.ones(4))[0].familiarity
     assert classifier.undo() == "learning 8 images of water"
     assert classifier.forget(classes="tea").rows == {"tea": 8}
     assert [p.label for p in classifier.predict(np.eye(4)[[2, 0]])] == ["milk", "café"]
+
+
+STORED_ARRAYS = {
+    "rapf": "adapter text means factors ranks spreads variances neighbours",
+    "auto": "counts means scatter directions text weights weight_precision evidence",
+    "zero-shot": "text",
+    "ncm": "counts means",
+    "gda": "counts means scatter precision text weights losses task_losses",
+    "fecam": "counts means factors",
+    "ranpac": "totals factor gram targets weights exponent scale",
+    "ranpac-star": "totals factor gram targets weights exponent scale",
+    "proof": "image_map image_bias text_map text_bias contexts attention norm scale text prototypes rows labels",
+    "joint": "rows labels weights choice",
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_built_in_method_stores_the_formats_arrays_whatever_version_it_began_in(make_cache, method):
+    """To change a name is to change the format, which needs a step in upgrade.py."""
+    rapf.learn(MODEL, make_cache(), method=method, params=SMALL.get(method))
+    Classifier.load(Path(__file__).parents[1] / f"release/stored/models/{method}.h5").save("old.h5")
+    for path in MODEL, "old.h5":
+        with h5py.File(path) as file:
+            assert (file.attrs["format_version"], set(file["state"])) == (4, set(STORED_ARRAYS[method].split()))
 
 
 def test_no_row_is_stored_and_info_needs_no_torch(more):
@@ -127,10 +159,8 @@ def test_a_link_and_permissions_survive(more):
 
 def test_writers_that_start_together_lose_no_update(make_cache, monkeypatch):
     caches = [make_cache(prefix, blobs(seed=seed), names=names(prefix)) for seed, prefix in enumerate("abc")]
-    together, gather = Barrier(3, timeout=60), Classifier._training_data
-    monkeypatch.setattr(
-        Classifier, "_training_data", lambda *args, **named: (gather(*args, **named), together.wait())[0]
-    )
+    together, read = Barrier(3, timeout=60), learning.read_task
+    monkeypatch.setattr(learning, "read_task", lambda *args, **named: (read(*args, **named), together.wait())[0])
     Path("link.h5").symlink_to(MODEL)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(rapf.learn, [MODEL, "link.h5", MODEL], caches))

@@ -8,7 +8,7 @@ from helpers import image_tree, splits
 
 import rapf
 from rapf import Classifier, RapfError
-from rapf.classifier.model import read_header
+from rapf.classifier.model import read_model
 
 TRAIN, TEST = splits(width=64)
 NAMED = {"class 5": TRAIN.text[5]}
@@ -21,7 +21,7 @@ def cache(classes, aligned=True):
 
 
 def rows():
-    return {c.label: c.rows for c in read_header(Path("m.h5")).classes}
+    return {c.label: c.rows for c in read_model(Path("m.h5")).header.classes}
 
 
 @pytest.mark.parametrize("method", ["auto", "gda", "zero-shot"])

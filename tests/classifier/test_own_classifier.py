@@ -1,5 +1,6 @@
 """A user's learner is saved with no code from its author, and opening it imports nothing."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -130,6 +131,23 @@ def test_a_layout_that_names_other_code_is_refused(name, kind):
     with pytest.raises(rapf.RapfError, match="no part of its method"):
         rebuild(Saved({}, layout), {}, torch.device("cpu"))
     assert "this" not in sys.modules
+
+
+class Remembering(rapf.RAPF):
+    epochs = 1
+
+    def learn(self, task):
+        super().learn(task)
+        self.kept = copy.deepcopy((self.adapter, self.gaussians[0]))
+
+    def scores(self, x):
+        adapter, gaussian = self.kept
+        return super().scores(x) + adapter(x - gaussian.mean) @ self.text.T
+
+
+def test_a_subclass_may_keep_its_parents_kinds_of_object(make_cache):
+    assert rapf.learn("m.h5", cache := make_cache(), method=Remembering).estimate.rows
+    assert len(rapf.Classifier.load("m.h5", method=Remembering).evaluate(cache).classes) == 6
 
 
 def test_the_estimator_takes_a_class():

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from helpers import splits
 from learners import accuracy, new_learner, trained
 from torch.testing import assert_close
@@ -34,18 +33,12 @@ def recalls(trainer, test):
     return right[test.labels < LARGE].mean(), right[test.labels >= LARGE].mean()
 
 
-def as_in_the_release(trainer):
-    trainer.learner.restore({key: value for key, value in trainer.state().items() if key != "allows_for_size"})
-    return trainer
-
-
 @pytest.mark.parametrize("text", ["none", "wrong"])
 def test_classes_of_one_row_are_found_among_large_ones(method, text):
     trainer, test = with_small_classes(method, 1, text)
     large, small = recalls(trainer, test)
     assert large > 0.6
     assert small > 0.25
-    assert recalls(as_in_the_release(trainer), test)[1] < 0.05
 
 
 def test_text_helps_small_classes(method):
@@ -83,9 +76,3 @@ def test_one_row_a_class_is_no_worse_than_the_text_alone(method):
     for trainer in learners:
         trainer.learn(train)
     assert accuracy(learners[0], test) >= accuracy(learners[1], test) - 0.01
-
-
-def test_classes_of_equal_size_are_scored_as_before(method):
-    train, test = splits(noise=2)
-    trainer = trained(method, train)
-    assert torch.equal(trainer.scores(test.features), as_in_the_release(trainer).scores(test.features))

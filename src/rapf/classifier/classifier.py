@@ -3,34 +3,29 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from rapf.cache.embeddings import Cache, Floats
-from rapf.classifier.memory import explaining_memory
 from rapf.classifier.model import (
     Model,
     check_writable,
     locked,
     read_model,
     real_path,
-    revision,
     stored_revision,
     write_model,
 )
-from rapf.classifier.options import ClassifierOptions
+from rapf.classifier.options import ClassifierOptions, explaining_memory
 from rapf.classifier.outcomes import Forgotten, Lesson, Prediction, Score
-from rapf.classifier.undo import last_change, undone, without_undo
 from rapf.errors import RapfError
 from rapf.files import PathLike, user_path
 
 if TYPE_CHECKING:
-    from rapf.classifier.encoders import EncoderLoader
-    from rapf.classifier.naming import Names
+    from rapf.classifier.learning import Names
     from rapf.classifier.prediction import Predictor
-    from rapf.classifier.training_data import Source, TrainingData
-    from rapf.extract.images import GivenImage, ImageSet
+    from rapf.classifier.sources import Source
+    from rapf.extract.images import GivenImage
 
 
 class Classifier:
@@ -40,14 +35,28 @@ class Classifier:
         self._options = ClassifierOptions(**options)
         self._model: Model | None = None
         self._predictor: Predictor | None = None
-        self._revisions: dict[Path, str] = {}  # of each file, as it was when this last read or wrote it
+        self._revisions: dict[Path, bytes | None] = {}  # of each file, as it was when this last read or wrote it
 
     @classmethod
+    @explaining_memory()
     def load(cls, path: PathLike, **options: Any) -> Self:
         """Read and verify a model file."""
-        classifier = cls(**options)
-        classifier._read(user_path(path))
+        classifier, file = cls(**options), user_path(path)
+        classifier._revisions[real_path(file)] = stored_revision(file)
+        classifier._model = read_model(file)
         return classifier
+
+    @classmethod
+    @contextmanager
+    def editing(cls, path: PathLike, **options: Any) -> Iterator[Self]:
+        """Yield the file's classifier under its lock, and write it back if the block succeeds."""
+        file = user_path(path)
+        if stored_revision(file) is None:
+            read_model(file)  # which says that there is none, before the lock makes a folder for it
+        check_writable(file)
+        with locked(file), explaining_memory():
+            yield (classifier := cls.load(file, **options))
+            write_model(file, classifier._learned())
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -59,6 +68,7 @@ class Classifier:
         """Whether held-out images back the confidences as probabilities."""
         return self._learned().header.calibrated
 
+    @explaining_memory()
     def learn(
         self,
         source: "Source | None" = None,
@@ -74,7 +84,13 @@ class Classifier:
         `relabel` moves images that are known under another class. `dry_run` only says what would happen.
         `classes`, in place of a source, adds classes by their names alone.
         """
-        return self._update(self._training_data(source, labels, classes, class_file, None, relabel), relabel, dry_run)
+        from rapf.classifier.learning import learn_task, read_task
+
+        task = read_task(self._model, self._options, source, labels, classes, class_file, relabel)
+        model, lesson = learn_task(self._model, task, self._options, relabel)
+        if not dry_run:
+            self._model = model
+        return lesson
 
     @explaining_memory()
     def predict(
@@ -82,26 +98,21 @@ class Classifier:
     ) -> list[Prediction]:
         """Label images, as paths, bytes or PIL's, and folders of them; rows of features; or a cache's test rows.
 
-        With `reject`, about that share of the known classes' images get no `label`, and so do any as unfamiliar.
+        With `reject`, about that fraction of the known classes' images get no `label`, and so do any as unfamiliar.
         """
-        from rapf.classifier.prediction import Predictor
-
-        if self._predictor is None or self._predictor.model is not self._model:
-            self._predictor = Predictor(self._learned(), self._options, self._loader)
-        return self._predictor.predict(inputs, top, reject or 0)
+        return self._live().predict(inputs, top, reject or 0)
 
     @explaining_memory()
     def evaluate(
         self, source: "Source", labels: Iterable[Any] | None = None, *, class_file: PathLike | None = None
     ) -> Score:
         """Score the model on any source that `learn` takes: on its test part, if it has one."""
-        from rapf.classifier.evaluation import score
-        from rapf.classifier.training_data import read_source
+        from rapf.classifier.sources import read_source, training_data
 
-        model, read = self._learned(), read_source(source, labels)
+        live, read = self._live(), read_source(source, labels)
         if not isinstance(read, Path | Cache):
             read = replace(read, train=read.test or read.train, test=[])
-        return score(model, self._encoded(read, class_file, only_new=False), self._options)
+        return live.score(training_data(read, live.model, self._options, class_file))
 
     @explaining_memory()
     def forget(
@@ -109,7 +120,7 @@ class Classifier:
     ) -> Forgotten:
         """Take out what was learned from a source or from some images, and whole classes, by their labels."""
         from rapf.classifier.corrections import forget
-        from rapf.classifier.training_data import read_unlabelled
+        from rapf.classifier.sources import read_unlabelled, training_data
 
         model, data = self._learned(), None
         several = classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
@@ -118,7 +129,9 @@ class Classifier:
             raise RapfError("There is nothing to forget. Give the images, or name a class with --class.")
         if source is not None:
             read = read_unlabelled(source)
-            data = self._encoded(read if isinstance(read, Path | Cache) else replace(read, test=[]), only_new=False)
+            data = training_data(
+                read if isinstance(read, Path | Cache) else replace(read, test=[]), model, self._options
+            )
         self._model, forgotten = forget(model, data, labels, self._options)
         return forgotten
 
@@ -132,13 +145,13 @@ class Classifier:
     @explaining_memory()
     def undo(self) -> str:
         """Take back the last `learn`, `forget` or `rename`, and say what that was."""
-        change = last_change(self._learned())
-        self._model = undone(self._learned())
+        change, self._model = self._learned().header.last_change, self._learned().undone()
+        assert change is not None
         return change.what
 
     def discard_undo(self) -> None:
         """Erase what the model keeps from before its last change."""
-        self._model = without_undo(self._learned())
+        self._model = self._learned().without_undo()
 
     @explaining_memory()
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
@@ -163,76 +176,17 @@ class Classifier:
 
         export_model(self._learned(), self._options, user_path(path))
 
-    @cached_property
-    def _loader(self) -> "EncoderLoader":
-        from rapf.classifier.encoders import EncoderLoader
-
-        return EncoderLoader(self._options.encoder)
-
-    @explaining_memory()
-    def _training_data(
-        self,
-        source: "Source | None",
-        labels: Iterable[Any] | None,
-        names: "Names | None",
-        class_file: PathLike | None,
-        scratch: Path | None,
-        relabel: bool,
-    ) -> "TrainingData | Names":
-        """Do the slow part of learning, which needs no lock: read a cache, or encode the images."""
-        from rapf.classifier.learning import check_options
-        from rapf.classifier.training_data import read_source
-
-        check_options(self._model, self._options)
-        if names is not None:
-            if source is not None or labels is not None or class_file or relabel:
-                raise RapfError("--class adds a class by its name alone. Give the images in a lesson of their own.")
-            return names
-        if source is None:
-            raise RapfError("There is nothing to learn. Give a folder, a table or a cache, or a name with --class.")
-        return self._encoded(read_source(source, labels), class_file, scratch, only_new=not relabel)
-
-    def _encoded(
-        self,
-        read: "ImageSet | Cache | Path",
-        class_file: PathLike | None = None,
-        scratch: Path | None = None,
-        *,
-        only_new: bool,
-    ) -> "TrainingData":
-        from rapf.classifier.training_data import from_cache, from_images
-
-        class_file = user_path(class_file) if class_file else None
-        if isinstance(read, Path | Cache):
-            return from_cache(read, class_file)
-        return from_images(read, class_file, self._model, self._options, self._loader, scratch, only_new)
-
-    @explaining_memory()
-    def _update(self, data: "TrainingData | Names", relabel: bool, dry_run: bool) -> Lesson:
-        from rapf.classifier.learning import update
-        from rapf.classifier.naming import add_names
-        from rapf.classifier.training_data import TrainingData
-
-        if isinstance(data, TrainingData):
-            model, lesson = update(self._model, data, self._options, self._loader, relabel)
-        else:
-            model, lesson = add_names(self._model, data, self._options, self._loader)
-        if not dry_run:
-            self._model = model
-        labels = tuple(c.label for c in model.header.classes)
-        return replace(lesson, method=model.header.method, labels=labels, calibrated=model.header.calibrated)
-
     def _learned(self) -> Model:
         if self._model is None:
             raise RapfError("The classifier has no classes yet. Call its learn first.")
         return self._model
 
-    @explaining_memory()
-    def _read(self, path: Path) -> None:
-        """Take up the model that is at `path` now."""
-        if self._model is None or stored_revision(path) != self._revisions.get(real_path(path)):
-            self._model = read_model(path)
-            self._revisions[real_path(path)] = revision(self._model.header)
+    def _live(self) -> "Predictor":
+        from rapf.classifier.prediction import Predictor
+
+        if self._predictor is None or self._predictor.model is not self._model:
+            self._predictor = Predictor(self._learned(), self._options)
+        return self._predictor
 
 
 @explaining_memory()
@@ -248,35 +202,20 @@ def learn(
     **options: Any,
 ) -> Lesson:
     """Create the model file or add to it, as `rapf learn` does. Calls at the same time each keep their update."""
-    file, classifier = user_path(path), Classifier(**options)
+    from rapf.classifier.learning import learn_task, read_task
 
-    def current() -> Model | None:
-        if file.exists():
-            classifier._read(file)
-        else:
-            classifier._model = None
-        return classifier._model
-
-    current()
+    file, chosen = user_path(path), ClassifierOptions(**options)
+    revision = stored_revision(file)
+    model = read_model(file) if revision else None
     if dry_run:
-        return classifier.learn(source, labels, classes=classes, class_file=class_file, relabel=relabel, dry_run=True)
+        task = read_task(model, chosen, source, labels, classes, class_file, relabel)
+        return learn_task(model, task, chosen, relabel)[1]
     check_writable(file)
-    data = classifier._training_data(source, labels, classes, class_file, real_path(file).parent, relabel)
+    task = read_task(model, chosen, source, labels, classes, class_file, relabel, scratch=real_path(file).parent)
     with locked(file):
-        before = current()
-        lesson = classifier._update(data, relabel, dry_run=False)
-        if classifier._model is not before:
-            write_model(file, classifier._learned())
+        if (now := stored_revision(file)) != revision:
+            model = read_model(file) if now else None
+        after, lesson = learn_task(model, task, chosen, relabel)
+        if after is not model:
+            write_model(file, after)
     return lesson
-
-
-@contextmanager
-def editing(path: PathLike, **options: Any) -> Iterator[Classifier]:
-    """Yield the file's classifier under its lock, and write it back if the block succeeds."""
-    file = user_path(path)
-    classifier = Classifier.load(file, **options)
-    check_writable(file)
-    with locked(file), explaining_memory():
-        classifier._read(file)
-        yield classifier
-        write_model(file, classifier._learned())

@@ -6,25 +6,28 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Floats, Integers
 from rapf.classifier.compatibility import check_features
-from rapf.classifier.familiarity import comparable_margins, sums_merged, sums_without
-from rapf.classifier.learners import method_of, restored_trainer, with_learned
-from rapf.classifier.model import KnownClass, Model, ModelHeader, blank_model
+from rapf.classifier.familiarity import comparable_margins
+from rapf.classifier.learners import able_methods, method_of, restored_trainer, saved_model
+from rapf.classifier.model import (
+    UNKNOWN_TASK,
+    KnownClass,
+    Model,
+    ModelHeader,
+    Seen,
+    blank_model,
+)
 from rapf.classifier.options import ClassifierOptions
 from rapf.classifier.outcomes import Forgotten
-from rapf.classifier.seen import UNKNOWN_LESSON, Seen, find
-from rapf.classifier.training_data import TrainingData
-from rapf.classifier.undo import undone, with_undo
+from rapf.classifier.sources import TrainingData
 from rapf.errors import RapfError, nearest, some
 from rapf.files import canonical
-from rapf.incremental.learner import Learner
-from rapf.incremental.methods import METHODS, find_method
+from rapf.incremental.learner import has_step
 from rapf.incremental.trainer import Trainer
 from rapf.terminal import log
-
-_STEPS = {"forget_rows": "forget images", "forget_classes": "forget a class", "merge_classes": "merge classes"}
 
 
 def forget(
@@ -36,7 +39,7 @@ def forget(
     places, features, unknown = np.empty(0, np.int64), np.empty((0, header.width), np.float32), 0
     if data is not None:
         check_features(header, data.backbone, data.train.features)
-        found = find(model.seen, data.train.digests)
+        found = model.find(data.train.digests)
         places, features, unknown = found[found >= 0], data.train.features[found >= 0], int((found < 0).sum())
         if not len(places):
             raise RapfError(
@@ -50,7 +53,7 @@ def forget(
     rows = {c.label: c.rows - left.get(c.id, 0) for c in header.classes if c.rows != left.get(c.id)}
     removed = tuple(c.label for c in header.classes if c.id not in left)
     change = f"forgetting {sum(rows.values()):,} images of {some(rows)}"
-    return with_undo(after, model, change), Forgotten(rows, removed, unknown, data.unreadable if data else ())
+    return after.with_undo(model, change), Forgotten(rows, removed, unknown, data.unreadable if data else ())
 
 
 def without(
@@ -70,28 +73,32 @@ def without(
         return blank_model(header)
     left = _renumbered(seen[~gone], removed)
     if before := _before_last_change(model, kept, left):
-        return before  # so any method forgets its last lesson, and exactly
+        return before  # so any method forgets its last task, and exactly
 
-    needs_rows = not np.isin(labels, removed).all()
-    _check_able(header, options, ["forget_rows"] * needs_rows + ["forget_classes"] * bool(removed))
+    if not np.isin(labels, removed).all():
+        _check_able(header, options, "forget_rows", "forget images")
+    if removed:
+        _check_able(header, options, "forget_classes", "forget a class")
     trainer = restored_trainer(model, options)
-    learner = trainer.learner
+    x, y = torch.tensor(features, dtype=torch.float32), torch.tensor(labels)
+    if model.sums is not None:
+        sums = torch.tensor(model.sums).index_add(0, y, -normalize(x)).numpy()
+        model = replace(model, sums=np.delete(sums, removed, axis=0))
     with trainer.calling("forget"):
-        if len(places) and has_step(type(learner), "forget_rows"):
-            x = torch.tensor(features, dtype=torch.float32, device=trainer.device)
-            learner.forget_rows(x, torch.tensor(labels, device=trainer.device))
+        if len(places) and has_step(type(trainer.learner), "forget_rows"):
+            trainer.learner.forget_rows(x.to(trainer.device), y.to(trainer.device))
         if removed:
-            learner.forget_classes(removed)
-    _discount_lessons(trainer, seen, gone)
-    return replace(_corrected(model, trainer, kept, left), sums=sums_without(model.sums, features, labels, removed))
+            trainer.learner.forget_classes(removed)
+    _discount_tasks(trainer, seen, gone)
+    return _corrected(model, trainer, kept, left)
 
 
 def _before_last_change(model: Model, classes: tuple[KnownClass, ...], seen: Seen) -> Model | None:
     """Return the model from before its last change, if that had learned just these classes and images."""
     if model.header.last_change is None or model.header.last_change.before.classes != classes:
         return None
-    before = undone(model)
-    is_same = all(np.array_equal(before.seen[field], seen[field]) for field in ("digests", "class", "lesson"))
+    before = model.undone()
+    is_same = all(np.array_equal(before.seen[field], seen[field]) for field in ("digests", "class", "task"))
     return before if is_same else None
 
 
@@ -104,7 +111,7 @@ def rename(model: Model, old: str, new: str, merge: bool, options: ClassifierOpt
         if (into := class_number(header, new)) == number:
             raise RapfError(f"{own.label} cannot be merged into itself. Name another class.")
         change = f"merging {own.label} into {classes[into].label}"
-        return with_undo(_merged(model, number, into, options), model, change)
+        return _merged(model, number, into, options).with_undo(model, change)
     new = canonical(new.strip())  # as a folder of that name will be read
     if new in ("", own.label):
         raise RapfError(f"'{new}' is not a new name for {own.label}. Give another.")
@@ -115,21 +122,24 @@ def rename(model: Model, old: str, new: str, merge: bool, options: ClassifierOpt
         )
     classes[number] = replace(own, id=new if own.id == own.name else own.id, name=new, label=new, renamed=True)
     renamed = replace(model, header=replace(header.now(), classes=tuple(classes)))
-    return with_undo(renamed, model, f"renaming {own.label} to {new}")
+    return renamed.with_undo(model, f"renaming {own.label} to {new}")
 
 
 def _merged(model: Model, old: int, into: int, options: ClassifierOptions) -> Model:
-    _check_able(model.header, options, ["merge_classes"])
+    _check_able(model.header, options, "merge_classes", "merge classes")
     trainer = restored_trainer(model, options)
     with trainer.calling("merge_classes"):
         trainer.learner.merge_classes(old, into)
-    _discount_lessons(trainer, model.seen, model.seen["class"] == old)
+    _discount_tasks(trainer, model.seen, model.seen["class"] == old)
     classes, seen = list(model.header.classes), model.seen.copy()
     classes[into] = replace(classes[into], rows=classes[into].rows + classes[old].rows)
     del classes[old]
     seen["class"][seen["class"] == old] = into
-    merged = _corrected(model, trainer, tuple(classes), _renumbered(seen, [old]))
-    return replace(merged, sums=sums_merged(model.sums, old, into))
+    if model.sums is not None:
+        sums = model.sums.copy()
+        sums[into] += sums[old]
+        model = replace(model, sums=np.delete(sums, old, axis=0))
+    return _corrected(model, trainer, tuple(classes), _renumbered(seen, [old]))
 
 
 def class_number(header: ModelHeader, label: str) -> int:
@@ -140,40 +150,33 @@ def class_number(header: ModelHeader, label: str) -> int:
     return labels.index(label)
 
 
-def has_step(kind: type[Learner], step: str) -> bool:
-    """Say whether a method has this optional step. A parent's does not count if the method learns in its own way."""
-    first = next(vars(each) for each in kind.__mro__ if vars(each).keys() & {step, "learn"})
-    return step in first and getattr(kind, step) is not getattr(Learner, step)
-
-
-def _check_able(header: ModelHeader, options: ClassifierOptions, steps: list[str]) -> None:
+def _check_able(header: ModelHeader, options: ClassifierOptions, step: str, action: str) -> None:
     method = method_of(header, options)
-    for step in steps:
-        if not has_step(method.load(), step):
-            able = ", ".join(name for name in METHODS if has_step(find_method(name).load(), step))
-            remedy = f"give the class a `{step}`" if method.source else f"make a model with a method that can: {able}"
-            raise RapfError(
-                f"The method {method} cannot {_STEPS[step]}, so nothing was changed. "
-                f"Take back the last change with `rapf undo`, or {remedy}."
-            )
+    if not has_step(method.load(), step):
+        able = able_methods(lambda kind: has_step(kind, step))
+        remedy = f"give the class a `{step}`" if method.source else f"make a model with a method that can: {able}"
+        raise RapfError(
+            f"The method {method} cannot {action}, so nothing was changed. "
+            f"Take back the last change with `rapf undo`, or {remedy}."
+        )
 
 
-def _discount_lessons(trainer: Trainer, seen: Seen, mistaken: NDArray[np.bool_]) -> None:
-    """Tell a method that tunes itself on its lessons what share of each one's rows no longer stands."""
+def _discount_tasks(trainer: Trainer, seen: Seen, mistaken: NDArray[np.bool_]) -> None:
+    """Tell a method that tunes itself on its tasks what fraction of each one's rows was a mistake."""
     if not has_step(type(trainer.learner), "discount_task"):
         return
-    for lesson in np.unique(seen["lesson"][mistaken]).tolist():
-        if lesson == UNKNOWN_LESSON:
+    for task in np.unique(seen["task"][mistaken]).tolist():
+        if task == UNKNOWN_TASK:
             log.warning(
                 "An older rapf taught some of these images, and did not record in which lesson. What the method "
                 "tuned on them stays, and may cost accuracy: check with `rapf evaluate`."
             )
-        else:
-            share, figures = float(mistaken[seen["lesson"] == lesson].mean()), trainer.history[lesson]
-            with trainer.calling("discount_task"):
-                trainer.learner.discount_task(lesson, share, trainer.history)
-            if "held_out_rows" in figures:  # those that are gone no longer back the calibration
-                figures["held_out_rows"] = round(figures["held_out_rows"] * (1 - share))
+            continue
+        fraction, metrics = float(mistaken[seen["task"] == task].mean()), trainer.history[task]
+        with trainer.calling("discount_task"):
+            trainer.learner.discount_task(task, fraction, trainer.history)
+        if "held_out_rows" in metrics:  # rows that are gone do not back the calibration
+            metrics["held_out_rows"] = round(metrics["held_out_rows"] * (1 - fraction))
 
 
 def _renumbered(seen: Seen, removed: list[int]) -> Seen:
@@ -185,5 +188,4 @@ def _renumbered(seen: Seen, removed: list[int]) -> Seen:
 def _corrected(model: Model, trainer: Trainer, classes: tuple[KnownClass, ...], seen: Seen) -> Model:
     trainer.ids = [c.id for c in classes]
     trainer.scores(np.ones((1, model.header.width), np.float32))  # it refuses a step that left the wrong classes
-    header, state = with_learned(model.header, trainer)
-    return Model(replace(header, classes=classes), dict(state), comparable_margins(seen, model.header.classes, classes))
+    return saved_model(model, trainer, classes, comparable_margins(seen, model.header.classes, classes))

@@ -10,9 +10,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from rapf.cache.embeddings import Backbone, Embeddings, Floats, Integers, check_finite
-from rapf.classifier.learners import blank_trainer, first_trainer, log_confidences
-from rapf.classifier.memory import explaining_memory
-from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
+from rapf.classifier.learners import first_trainer, log_confidences
+from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions, explaining_memory
 from rapf.errors import RapfError, is_out_of_memory, missing_extra, some
 from rapf.extract.imports.stored import as_array
 from rapf.incremental.learner import Learner
@@ -83,13 +82,9 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         weights = _checked_weights(sample_weight, len(rows))
         others = [np.asarray(more) for more in (classes, getattr(self, "classes_", None)) if more is not None]
         every = unique_labels(targets, *others) if others else np.unique(targets)
-        options = (
-            ClassifierOptions(method=self.method, params=self.params, seed=self.seed, device=self.device)
-            if first
-            else None
-        )
-        if options:
-            self._trainer, self._numbers = blank_trainer(None, options), dict[Any, int]()
+        if first:
+            options = ClassifierOptions(method=self.method, params=self.params, seed=self.seed, device=self.device)
+            self._trainer, self._numbers = first_trainer(options), dict[Any, int]()
         if not weights.all():
             rows, targets, weights = (each[weights > 0] for each in (rows, targets, weights))
         present, labels = np.unique(targets, return_inverse=True)
@@ -99,7 +94,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         ids, text = tuple(str(numbers[label]) for label in present.tolist()), self._text(present.tolist())
         backbone = Backbone("imported", aligned=self.aligned and text is not None)
         task = Embeddings(rows, labels.astype(np.int64), ids, ids, text, backbone)
-        if options:
+        if first:  # again, since its defaults may follow the task
             self._trainer = first_trainer(options, task)
         self._trainer.learn(task, row_weights)
         self._numbers, self.classes_ = numbers, every

@@ -1,4 +1,8 @@
-"""How familiar a row is: the share of the known classes' own images that resemble them less. See docs/auto.md."""
+"""What the statistics of a model's classes tell, once their images are gone.
+
+Familiarity is the fraction of the known classes' own images that resemble them less than a row does. Harm is the
+recall that a task takes from old classes, on rows sampled from Gaussians. docs/methods.md has the equations.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,24 +12,43 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Floats, Integers
-from rapf.classifier.model import KnownClass, Model
-from rapf.classifier.seen import Seen
+from rapf.cache.embeddings import Embeddings, Floats, Integers
+from rapf.classifier.model import KnownClass, Model, Seen
+from rapf.classifier.outcomes import Harm
 from rapf.devices import one_thread
-from rapf.incremental.auto.blend import held_out_folds
-from rapf.incremental.auto.method import Auto
-from rapf.incremental.auto.shapes import Whitening, shared_covariance
-from rapf.incremental.baselines.gda import Gda
-from rapf.incremental.baselines.zero_shot import ZeroShot
-from rapf.incremental.class_sizes import row_noise
-from rapf.incremental.learner import Learner
-from rapf.incremental.moments import centre_of, class_sums, freedom_of
+from rapf.incremental.learner import Learner, has_step
+from rapf.incremental.statistics import (
+    ClassStatistics,
+    Whitening,
+    add_rows,
+    centre_of,
+    class_sums,
+    freedom_of,
+    held_out_folds,
+    remove_rows,
+    row_noise,
+    shared_covariance,
+)
 from rapf.incremental.task import random_stream
-from rapf.incremental.unlearning import remove_rows
+from rapf.incremental.trainer import Trainer
 
 _DISTANCE_WEIGHT = 0.1
 _USUAL_SPREAD = 0.15  # of the margins. It orders rows between two held-out ones, and stands in where there is none
 _TEXT_SPREAD = 0.175  # of a row's cosine to its own text, as a fraction of the usual lead over the other texts
+
+_MOST_CLASSES = 50
+_ROWS_A_CLASS = 100
+_RIVALS = 8
+_LEAST_FALL = 25  # points of recall
+
+
+def _counts(model: Model) -> Tensor:
+    return torch.tensor([c.rows for c in model.header.classes])
+
+
+def _kept_by(learner: Learner, model: Model) -> ClassStatistics:
+    has_hook = has_step(type(learner), "class_statistics")
+    return learner.class_statistics(_counts(model)) if has_hook else ClassStatistics()
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,14 +61,14 @@ class Statistics:
 
     @staticmethod
     def of(model: Model, learner: Learner) -> "Statistics | None":
-        """Return None for a model from before `sums` were kept, unless its method has them."""
-        if _keeps_statistics(learner):
-            assert isinstance(learner, Auto | Gda)
-            return Statistics(learner.counts.cpu().float(), learner.means.cpu(), learner.scatter.cpu())
-        if model.sums is None:
+        """Return them from the model's `sums` or, if it has none, from a learner that keeps a scatter of unit rows."""
+        counts = _counts(model).float()
+        if model.sums is not None:
+            return Statistics(counts, torch.tensor(model.sums) / counts.clamp(min=1)[:, None], None)
+        kept = _kept_by(learner, model)
+        if not kept.is_unit or kept.means is None or kept.scatter is None:
             return None
-        counts = torch.tensor([float(c.rows) for c in model.header.classes])
-        return Statistics(counts, torch.tensor(model.sums).float() / counts.clamp(min=1)[:, None], None)
+        return Statistics(counts, kept.means.cpu(), kept.scatter.cpu())
 
     def without(self, u: Tensor, labels: Tensor) -> "Statistics":
         counts, means, lost = remove_rows(self.counts, self.means, u, labels)
@@ -62,9 +85,8 @@ class Resemblance:
             total, factor = float(counts @ (1 - means.square().sum(dim=1))), 0.0
         else:
             covariance = shared_covariance(counts, scatter)
-            covariance.diagonal().add_(
-                covariance.diagonal().mean()
-            )  # or a little new noise would make all rows strange
+            ridge = covariance.diagonal().mean()  # without it, a little new noise would make all rows unfamiliar
+            covariance.diagonal().add_(ridge)
             self._whiten = Whitening(torch.linalg.cholesky(covariance))
             total = float((torch.cholesky_inverse(self._whiten.root) * scatter).sum())
             factor = 1 / (float(freedom_of(counts)) + len(scatter))
@@ -97,8 +119,8 @@ class TextMatch:
 
     def __call__(self, u: Tensor, classes: Tensor) -> Tensor:
         cosines = (u * self._text[classes]).sum(dim=1)
-        shares: Tensor = torch.special.ndtr((cosines - self._usual).double() / self._spread)
-        return shares
+        fractions: Tensor = torch.special.ndtr((cosines - self._usual).double() / self._spread)
+        return fractions
 
 
 class Familiarity:
@@ -112,8 +134,8 @@ class Familiarity:
         self._usual = usual[self._with_rows].mean()
         self.held_out_rows = len(held)
         self._text_match = None
-        if isinstance(learner, Auto | Gda | ZeroShot) and not self._with_rows.all():
-            self._text_match = TextMatch(statistics, learner.text.cpu())
+        if not self._with_rows.all() and (text := _kept_by(learner, model).text) is not None:
+            self._text_match = TextMatch(statistics, text.cpu())
 
     @staticmethod
     def of(model: Model, learner: Learner) -> "Familiarity | None":
@@ -126,19 +148,22 @@ class Familiarity:
         u, likeliest = normalize(x), confidences.argmax(dim=1)
         scores = self._resemblance(u)
         between = torch.special.ndtr((scores - self._usual).double() / _USUAL_SPREAD)
-        shares: Tensor = (torch.searchsorted(self._known, scores) + between) / (self.held_out_rows + 1)
-        return shares.where(self._with_rows[likeliest], self._text_match(u, likeliest)) if self._text_match else shares
+        fractions: Tensor = (torch.searchsorted(self._known, scores) + between) / (self.held_out_rows + 1)
+        if self._text_match is None:
+            return fractions
+        return fractions.where(self._with_rows[likeliest], self._text_match(u, likeliest))
 
 
 @one_thread()
 def with_familiarity(model: Model, before: Model, learner: Learner, features: Floats, labels: Integers) -> Model:
-    """Return the model with what familiarity needs of its last lesson, whose rows are the last in its record."""
-    classes, u, y = len(model.header.classes), _unit(features), torch.tensor(labels)
-    if not _keeps_statistics(learner) and (before.sums is not None or not before.header.classes):
-        sums = class_sums(u, y, classes).numpy()
-        if before.sums is not None:
-            sums[: len(before.sums)] += before.sums
+    """Return the model with the sums and margins of its last task, whose rows are the last in its record."""
+    u, y = normalize(torch.tensor(features, dtype=torch.float32)), torch.tensor(labels)
+    if before.sums is not None:
+        sums = class_sums(u, y, len(model.header.classes)).numpy()
+        sums[: len(before.sums)] += before.sums
         model = replace(model, sums=sums)
+    elif not before.header.classes and Statistics.of(model, learner) is None:
+        model = replace(model, sums=class_sums(u, y, len(model.header.classes)).numpy())
     if (statistics := Statistics.of(model, learner)) is None:
         return model
     seen = comparable_margins(model.seen, before.header.classes, model.header.classes)
@@ -151,9 +176,9 @@ def with_familiarity(model: Model, before: Model, learner: Learner, features: Fl
 
 
 def comparable_margins(seen: Seen, before: Sequence[KnownClass], after: Sequence[KnownClass]) -> Seen:
-    """Return a copy of the record, with no margins if a lone class has gained company, or has been left alone.
+    """Copy the record, and drop its margins if one class has become several, or several have become one.
 
-    A lone class has no angle to its rows, so its margins are on another scale than those among several.
+    With one class the centre is its mean, so its margins are on another scale.
     """
     was_alone, is_alone = (sum(c.rows > 0 for c in classes) == 1 for classes in (before, after))
     seen = seen.copy()
@@ -162,25 +187,63 @@ def comparable_margins(seen: Seen, before: Sequence[KnownClass], after: Sequence
     return seen
 
 
-def sums_without(sums: Floats | None, features: Floats, labels: Integers, removed: list[int]) -> Floats | None:
-    """Return a model's `sums` without these rows, and without the `removed` classes."""
-    if sums is None:
+@dataclass(frozen=True, eq=False)
+class OldRows:
+    """Sampled rows of the old classes that a task comes nearest to, and the answers from before the task."""
+
+    classes: list[int]
+    rows: Tensor  # [classes x _ROWS_A_CLASS, width], class after class
+    answers: Tensor
+
+    def harms(self, trainer: Trainer, labels: list[str]) -> tuple[Harm, ...]:
+        """Return the classes whose recall has fallen far, now that the trainer has had the task; the worst first."""
+        harms, answers = [], trainer.predict(self.rows).cpu()
+        for c, old, new in zip(
+            self.classes, self.answers.split(_ROWS_A_CLASS), answers.split(_ROWS_A_CLASS), strict=True
+        ):
+            before, after = (100 * int((each == c).sum()) / _ROWS_A_CLASS for each in (old, new))
+            if before - after >= _LEAST_FALL:
+                harms.append(Harm(labels[c], before, after, labels[int(new[(old == c) & (new != c)].mode().values)]))
+        return tuple(sorted(harms, key=lambda harm: harm.after - harm.before))
+
+
+def sample_old_rows(model: Model, trainer: Trainer, task: Embeddings) -> OldRows | None:
+    """Draw rows from a Gaussian for each class, or return None if the model keeps nothing to make one from."""
+    if not (counts := _counts(model)).any():
         return None
-    return np.delete(torch.tensor(sums).index_add(0, torch.tensor(labels), -_unit(features)).numpy(), removed, axis=0)
-
-
-def sums_merged(sums: Floats | None, old: int, into: int) -> Floats | None:
-    if sums is None:
+    x, labels = torch.tensor(task.features, dtype=torch.float32), torch.tensor(task.labels)
+    kept = _kept_by(trainer.learner, model)
+    if kept.means is not None:
+        means, x = kept.means, normalize(x) if kept.is_unit else x
+    elif model.sums is not None:  # they are of unit rows, and a method may care for length
+        means = torch.tensor(model.sums) / counts.clamp(min=1)[:, None] * x.norm(dim=1).mean()
+    else:
         return None
-    sums = sums.copy()
-    sums[into] += sums[old]
-    return np.delete(sums, old, axis=0)
+    task_counts, task_means, deviations = add_rows(counts[:0], x[:0], x, labels)
+    scatter = kept.scatter if kept.deviations is None else kept.deviations.T @ kept.deviations
+    spread = (task_counts, deviations.T @ deviations) if scatter is None else (counts, scatter.cpu())
+    root = torch.linalg.cholesky(shared_covariance(*spread).double())
+
+    classes = counts.nonzero()[:, 0]
+    both = torch.cat([means.cpu()[classes], task_means[task_counts > 0]]).double()
+    white = torch.linalg.solve_triangular(root, both.T, upper=False).T
+    distances = torch.cdist(white[: len(classes)], white)
+    at_risk = distances[:, len(classes) :].amin(dim=1).argsort()[:_MOST_CLASSES].tolist()
+    random, rows = random_stream(trainer.seed, len(trainer.history), "stand-ins"), []
+    for place in at_risk:
+        rivals = white[distances[place].argsort()[1 : _RIVALS + 1]]
+        centre = _without_own_noise(white[place], rivals, noise=len(root) / int(counts[classes[place]]))
+        rows.append(centre + torch.tensor(random.standard_normal((_ROWS_A_CLASS, len(root)))))
+    made = torch.cat(rows).float() @ root.float().T
+    return OldRows(classes[at_risk].tolist(), made, trainer.predict(made).cpu())
 
 
-def _keeps_statistics(learner: Learner) -> bool:
-    """A subclass may keep those of other features than the rows."""
-    return type(learner) in (Auto, Gda)
+def _without_own_noise(mean: Tensor, rivals: Tensor, noise: float) -> Tensor:
+    """Return a centre for new rows of a class, given its whitened mean and the squared length of that mean's error.
 
-
-def _unit(features: Floats) -> Tensor:
-    return normalize(torch.tensor(features, dtype=torch.float32))
+    Rows drawn about the estimated mean would share its error, and so be told even from an identical class. This
+    shrinks the mean by that error, in the one direction that sets it apart from all the [rivals, width] means.
+    """
+    apart, among_rivals = mean - rivals[0], torch.linalg.qr((rivals[1:] - rivals[0]).T).Q
+    apart = apart - among_rivals @ (among_rivals.T @ apart)
+    return torch.sub(mean, apart, alpha=noise / max(float(apart.square().sum()), noise))

@@ -1,19 +1,19 @@
 """Between a saved model and a live learner."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rapf.cache.embeddings import Backbone, Embeddings, Floats
-from rapf.classifier.model import KnownClass, Model, ModelHeader
+from rapf.classifier.model import KnownClass, Model, ModelHeader, Seen, blank_model
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.devices import pick_device
 from rapf.errors import RapfError, is_out_of_memory, reason, some
 from rapf.extract.options import EncoderOptions
+from rapf.incremental.learner import Learner
 from rapf.incremental.methods import METHODS, Method, find_method
 from rapf.incremental.state import Saved
 from rapf.incremental.task import DataProfile
@@ -40,6 +40,11 @@ def method_of(header: ModelHeader | None, options: ClassifierOptions) -> Method:
     )
 
 
+def able_methods(can: Callable[[type[Learner]], bool]) -> str:
+    """List the built-in methods that can do something, for a message."""
+    return ", ".join(name for name in METHODS if can(find_method(name).load()))
+
+
 def uses_text(options: ClassifierOptions, aligned: bool, at_hand: bool) -> bool:
     """Say whether a new model gets text features: `aligned` ones, or others that are `at_hand` or can be made."""
     wanted = method_of(None, options).load().uses_text
@@ -51,43 +56,39 @@ def check_mergeable(method: Method, classes: Iterable[KnownClass]) -> None:
     if not method.load().merges and (known := [c.label for c in classes if c.rows]):
         raise RapfError(
             f"The method {method} cannot add images to classes that it knows: {some(known)}. Nothing was learned. "
-            "Leave those classes out, or make a model with a method that can: "
-            f"{', '.join(name for name in METHODS if find_method(name).load().merges)}."
+            f"Leave those classes out, or make a model with a method that can: {able_methods(lambda m: m.merges)}."
         )
 
 
-def saved_parameters(trainer: Trainer) -> dict[str, Any]:
+def _given_params(method: Method, options: ClassifierOptions) -> dict[str, object]:
+    return {name.removeprefix(f"{method}."): value for name, value in options.params.items()}
+
+
+def _saved_params(trainer: Trainer) -> dict[str, Any]:
     return {name: value for name, value in trainer.params.items() if name not in trainer.learner.machine_parameters}
 
 
-def first_trainer(options: ClassifierOptions, task: Embeddings | None) -> Trainer:
+def first_trainer(options: ClassifierOptions, task: Embeddings | None = None) -> Trainer:
     """Return a new model's learner. Its defaults may follow its first task."""
-    trainer = blank_trainer(None, options)
-    if task is None:
-        return trainer
-    given = {name.removeprefix(f"{trainer.method}."): value for name, value in options.params.items()}
-    counts = task.counts()
-    profile = DataProfile.of(task, float(np.median(counts[counts > 0])))
-    defaults = trainer.method.defaults(profile, given)
-    if defaults:
-        log.info("Defaults that follow the data: %s.", ", ".join(f"{name}={value}" for name, value in defaults.items()))
-    return Trainer(trainer.method, defaults | given, trainer.seed, trainer.device)
+    method = method_of(None, options)
+    params = _given_params(method, options)
+    if task is not None:
+        counts = task.counts()
+        if defaults := method.defaults(DataProfile.of(task, float(np.median(counts[counts > 0]))), params):
+            log.info("Defaults that follow the data: %s.", ", ".join(f"{k}={v}" for k, v in defaults.items()))
+        params = defaults | params
+    return Trainer(method, params, options.seed or 0, pick_device(options.device))
 
 
-def first_header(
-    options: ClassifierOptions,
-    backbone: Backbone,
-    encoder: EncoderOptions | None,
-    width: int,
-    text_width: int | None,
-    task: Embeddings | None = None,
-) -> ModelHeader:
-    trainer = first_trainer(options, task)
-    return ModelHeader(
+def first_model(
+    trainer: Trainer, backbone: Backbone, encoder: EncoderOptions | None, width: int, text_width: int | None
+) -> Model:
+    """Return a model with the trainer's settings that has learned nothing."""
+    header = ModelHeader(
         method=trainer.method.name,
         method_version=trainer.learner.version,
         method_source=trainer.method.source,
-        params=saved_parameters(trainer),
+        params=_saved_params(trainer),
         seed=trainer.seed,
         keeps_rows=trainer.learner.keeps_rows,
         backbone=backbone,
@@ -96,25 +97,25 @@ def first_header(
         encoder=encoder,
         exact_patches=True,
     )
+    return blank_model(header)
 
 
-def blank_trainer(header: ModelHeader | None, options: ClassifierOptions) -> Trainer:
+def blank_trainer(header: ModelHeader, options: ClassifierOptions) -> Trainer:
     """Return a learner with the model's settings that has learned nothing. Options that contradict them are refused."""
     device, method = pick_device(options.device), method_of(header, options)
-    params = {name.removeprefix(f"{method}."): value for name, value in options.params.items()}
-    if header is None:
-        return Trainer(method, params, options.seed or 0, device)
     if options.seed not in (None, header.seed):
         raise _contradiction(f"--seed {header.seed}", f"--seed {options.seed}")
     remedy = "Give the class as it was when it made the model." if method.source else "Upgrade rapf."
+    if header.method_version > method.load().version:
+        raise RapfError(f"The model was made by a newer version of the method {method}. {remedy}")
     try:
         remembered = Trainer(method, header.params, header.seed, device)
     except RapfError as error:
         raise RapfError(f"This version of {method} cannot run the model. {remedy} {error}") from error
-    if header.method_version > remembered.learner.version:
-        raise RapfError(f"The model was made by a newer version of the method {method}. {remedy}")
-    trainer = Trainer(method, {**header.params, **params}, header.seed, device)
-    for name, value in saved_parameters(trainer).items():
+    if not options.params:
+        return remembered
+    trainer = Trainer(method, header.params | _given_params(method, options), header.seed, device)
+    for name, value in _saved_params(trainer).items():
         if value != remembered.params[name]:
             raise _contradiction(f"{name}={remembered.params[name]}", f"--set {name}={value}")
     return trainer
@@ -147,13 +148,21 @@ def restored_trainer(model: Model, options: ClassifierOptions) -> Trainer:
     return trainer
 
 
-def with_learned(header: ModelHeader, trainer: Trainer) -> tuple[ModelHeader, Mapping[str, NDArray[Any]]]:
-    """Return the header with what the trainer has recorded, and the learner's arrays."""
+def saved_model(before: Model, trainer: Trainer, classes: tuple[KnownClass, ...], seen: Seen) -> Model:
+    """Return the model that holds the trainer's state. It has the settings and `sums` of `before`, and no undo."""
     arrays, layout = trainer.save()
     if any(np.isnan(array).any() for array in arrays.values()):
         raise RapfError("Learning gave NaN, so the model was left as it is. Scale the features down.")
-    header = replace(header.now(), method_version=trainer.learner.version, method_code=trainer.method.code)
-    return replace(header, method_source=trainer.method.source, history=tuple(trainer.history), layout=layout), arrays
+    header = replace(
+        before.header.now(),
+        method_version=trainer.learner.version,
+        method_code=trainer.method.code,
+        method_source=trainer.method.source,
+        classes=classes,
+        history=tuple(trainer.history),
+        layout=layout,
+    )
+    return Model(header, arrays, seen, before.sums)
 
 
 def log_confidences(trainer: Trainer, features: Floats) -> Iterator[Tensor]:

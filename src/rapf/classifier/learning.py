@@ -1,80 +1,149 @@
-"""From a model and training data to the next model. Nothing here writes a file."""
+"""From a model and its next task to the next model. Nothing here writes a file."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
-from rapf.cache.embeddings import Embeddings, Floats
-from rapf.classifier.class_matching import match, warn_of_additions
+from rapf.cache.embeddings import Embeddings, Floats, check_finite
 from rapf.classifier.compatibility import check_features, check_text
 from rapf.classifier.corrections import without
-from rapf.classifier.encoders import EncoderLoader
-from rapf.classifier.evaluation import Evaluation, evaluate, rivals
-from rapf.classifier.familiarity import with_familiarity
-from rapf.classifier.harm import stand_ins
+from rapf.classifier.familiarity import sample_old_rows, with_familiarity
 from rapf.classifier.learners import (
+    able_methods,
     blank_trainer,
     check_mergeable,
-    first_header,
+    first_model,
+    first_trainer,
+    log_confidences,
     method_of,
     restored_trainer,
+    saved_model,
     uses_text,
-    with_learned,
 )
-from rapf.classifier.model import KnownClass, Model, ModelHeader, blank_model
+from rapf.classifier.model import ENTRY, KnownClass, Model, ModelHeader
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
-from rapf.classifier.outcomes import ClassLesson, Estimate, Harm, Lesson
-from rapf.classifier.seen import entries, find
-from rapf.classifier.training_data import HashedRows, TrainingData, find_repeats
-from rapf.classifier.undo import with_undo
+from rapf.classifier.outcomes import ClassLesson, ClassScore, Estimate, Harm, Lesson
+from rapf.classifier.prediction import class_scores
+from rapf.classifier.sources import (
+    HashedRows,
+    Source,
+    TrainingData,
+    identify,
+    match,
+    read_source,
+    training_data,
+    warn_of_additions,
+)
 from rapf.errors import RapfError, some
+from rapf.extract.imports.stored import as_array
+from rapf.files import PathLike, canonical
 from rapf.incremental.rows import held_out_rows
+from rapf.incremental.trainer import Trainer
 from rapf.terminal import log
 
+Names = str | Iterable[str] | Mapping[str, Any]  # a mapping gives each name's text feature
+
 _HELD_OUT = 0.2
+_ON_A_COPY = "on a fifth of the new images, held out from a trial copy; the model itself learns them all"
+_MOST_RIVALS = 3
+_LEAST_CONFIDENCE = 0.01
 
 
-def check_options(model: Model | None, options: ClassifierOptions) -> None:
-    """Refuse options that are wrong, or that contradict what the model remembers."""
-    blank_trainer(model.header if model else None, options)
-    remembered, given = model.header.encoder if model else None, options.encoder.get("templates")
-    if remembered and given and set(given) != set(remembered.templates):
+def read_task(
+    model: Model | None,
+    options: ClassifierOptions,
+    source: Source | None,
+    labels: Iterable[Any] | None,
+    names: Names | None,
+    class_file: PathLike | None,
+    relabel: bool,
+    scratch: Path | None = None,
+) -> TrainingData | Names:
+    """Do the slow part of learning, which needs no lock: read a cache, or encode the images."""
+    if model is None:
+        first_trainer(options)  # wrong options are refused before any image is encoded
+    else:
+        blank_trainer(model.header, options)
+        _check_templates(model.header, options)
+    if names is not None:
+        if source is not None or labels is not None or class_file or relabel:
+            raise RapfError("--class adds a class by its name alone. Give the images in a lesson of their own.")
+        return names
+    if source is None:
+        raise RapfError("There is nothing to learn. Give a folder, a table or a cache, or a name with --class.")
+    return training_data(read_source(source, labels), model, options, class_file, only_new=not relabel, scratch=scratch)
+
+
+def learn_task(
+    model: Model | None, task: TrainingData | Names, options: ClassifierOptions, relabel: bool
+) -> tuple[Model, Lesson]:
+    """Return the next model, which is `model` itself if nothing changes."""
+    if isinstance(task, TrainingData):
+        model, lesson = _learn_rows(model or _first_model(task, options), task, options, relabel)
+    else:
+        model, lesson = _learn_names(model, task, options)
+    labels = tuple(c.label for c in model.header.classes)
+    return model, replace(lesson, method=model.header.method, labels=labels, calibrated=model.header.calibrated)
+
+
+def _check_templates(header: ModelHeader, options: ClassifierOptions) -> None:
+    given = options.encoder.get("templates")
+    if header.encoder and given and set(given) != set(header.encoder.templates):
         raise RapfError(
-            f"The model's prompts come from the template {some(map(repr, remembered.templates))}, and that cannot "
+            f"The model's prompts come from the template {some(map(repr, header.encoder.templates))}, and that cannot "
             "change. Leave out --template, or learn into a new file."
         )
 
 
-def update(
-    model: Model | None, data: TrainingData, options: ClassifierOptions, loader: EncoderLoader, relabel: bool = False
-) -> tuple[Model, Lesson]:
-    """Return the next model. It is `model` itself if nothing changes."""
-    model = model or blank_model(_first_header(data, options, loader))
+def _first_model(data: TrainingData, options: ClassifierOptions) -> Model:
+    if data.backbone is None or not len(data.train.labels):
+        raise RapfError("The model was deleted while the images were read. Run the command again.")
+    method, text = method_of(None, options).name, None
+    ids, names = tuple(c.id for c in data.classes), tuple(c.name for c in data.classes)
+    if uses_text(options, data.backbone.aligned, bool(data.cache) or "text_model" in options.encoder):
+        text = data.cache.train.text if data.cache else options.loader.get(None).encode_names(names)
+    elif "text_model" in options.encoder:
+        log.warning("The method %s makes no use of a separate text model, so --text-model has no effect.", method)
+    trainer = first_trainer(
+        options, Embeddings(data.train.features, data.train.labels, ids, names, text, data.backbone)
+    )
+    text_width = None if text is None else text.shape[1]
+    return first_model(trainer, data.backbone, data.encoder, data.train.features.shape[1], text_width)
+
+
+def _learn_rows(model: Model, data: TrainingData, options: ClassifierOptions, relabel: bool) -> tuple[Model, Lesson]:
     header = model.header
-    check_options(model, options)
+    _check_templates(header, options)  # another writer may have made the model since the images were read
     check_features(header, data.backbone, data.train.features)
     names_encoder = options.encoder.keys() & {"model", "weights", "text_model", "templates"}
-    if names_encoder and (moved := loader.checked(header).options.stored()) != header.encoder:
+    if names_encoder and (moved := options.loader.checked(header).options.stored()) != header.encoder:
         model = replace(model, header=replace(header, encoder=moved))
     before, classes, relabelled = model, match(header.classes, data.classes), 0
     if relabel:
         model, relabelled = _without_mislabelled(model, data.train, classes, options)
         left = {c.id: c for c in model.header.classes}
         classes = [left.get(c.id, replace(c, rows=0)) for c in classes]
-    model, lesson = _learn_new_rows(model, data, classes, options, loader)
+
+    data, lesson = _without_repeats(model, data, classes)
+    if not len(data.train.labels):
+        return model, lesson
+    model, lesson = _train(model, data, classes, options, lesson)
+
+    change = f"learning {sum(c.rows for c in lesson.classes):,} images of {some(c.label for c in lesson.classes)}"
     if relabelled:
         lesson = _as_relabelling(lesson, relabelled, header, model.header)
-    if lesson.classes and header.classes:
-        learned = f"learning {sum(c.rows for c in lesson.classes):,} images of {some(c.label for c in lesson.classes)}"
-        model = with_undo(model, before, learned + f", {relabelled:,} of them relabelled" * bool(relabelled))
-    if lesson.classes and header.classes and header.encoder is None:
+        change += f", {relabelled:,} of them relabelled"
+    if header.classes and header.encoder is None:
         log.info("Imported features do not say what made them, so only their width could be checked.")
     _warn_of_harms(lesson.harms or ())
-    if lesson.classes and header.keeps_rows:
+    if header.keeps_rows:
         log.warning("The method %s keeps features of single images in the model.", header.method)
-    return model, lesson
+    return model.with_undo(before, change) if header.classes else model, lesson
 
 
 def _without_mislabelled(
@@ -82,11 +151,11 @@ def _without_mislabelled(
 ) -> tuple[Model, int]:
     """Forget the rows that the model knows under another class than the one given, and count them.
 
-    A lesson with such a row is forgotten whole if all its rows are here, as it can then be learned afresh.
+    A task with such a row is forgotten whole if all its rows are here, as it can then be learned anew.
     A row that is also given under its known class is left as it is.
     """
     numbers = {c.id: number for number, c in enumerate(model.header.classes)}
-    found, seen = find(model.seen, rows.digests), model.seen
+    found, seen = model.find(rows.digests), model.seen
     given = np.array([numbers.get(c.id, -1) for c in classes])[rows.labels[found >= 0]]
     places, features = found[found >= 0], rows.features[found >= 0]
     agrees = seen["class"][places] == given
@@ -94,9 +163,9 @@ def _without_mislabelled(
     if not len(wrong):
         return model, 0
     given_one_way = np.setxor1d(places[~agrees], places[agrees])
-    lessons_in_part = np.delete(seen["lesson"], given_one_way)
-    whole = np.setdiff1d(seen["lesson"][wrong], lessons_in_part)
-    again = np.isin(places, wrong) | np.isin(seen["lesson"][places], whole)
+    tasks_in_part = np.delete(seen["task"], given_one_way)
+    whole = np.setdiff1d(seen["task"][wrong], tasks_in_part)
+    again = np.isin(places, wrong) | np.isin(seen["task"][places], whole)
     return without(model, places[again], features[again], (), options), len(wrong)
 
 
@@ -108,27 +177,95 @@ def _as_relabelling(lesson: Lesson, relabelled: int, before: ModelHeader, after:
     return replace(lesson, classes=classes, relabelled=relabelled)
 
 
-def _first_header(data: TrainingData, options: ClassifierOptions, loader: EncoderLoader) -> ModelHeader:
-    if data.backbone is None or not len(data.train.labels):
-        raise RapfError("The model was deleted while the images were read. Run the command again.")
-    method, text = method_of(None, options).name, None
-    ids, names = tuple(c.id for c in data.classes), tuple(c.name for c in data.classes)
-    if uses_text(options, data.backbone.aligned, bool(data.cache) or "text_model" in options.encoder):
-        text = data.cache.train.text if data.cache else loader.get(None).encode_names(names)
-    elif "text_model" in options.encoder:
-        log.warning("The method %s makes no use of a separate text model, so --text-model has no effect.", method)
-    task = Embeddings(data.train.features, data.train.labels, ids, names, text, data.backbone)
-    text_width = None if text is None else text.shape[1]
-    return first_header(options, data.backbone, data.encoder, data.train.features.shape[1], text_width, task)
+def _without_repeats(model: Model, data: TrainingData, classes: Sequence[KnownClass]) -> tuple[TrainingData, Lesson]:
+    """Leave out the rows that the model has learned, or that come twice. The lesson counts them."""
+    old = model.header.classes
+    learned = zip(model.seen["digests"].tolist(), model.seen["class"].tolist(), strict=True)
+    known = {digest: old[number].id for digests, number in learned for digest in digests}
+    if any(digest not in known for digest, _ in data.skipped):
+        raise RapfError("The model was replaced by another while the images were encoded. Run the command again.")
+    is_new, repeats = np.ones(len(data.train.labels), bool), []
+    for row, (digests, label) in enumerate(zip(data.train.digests.tolist(), data.train.labels.tolist(), strict=True)):
+        if (met := next((digest for digest in digests if digest in known), None)) is None:
+            known.update(dict.fromkeys(digests, classes[label].id))
+        else:
+            is_new[row] = False
+            repeats.append((met, label))
+    repeats += data.skipped
+    conflicts = _warn_of_conflicts(repeats, known, classes, old)
+    is_learned = np.isin(data.test.digests, list(known)).sum(axis=1) > 0
+    if is_new.any() and is_learned.any():
+        log.warning("%s test images or rows have been learned, so the estimate leaves them out.", is_learned.sum())
+    data = replace(data, train=data.train[is_new], test=data.test[~is_learned])
+    return data, Lesson((), None, len(repeats), data.unreadable, conflicts)
+
+
+def _train(
+    model: Model, data: TrainingData, classes: Sequence[KnownClass], options: ClassifierOptions, lesson: Lesson
+) -> tuple[Model, Lesson]:
+    """Learn the data's training rows, whose labels are positions in `classes`, and add to the lesson how it went."""
+    header = model.header
+    present: list[int] = np.unique(data.train.labels).tolist()
+    _check_classes(header, data, classes, present, options)
+    ids, names = tuple(c.id for c in classes), tuple(c.name for c in classes)
+    task, test = (
+        Embeddings(rows.features, rows.labels, ids, names, None, header.backbone).select(present)
+        for rows in (data.train, data.test)
+    )
+    if header.text_width is not None:
+        task = replace(task, text=_text_features(header, data, present, task.names, options))
+    after = _with_rows(header.classes, [classes[c] for c in present], task.counts().tolist())
+
+    trial = None if len(test.labels) else _evaluate_a_copy(model, after, task, options)
+    trainer = restored_trainer(model, options)
+    old_rows = sample_old_rows(model, trainer, task)
+    trainer.learn(task)
+    for warning in trainer.diagnosis().warnings.values():
+        log.warning("%s", warning)
+    own_scores, own_confidences = _evaluate(trainer, after, task)
+    _warn_if_unlearned(own_scores.values(), header.method)
+    scores, confidences = trial or _evaluate(trainer, after, test)
+    tested_on = "the cache's test rows" if data.cache else "the images in the test folder"
+    how = _ON_A_COPY if trial else f"on {tested_on}, which are not learned"
+
+    taught = []
+    for place, (number, rows) in enumerate(zip(_numbers(trainer, task.ids), task.counts().tolist(), strict=True)):
+        score = scores.get(number, ClassScore(after[number].label, 0, 0, {}))
+        rivals = _rivals((confidences if score.rows else own_confidences)[place], number, header.classes)
+        taught.append(ClassLesson(score.label, number >= len(header.classes), rows, score.rows, score.correct, rivals))
+    if scores and len(after) > 1:  # with one class, every answer is right
+        estimate = Estimate(sum(c.correct for c in taught), sum(c.tested for c in taught), how)
+        lesson = replace(lesson, estimate=estimate)
+    if len(model.seen):
+        lesson = replace(lesson, harms=old_rows.harms(trainer, [c.label for c in after]) if old_rows else None)
+    learned = replace(data.train, labels=np.array(_numbers(trainer, ids))[data.train.labels])
+    return _next_model(model, trainer, after, learned), replace(lesson, classes=tuple(taught))
+
+
+def _check_classes(
+    header: ModelHeader,
+    data: TrainingData,
+    classes: Sequence[KnownClass],
+    present: list[int],
+    options: ClassifierOptions,
+) -> None:
+    """Refuse, or warn of, what the data's classes would do to the model's. Those at `present` have new rows."""
+    check_mergeable(method_of(header, options), (classes[c] for c in present))
+    old_ids = {c.id for c in header.classes}
+    warn_of_additions(header.classes, [classes[c] for c in present if classes[c].id not in old_ids])
+    for own, given in ((classes[c], data.classes[c]) for c in present):
+        if given.name not in (own.name, given.id):
+            log.warning("%s is known as %s, and does not become '%s'.", given.id, own.label, given.name)
+    if absent := sorted({c for c, its in enumerate(classes) if its.id not in old_ids} - set(present)):
+        log.warning("These classes have no new image and are not added: %s.", some(classes[c].label for c in absent))
 
 
 def _text_features(
-    header: ModelHeader, data: TrainingData, positions: list[int], names: tuple[str, ...], loader: EncoderLoader
+    header: ModelHeader, data: TrainingData, positions: list[int], names: tuple[str, ...], options: ClassifierOptions
 ) -> Floats:
     """Return those of the data's classes at these positions, which the model knows by these names."""
     if data.cache is None:
-        encoders = loader.checked(header)
-        return check_text(header, encoders.backbone(with_text=True), encoders.encode_names(names))
+        return _encoded(header, names, options)
     backbone = data.cache.train.backbone
     text = check_text(header, backbone, data.cache.train.text)
     if header.encoder and data.encoder and set(header.encoder.templates) != set(data.encoder.templates):
@@ -141,93 +278,60 @@ def _text_features(
     return text[positions]
 
 
-def _learn_new_rows(
-    model: Model, data: TrainingData, classes: Sequence[KnownClass], options: ClassifierOptions, loader: EncoderLoader
-) -> tuple[Model, Lesson]:
-    header = model.header
-    learned = zip(model.seen["digests"].tolist(), model.seen["class"].tolist(), strict=True)
-    known = {digest: header.classes[number].id for digests, number in learned for digest in digests}
-    if any(digest not in known for digest, _ in data.skipped):
-        raise RapfError("The model was replaced by another while the images were encoded. Run the command again.")
-    fresh, repeats = find_repeats(data.train, known, [c.id for c in classes])
-    repeats += data.skipped
-    conflicts = _warn_of_conflicts(repeats, known, classes, header.classes)
-    train = data.train[fresh]
-    if not len(train.labels):
-        return model, Lesson((), None, len(repeats), data.unreadable, conflicts)
+def _with_rows(old: Sequence[KnownClass], taught: Sequence[KnownClass], rows: list[int]) -> tuple[KnownClass, ...]:
+    """Return the model's classes once each of those taught has so many more rows. New ones come last."""
+    more = {c.id: replace(c, rows=c.rows + added) for c, added in zip(taught, rows, strict=True)}
+    return tuple(({c.id: c for c in old} | more).values())
 
-    present: list[int] = np.unique(train.labels).tolist()
-    check_mergeable(method_of(header, options), (classes[c] for c in present))
-    old_ids = {c.id for c in header.classes}
-    added = [classes[c] for c in present if classes[c].id not in old_ids]
-    warn_of_additions(header.classes, added)
-    for own, given in ((classes[c], data.classes[c]) for c in present):
-        if given.name not in (own.name, given.id):
-            log.warning("%s is known as %s, and does not become '%s'.", given.id, own.label, given.name)
-    absent = sorted({c for c, its in enumerate(classes) if its.id not in old_ids} - set(present))
-    if absent:
-        log.warning("These classes have no new image and are not added: %s.", some(classes[c].label for c in absent))
 
-    def embeddings(rows: HashedRows, chosen: list[int]) -> Embeddings:
-        ids, names = tuple(c.id for c in classes), tuple(c.name for c in classes)
-        return Embeddings(rows.features, rows.labels, ids, names, None, header.backbone).select(chosen)
-
-    task = embeddings(train, present)
-    if header.text_width is not None:
-        task = replace(task, text=_text_features(header, data, present, task.names, loader))
-    unseen = np.isin(data.test.digests, list(known)).sum(axis=1) == 0
-    if not unseen.all():
-        log.warning("%s test images or rows have been learned, so the estimate leaves them out.", (~unseen).sum())
-    test = embeddings(data.test[unseen], present)
-    tested_on = "the cache's test rows" if data.cache else "the images in the test folder"
-    scores, how = None, f"on {tested_on}, which are not learned"
-    if not len(test.labels):
-        scores = _evaluate_a_copy(model, task, options)
-        how = "on a fifth of the new images, held out from a trial copy; the model itself learns them all"
-
-    trainer = restored_trainer(model, options)
-    old_rows = stand_ins(model, trainer, task)
-    trainer.learn(task)
-    for warning in trainer.diagnosis().warnings.values():
-        log.warning("%s", warning)
-    scores, on_own_rows = scores or evaluate(trainer, test), evaluate(trainer, task)
-    _warn_if_unlearned(on_own_rows, header.method)
-    estimate = Estimate(int(scores.correct.sum()), int(scores.rows.sum()), how)
-
+def _numbers(trainer: Trainer, ids: Sequence[str]) -> list[int]:
+    """Return the learner's number for each class, or -1."""
     numbers = {class_id: number for number, class_id in enumerate(trainer.ids)}
-    old_labels, counts = [c.label for c in header.classes], task.counts().tolist()
-    lessons = tuple(
-        ClassLesson(
-            c.label,
-            c.id not in old_ids,
-            counts[i],
-            int(scores.rows[i]),
-            int(scores.correct[i]),
-            rivals((scores if scores.rows[i] else on_own_rows).confidence[i], numbers[c.id], old_labels),
-        )
-        for i, c in enumerate(classes[position] for position in present)
-    )
-    more = dict(zip(task.ids, counts, strict=True))
-    given_numbers = np.array([numbers.get(c.id, -1) for c in classes])
-    seen = np.concatenate([model.seen, entries(train.digests, given_numbers[train.labels], len(header.history))])
-    header, state = with_learned(header, trainer)
-    counted = tuple(replace(c, rows=c.rows + more.get(c.id, 0)) for c in (*header.classes, *added))
-    header = replace(header, classes=counted)
-    harms = old_rows.harms(trainer, [c.label for c in counted]) if old_rows else None if len(model.seen) else ()
-    useful = estimate.rows and len(numbers) > 1  # with one class, every answer is right
-    lesson = Lesson(lessons, estimate if useful else None, len(repeats), data.unreadable, conflicts, harms=harms)
-    after = Model(header, dict(state), seen)
-    return with_familiarity(after, model, trainer.learner, train.features, given_numbers[train.labels]), lesson
+    return [numbers.get(class_id, -1) for class_id in ids]
 
 
-def _evaluate_a_copy(model: Model, task: Embeddings, options: ClassifierOptions) -> Evaluation | None:
-    """Train a copy on all but a share of each class, and evaluate it on that share. A class of one row lends none."""
-    held, classes = held_out_rows(task.labels, _HELD_OUT, (model.header.seed,)), range(len(task.ids))
+def _next_model(model: Model, trainer: Trainer, classes: tuple[KnownClass, ...], rows: HashedRows) -> Model:
+    """Return the model of a trainer that has just learned these rows, whose labels are its own numbers."""
+    new = np.empty(len(rows.labels), ENTRY)
+    new["digests"], new["class"] = rows.digests, rows.labels
+    new["task"], new["margin"] = len(model.header.history), np.inf
+    after = saved_model(model, trainer, classes, np.concatenate([model.seen, new]))
+    return with_familiarity(after, model, trainer.learner, rows.features, rows.labels)
+
+
+# How the task went.
+
+
+def _evaluate(
+    trainer: Trainer, classes: Sequence[KnownClass], rows: Embeddings
+) -> tuple[dict[int, ClassScore], Floats]:
+    """Return the scores of the rows' classes, and their [those classes, all classes] mean confidences."""
+    sums, answers, start = torch.zeros(len(rows.ids), len(classes)), [], 0
+    for block in log_confidences(trainer, rows.features):
+        sums.index_add_(0, torch.tensor(rows.labels[start : start + len(block)]), block.exp().float())
+        answers.append(block.argmax(dim=1).numpy())
+        start += len(block)
+    truth = np.array(_numbers(trainer, rows.ids))[rows.labels]
+    return class_scores(classes, truth, np.concatenate(answers)), sums.numpy() / rows.counts().clip(min=1)[:, None]
+
+
+def _evaluate_a_copy(
+    model: Model, classes: Sequence[KnownClass], task: Embeddings, options: ClassifierOptions
+) -> tuple[dict[int, ClassScore], Floats]:
+    """Train a copy on all but a fraction of each class, and evaluate it on that. A class's only row is not held out."""
+    held, every = held_out_rows(task.labels, _HELD_OUT, (model.header.seed,)), range(len(task.ids))
     if not held.any():
-        return None
+        return {}, np.empty(0)
     copy = restored_trainer(model, options)
-    copy.learn(task.select(classes, among=~held))
-    return evaluate(copy, task.select(classes, among=held))
+    copy.learn(task.select(every, among=~held))
+    return _evaluate(copy, classes, task.select(every, among=held))
+
+
+def _rivals(confidences: Floats, own: int, old: Sequence[KnownClass]) -> dict[str, float]:
+    """Return the old classes that get much of a class's [classes] mean confidence, and always the nearest one."""
+    ranked = [c for c in np.argsort(-confidences[: len(old)])[: _MOST_RIVALS + 1] if c != own]
+    likely = [c for c in ranked[:_MOST_RIVALS] if confidences[c] >= _LEAST_CONFIDENCE]
+    return {old[c].label: float(confidences[c]) for c in likely or ranked[:1]}
 
 
 def _warn_of_harms(harms: Sequence[Harm]) -> None:
@@ -239,9 +343,9 @@ def _warn_of_harms(harms: Sequence[Harm]) -> None:
         )
 
 
-def _warn_if_unlearned(scores: Evaluation, method: str) -> None:
+def _warn_if_unlearned(scores: Collection[ClassScore], method: str) -> None:
     """A method that trains by steps takes too few of them on few images."""
-    correct, rows = int(scores.correct.sum()), int(scores.rows.sum())
+    correct, rows = sum(c.correct for c in scores), sum(c.rows for c in scores)
     if 2 * correct <= rows:
         remedy = (
             "Check that the classes differ and that their labels are right, or make a model with a stronger encoder."
@@ -266,3 +370,65 @@ def _warn_of_conflicts(
             some(conflicts),
         )
     return sum(n for (given, first), n in pairs.items() if given != first)
+
+
+# Classes by their names alone.
+
+
+def _learn_names(model: Model | None, given: Names, options: ClassifierOptions) -> tuple[Model, Lesson]:
+    given = [given] if isinstance(given, str) else given
+    pairs = given if isinstance(given, Mapping) else dict.fromkeys(given)
+    features = {canonical(str(name).strip()): feature for name, feature in pairs.items()}
+    if not features or not all(features):
+        raise RapfError("A class cannot be added without a name. Give words that describe its images.")
+    if not (method := method_of(model.header if model else None, options)).load().takes_names:
+        raise RapfError(
+            f"The method {method} cannot add a class by its name alone. "
+            f"Give images of it, or make a model with a method that can: {able_methods(lambda m: m.takes_names)}."
+        )
+    if model is None and (encoders := options.loader.get(None)).backbone().aligned:
+        width, backbone = encoders.encode_names(("thing",)).shape[1], encoders.backbone(with_text=True)
+        model = first_model(first_trainer(options), backbone, encoders.options.stored(), width, width)
+    if model is None or not model.header.backbone.aligned or model.header.text_width is None:
+        raise RapfError(
+            "A class can be added by its name only where images and text share one space, as with a CLIP model. "
+            "Give images of the class."
+        )
+
+    header = model.header
+    classes = match(header.classes, identify(list(features), list(features), folders=True))
+    if known := [c.label for c in classes if c in header.classes]:
+        log.warning("The model already has these classes: %s.", some(known))
+    if not (added := [replace(c, by_name=True) for c in classes if c not in header.classes]):
+        return model, Lesson((), None, 0, ())
+    warn_of_additions(header.classes, added)
+
+    ids, names = tuple(c.id for c in added), tuple(c.name for c in added)
+    is_given = isinstance(given, Mapping)
+    text = _checked(header, [features[name] for name in names]) if is_given else _encoded(header, names, options)
+    no_rows = HashedRows(np.empty((0, header.width), np.float32), np.empty(0, np.int64), np.empty((0, 2), np.int64))
+    trainer = restored_trainer(model, options)
+    trainer.learn(Embeddings(no_rows.features, no_rows.labels, ids, names, text, header.backbone))
+    after = _next_model(model, trainer, (*header.classes, *added), no_rows)
+    if header.classes:
+        after = after.with_undo(model, f"adding {some(c.label for c in added)} by name")
+    return after, Lesson(tuple(ClassLesson(c.label, True, 0, 0, 0, {}) for c in added), None, 0, ())
+
+
+def _encoded(header: ModelHeader, names: tuple[str, ...], options: ClassifierOptions) -> Floats:
+    if header.encoder is None:
+        raise RapfError(
+            "The model is made of imported features, so it has no encoder for a name. "
+            "Give the name's text feature in Python, with classes={name: feature}."
+        )
+    encoders = options.loader.checked(header)
+    return check_text(header, encoders.backbone(with_text=True), encoders.encode_names(names))
+
+
+def _checked(header: ModelHeader, features: list[Any]) -> Floats:
+    rows = [as_array(feature) for feature in features]
+    if any(row.shape != (header.width,) or row.dtype.kind not in "fiu" or not row.any() for row in rows):
+        raise RapfError(f"The model's text features are {header.width} numbers, not all 0. Give each name such a row.")
+    text = np.array(rows, np.float32)
+    check_finite(text, "text features")
+    return text

@@ -1,10 +1,13 @@
-"""The model file, as docs/formats.md describes it."""
+"""A model: its header, its record of learned images, its way back over the last change, and its file."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,22 +16,28 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt, TypeAdapter, with_config
 
-from rapf import files
+from rapf import files, upgrade
 from rapf.cache import container, limits
 from rapf.cache.container import ArrayRecord, Format
-from rapf.cache.embeddings import Backbone, Floats
-from rapf.classifier.seen import ENTRY, UNKNOWN_LESSON, Seen, as_bytes, from_bytes, from_version_2
+from rapf.cache.embeddings import Backbone, Floats, Integers
 from rapf.errors import RapfError
 from rapf.extract.options import EncoderOptions
 
 MODEL = Format(
     "model",
-    version=3,
+    version=4,
     if_absent="Check the path, or make one with `rapf learn`.",
     if_foreign="It was left as it is. Name a file that `rapf learn` made, or a new one for it to make.",
 )
-CALIBRATED_METHOD = "auto"  # the others' scores are not fitted to be probabilities
 _LEAST_HELD_OUT = 20
+
+# An image's entry in the record: the digests of its file and of its row, its class, and its task's place in the
+# history. The margin is its resemblance while held out, less its class's usual one. It is infinite if there is none.
+ENTRY = np.dtype([("digests", "<i8", 2), ("class", "<i4"), ("task", "<i4"), ("margin", "<f4")])
+UNKNOWN_TASK = -1
+
+Seen = NDArray[np.void]  # [images] of ENTRY, in the order in which they were learned
+Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,7 @@ class ModelHeader:
     created: str = ""
     updated: str = ""
     versions: dict[str, str] = field(default_factory=dict)
-    layout: dict[str, Any] | None = None  # how the arrays make up the learner. Version 1 has none
+    layout: dict[str, Any] | None = None  # how the arrays make up a user's learner. A built-in one needs none
     last_change: LastChange | None = None
     arrays: dict[str, ArrayRecord] = field(default_factory=dict)
 
@@ -81,11 +90,11 @@ class ModelHeader:
 
     @property
     def calibrated(self) -> bool:
-        """Whether the confidences were fitted on enough held-out rows, to which every class could lend."""
+        """Whether the method records enough `held_out_rows`, from every class, to have fitted its confidences on."""
         rows = [c.rows for c in self.classes]
-        if self.method != CALIBRATED_METHOD or min(rows, default=0) < 2:
+        if min(rows, default=0) < 2:
             return False
-        held_out = sum(figures.get("held_out_rows", 0) for figures in self.history)
+        held_out = sum(metrics.get("held_out_rows", 0) for metrics in self.history)
         opposed = min(sum(rows), 2 * (sum(rows) - max(rows)))  # a class's rows count only against as many of others
         return min(held_out, opposed) >= _LEAST_HELD_OUT
 
@@ -98,17 +107,42 @@ class Model:
     """A model in memory. It never changes: learning makes another."""
 
     header: ModelHeader
-    state: dict[str, NDArray[Any]]  # the learner's
+    state: Arrays  # the learner's
     seen: Seen
     sums: Floats | None = None  # [classes, width]: of the unit rows, for familiarity, unless the learner has its own
-    undo: dict[str, NDArray[Any]] = field(default_factory=dict)  # what it takes to go back over the last change
+    previous: "Model | Callable[[], Model] | None" = None  # before the last change. A file's is rebuilt on demand
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        """Return all but those of `undo`, by their names in the file."""
-        own: dict[str, NDArray[Any]] = {"seen": as_bytes(self.seen)} | (
-            {} if self.sums is None else {"sums": self.sums}
+    def arrays(self) -> Arrays:
+        """Return its arrays by their names in the file."""
+        arrays: Arrays = {"seen": self.seen.view(np.uint8).reshape(len(self.seen), ENTRY.itemsize)}
+        if self.sums is not None:
+            arrays["sums"] = self.sums
+        return arrays | {f"state/{name}": array for name, array in self.state.items()}
+
+    def find(self, digests: Integers) -> Integers:
+        """Return the place in `seen` of each of [rows, 2] digests, or -1 for a row that has not been learned."""
+        places = {digest: place for place, pair in enumerate(self.seen["digests"].tolist()) for digest in pair}
+        return np.array([places.get(file, places.get(row, -1)) for file, row in digests.tolist()], np.int64)
+
+    def with_undo(self, before: "Model", change: str) -> "Model":
+        """Return the model, able to go back to `before`. `change` says what led from one to the other."""
+        before = before.without_undo()
+        return replace(
+            self, header=replace(self.header, last_change=LastChange(change, before.header)), previous=before
         )
-        return own | {f"state/{name}": array for name, array in self.state.items()}
+
+    def without_undo(self) -> "Model":
+        return replace(self, header=replace(self.header, last_change=None), previous=None)
+
+    def undone(self) -> "Model":
+        """Return the model from before its last change, bit for bit. It keeps the place of an encoder that moved."""
+        if self.previous is None:
+            raise RapfError(
+                "There is nothing to undo. A model keeps only its last change, and none from its first lesson, from an "
+                "undo or from rapf 0.1. Use `rapf forget`, or make the model anew."
+            )
+        before = self.previous() if callable(self.previous) else self.previous
+        return replace(before, header=replace(before.header, encoder=self.header.encoder))
 
 
 def blank_model(header: ModelHeader) -> Model:
@@ -116,66 +150,108 @@ def blank_model(header: ModelHeader) -> Model:
     return Model(replace(header, classes=(), history=(), layout=None, last_change=None), {}, np.empty(0, ENTRY))
 
 
-def read_header(path: Path) -> ModelHeader:
-    """Describe a model without reading its arrays."""
-    with container.opened(path, MODEL) as file:
-        return _HEADER.validate_json(container.verified_header(file))
-
-
 def read_model(path: Path) -> Model:
-    """Read a model, and verify every byte of its contents."""
+    """Read a model of any version, and verify every byte of its contents."""
     with container.opened(path, MODEL) as file:
-        header = _HEADER.validate_json(container.verified_header(file))
+        text, stored_as = container.verified_header(file), int(file.attrs["format_version"])
+        header = _HEADER.validate_json(text)
         limits.CLASSES.check(len(header.classes), path)
         limits.WIDTH.check(max(header.width, header.text_width or 0), path)
-        return model_of(header, container.verified_arrays(file, header.arrays))
+        arrays = container.verified_arrays(file, header.arrays)
+        try:
+            model = _model_of(header, arrays, stored_as)
+        except IndexError as error:
+            raise ValueError("its arrays do not fit each other") from error
+    if header.last_change is None:
+        return model
+    return replace(model, previous=partial(_rebuilt, header.last_change.before, arrays, stored_as))
 
 
-def model_of(header: ModelHeader, arrays: dict[str, NDArray[Any]]) -> Model:
-    """Put a model together from the arrays of a file of any version."""
-
-    def under(prefix: str) -> dict[str, NDArray[Any]]:
-        return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-
-    stored, rows = arrays["seen"], [c.rows for c in header.classes]
-    is_older = stored.dtype == np.int64 and stored.shape[1:] == (2,) and np.isin(stored[:, 1], range(len(rows))).all()
-    seen = from_version_2(stored, rows, header.history) if is_older else from_bytes(stored)
-    _check_consistent(model := Model(header, under("state/"), seen, arrays.get("sums"), under("undo/")))
-    return model
-
-
-def _check_consistent(model: Model) -> None:
-    """Checksums show that a file is as it was written, not that rapf wrote it."""
-    classes, seen, sums = model.header.classes, model.seen, model.sums
+def _model_of(header: ModelHeader, arrays: Arrays, stored_as: int) -> Model:
+    """Put a model together from a file's contents. Checksums show that those are as written, not that they fit."""
+    if stored_as < MODEL.version:
+        fields, arrays = upgrade.model(json.loads(_HEADER.dump_json(header)), arrays, stored_as)
+        header = _HEADER.validate_json(json.dumps(fields))
+    state = {name.removeprefix("state/"): array for name, array in arrays.items() if name.startswith("state/")}
+    classes, sums = header.classes, arrays.get("sums")
     if not classes or not len(classes) == len({c.id for c in classes}) == len({c.label for c in classes}):
         raise ValueError("its classes are missing or repeated")
+    if arrays["seen"].dtype != np.uint8 or arrays["seen"].shape[1:] != (ENTRY.itemsize,):
+        raise ValueError("its record of learned images has the wrong shape")
+    seen = arrays["seen"].view(ENTRY)[:, 0]
     if not np.isin(seen["class"], range(len(classes))).all():
         raise ValueError("its record of learned images does not fit its classes")
-    if not np.isin(seen["lesson"], range(UNKNOWN_LESSON, len(model.header.history))).all():
-        raise ValueError("its record of learned images does not fit its lessons")
-    if sums is not None and (sums.dtype.name, *sums.shape) != ("float32", len(classes), model.header.width):
+    if not np.isin(seen["task"], range(UNKNOWN_TASK, len(header.history))).all():
+        raise ValueError("its record of learned images does not fit its history")
+    if sums is not None and (sums.dtype.name, *sums.shape) != ("float32", len(classes), header.width):
         raise ValueError("its sums of rows do not fit its classes")
-    if any(np.isnan(array).any() for array in model.state.values()):
+    if any(np.isnan(array).any() for array in state.values()):
         raise ValueError("it holds NaN")
+    return Model(header, state, seen, sums)
 
 
-def write_model(path: Path, model: Model) -> str:
+def write_model(path: Path, model: Model) -> bytes:
     """Replace the file at `path` atomically, and return its revision."""
-    arrays = model.arrays() | {f"undo/{name}": array for name, array in model.undo.items()}
+    header, arrays = model.header, model.arrays()
+    if header.last_change:
+        before = model.undone()
+        records = {name: ArrayRecord.of(array) for name, array in before.arrays().items()}
+        header = replace(header, last_change=replace(header.last_change, before=replace(before.header, arrays=records)))
+        arrays |= _undo_arrays(before.arrays(), arrays)
     with container.create(path, MODEL) as file:
         records = {name: container.write_array(file, name, array) for name, array in arrays.items()}
-        container.write_header(file, _HEADER.dump_json(header := replace(model.header, arrays=records)))
-    return revision(header)
+        container.write_header(file, text := _HEADER.dump_json(replace(header, arrays=records)))
+    return text
 
 
-def revision(header: ModelHeader) -> str:
-    """Return a text that differs between any two saved models that differ."""
-    return _HEADER.dump_json(header).decode()
+def _undo_arrays(before: Arrays, after: Arrays) -> Arrays:
+    """Return what a file keeps of the model from before: only the rows that the change replaced."""
+    kept: Arrays = {}
+    for name, old in before.items():
+        in_old, in_new = _common_rows(old, after.get(name))
+        if in_old.any():
+            kept |= {f"undo/rows/{name}": old[~in_old], f"undo/in_old/{name}": in_old, f"undo/in_new/{name}": in_new}
+        else:
+            kept[f"undo/rows/{name}"] = old
+    return kept
 
 
-def stored_revision(path: Path) -> str | None:
-    """Return the revision of the model at `path`, or None if nothing is there. Anything else is refused."""
-    return revision(read_header(path)) if path.exists() else None
+def _common_rows(old: NDArray[Any], new: NDArray[Any] | None) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Mark rows of each array such that old[in_old] is new[in_new]."""
+    none = np.zeros(0, bool), np.zeros(0, bool)
+    if new is None or min(old.ndim, new.ndim) < 2 or (old.dtype, old.shape[1:]) != (new.dtype, new.shape[1:]):
+        return none
+    old_keys, new_keys = ([hash(row.tobytes()) for row in array] for array in (old, new))
+    once_in_old, once_in_new = ([key for key, n in Counter(keys).items() if n == 1] for keys in (old_keys, new_keys))
+    common = np.intersect1d(np.array(once_in_old, np.int64), np.array(once_in_new, np.int64))
+    in_old, in_new = np.isin(old_keys, common), np.isin(new_keys, common)
+    return (in_old, in_new) if old[in_old].tobytes() == new[in_new].tobytes() else none
+
+
+def _rebuilt(header: ModelHeader, stored: Arrays, stored_as: int) -> Model:
+    """Return the model from before a file's last change, given that model's header and the file's arrays."""
+    arrays = {}
+    try:
+        for name, record in header.arrays.items():
+            old = stored[f"undo/rows/{name}"]
+            if (in_old := stored.get(f"undo/in_old/{name}")) is not None:
+                both = np.concatenate([old, stored[name][stored[f"undo/in_new/{name}"]]])
+                old = np.empty_like(both)
+                old[in_old.argsort(kind="stable")] = both
+            if ArrayRecord.of(old) != record:
+                raise ValueError(name)
+            arrays[name] = old
+        return _model_of(header, arrays, stored_as)
+    except (LookupError, ValueError, TypeError) as error:
+        raise RapfError("The model's record of its last change is damaged. Copy the model again.") from error
+
+
+def stored_revision(path: Path) -> bytes | None:
+    """Return what differs between any two saved models, or None if nothing is at `path`. Other files are refused."""
+    if not path.exists():
+        return None
+    with container.opened(path, MODEL) as file:
+        return container.verified_header(file)
 
 
 def real_path(path: Path) -> Path:

@@ -20,12 +20,11 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval, in percent."""
-        centre = self.correct + _Z**2 / 2
-        half = _Z * (self.correct * (self.rows - self.correct) / self.rows + _Z**2 / 4) ** 0.5
-        return max(100 * (centre - half) / (self.rows + _Z**2), 0), min(
-            100 * (centre + half) / (self.rows + _Z**2), 100
-        )
+        """Wilson's 95% interval, in percent. Importing scipy.stats for it would slow every `rapf learn`."""
+        right, rows = self.correct, self.rows
+        centre = (right + _Z**2 / 2) / (rows + _Z**2)
+        half = _Z * (right * (rows - right) / rows + _Z**2 / 4) ** 0.5 / (rows + _Z**2)
+        return 100 * max(centre - half, 0), 100 * min(centre + half, 1)
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class ClassLesson:
 
 @dataclass(frozen=True)
 class Harm:
-    """An old class's recall before and after a lesson, in percent, on made-up rows."""
+    """An old class's recall before and after a task, in percent, on sampled rows."""
 
     label: str
     before: float
@@ -112,7 +111,7 @@ class Prediction:
     labels: tuple[str, ...] = ()
     confidences: tuple[float, ...] = ()
     error: str | None = None
-    familiarity: float | None = None  # from 0 to 1: the share of the known classes' images that are less like them
+    familiarity: float | None = None  # from 0 to 1: the fraction of the known classes' images that are less like them
     rejected: bool = False  # it is too unfamiliar to get a `label`
 
     @property

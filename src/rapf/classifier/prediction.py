@@ -1,8 +1,9 @@
-"""Labelling images and rows of features with a model."""
+"""Labelling images and rows of features with a model, and counting how often it is right."""
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -13,16 +14,16 @@ import numpy as np
 import torch
 
 from rapf.cache.container import has_format
-from rapf.cache.embeddings import Cache, Floats, check_finite
+from rapf.cache.embeddings import Cache, Floats, Integers, check_finite
 from rapf.cache.hdf5 import CACHE, read_cache
-from rapf.classifier.compatibility import check_images, check_width
-from rapf.classifier.encoders import EncoderLoader
+from rapf.classifier.compatibility import check_features, check_images, check_width
 from rapf.classifier.familiarity import Familiarity
 from rapf.classifier.learners import log_confidences, restored_trainer
-from rapf.classifier.model import Model
+from rapf.classifier.model import KnownClass, Model
 from rapf.classifier.options import ClassifierOptions
-from rapf.classifier.outcomes import Prediction
-from rapf.errors import RapfError, reason
+from rapf.classifier.outcomes import ClassScore, Prediction, Score
+from rapf.classifier.sources import TrainingData, match
+from rapf.errors import RapfError, reason, some
 from rapf.extract.folders import folder_items
 from rapf.extract.images import IMAGE_TYPES, GivenImage, Item, as_item
 from rapf.extract.imports.stored import as_array
@@ -31,10 +32,14 @@ from rapf.files import user_path
 from rapf.incremental.trainer import Trainer
 from rapf.terminal import log
 
+_COMMONEST_MISTAKES = 3
+
 
 class Predictor:
-    def __init__(self, model: Model, options: ClassifierOptions, loader: EncoderLoader) -> None:
-        self.model, self._options, self._loader = model, options, loader
+    """A model with its live learner, which is restored once however often it is asked."""
+
+    def __init__(self, model: Model, options: ClassifierOptions) -> None:
+        self.model, self._options = model, options
 
     @cached_property
     def _trainer(self) -> Trainer:
@@ -53,21 +58,41 @@ class Predictor:
             for p in self._predict_any(inputs, top)
         ]
 
-    def _check_rejection(self, share: float) -> None:
-        if not 0 <= share < 1:
-            raise RapfError(f"--reject cannot be {share:g}. Give a share from 0 to below 1, such as 0.05 for 5%.")
-        if not share:
+    def score(self, data: TrainingData) -> Score:
+        """Score a cache's test rows, or all the images, against all the model's classes."""
+        header, rows = self.model.header, data.test if data.cache else data.train
+        check_features(header, data.backbone, rows.features)
+        numbers = {c.id: number for number, c in enumerate(header.classes)}
+        classes = match(header.classes, data.classes)
+        truth = np.array([numbers.get(c.id, -1) for c in classes])[rows.labels]
+        unknown = Counter(classes[label].label for label in np.sort(rows.labels[truth < 0]))
+        rows, truth = rows[truth >= 0], truth[truth >= 0]
+        if not len(truth):
+            raise RapfError(
+                f"The model knows none of these classes: {some(unknown)}. Name them as `rapf info` lists the model's."
+            )
+        if unknown:
+            log.warning("The model does not know these classes, so they are left out: %s.", some(unknown))
+        if learned := int((self.model.find(rows.digests) >= 0).sum()):
+            log.warning("The model has learned %s of these images or rows, so expect less on new ones.", f"{learned:,}")
+        scores = class_scores(header.classes, truth, self._trainer.predict(rows.features).cpu().numpy())
+        return Score(tuple(scores.values()), dict(unknown), learned, data.unreadable)
+
+    def _check_rejection(self, fraction: float) -> None:
+        if not 0 <= fraction < 1:
+            raise RapfError(f"--reject cannot be {fraction:g}. Give a share from 0 to below 1, such as 0.05 for 5%.")
+        if not fraction:
             return
         if self._familiarity is None:
             remedy = "Make it anew" if len(self.model.seen) else "Teach it some"
             raise RapfError(
                 f"The model has no record of what its classes' images are like. {remedy}, or drop --reject."
             )
-        if (held_out := self._familiarity.held_out_rows) < (needed := math.ceil(1 / share) - 1):
+        if (held_out := self._familiarity.held_out_rows) < (needed := math.ceil(1 / fraction) - 1):
             log.warning(
                 "The model has scores of %s held-out images, and --reject %g needs %s, so the share that is turned "
                 "away may be far off. Teach it more images.",
-                *(held_out, share, needed),
+                *(held_out, fraction, needed),
             )
 
     def _predict_any(self, inputs: Any, top: int) -> Iterator[Prediction]:
@@ -93,7 +118,7 @@ class Predictor:
                     yield from self._predict_rows(rows, top, f"{file}:")
             elif items := [item for position, source in group for item in _list_images(source, position)]:
                 keys = iter(item.key for item in items)
-                for batch in encode_batches(items, self._loader.checked(self.model.header)):
+                for batch in encode_batches(items, self._options.loader.checked(self.model.header)):
                     answers = self._answers(batch.features, top)
                     for fault, key in zip(batch.faults, keys, strict=False):
                         yield Prediction(key, error=fault) if fault else replace(next(answers), source=key)
@@ -125,6 +150,19 @@ class Predictor:
             ):
                 labels = tuple(classes[number].label for number in numbers)
                 yield Prediction("", labels, tuple(confidences), familiarity=familiarity)
+
+
+def class_scores(classes: Sequence[KnownClass], truth: Integers, answers: Integers) -> dict[int, ClassScore]:
+    """Count the answers that the rows of each class in `truth` got."""
+    given: dict[int, Counter[str]] = defaultdict(Counter)
+    for number, answer in zip(truth.tolist(), answers.tolist(), strict=True):
+        given[number][classes[answer].label] += 1
+    scores = {}
+    for number, labels in sorted(given.items()):
+        own = classes[number].label
+        rows, correct = labels.total(), labels.pop(own, 0)
+        scores[number] = ClassScore(own, rows, correct, dict(labels.most_common(_COMMONEST_MISTAKES)))
+    return scores
 
 
 def _list_images(source: GivenImage, position: int) -> list[Item]:

@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 import rapf
-from rapf.classifier.classifier import editing
 from rapf.cli.classifier import Encoder, ModelFile, OwnMethod
 from rapf.cli.common import BatchSize, ClassFile, Decoders, Device, Json, Precision, Weights, show
 from rapf.report.models import forgotten_tables, score_tables
@@ -62,7 +61,9 @@ def forget(
     precision: Precision = "auto",
 ) -> None:
     """Take images or whole classes out of a classifier."""
-    with editing(file, method=method, model=model, weights=weights, device=device, precision=precision) as classifier:
+    with rapf.Classifier.editing(
+        file, method=method, model=model, weights=weights, device=device, precision=precision
+    ) as classifier:
         forgotten = classifier.forget(source, classes=classes or ())
     show(forgotten_tables(forgotten))
 
@@ -75,7 +76,7 @@ def rename(
     method: OwnMethod = None,
 ) -> None:
     """Rename a class of a classifier, or merge two."""
-    with editing(file, method=method) as classifier:
+    with rapf.Classifier.editing(file, method=method) as classifier:
         classifier.rename(old, new, merge=merge)
     show(plain(f"Merged {old} into {new}." if merge else f"Renamed {old} to {new}."))
 
@@ -87,7 +88,7 @@ def undo(
     ] = False,
 ) -> None:
     """Take back a classifier's last change."""
-    with editing(file) as classifier:
+    with rapf.Classifier.editing(file) as classifier:
         if discard:
             classifier.discard_undo()
             done = "The model is as it was, and keeps nothing from before its last change."

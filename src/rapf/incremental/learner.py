@@ -14,12 +14,13 @@ from torch import Tensor
 from rapf.errors import RapfError
 from rapf.incremental.identity import note_definition
 from rapf.incremental.parameters import checked_parameters
-from rapf.incremental.sizes import array_bytes
+from rapf.incremental.state import array_bytes
+from rapf.incremental.statistics import ClassStatistics
 from rapf.incremental.task import DataProfile, Task
 
 CLIP_SCALE = 100.0  # turns CLIP's cosines into logits
 
-History = Sequence[Mapping[str, float]]  # each task's figures
+History = Sequence[Mapping[str, float]]  # each task's metrics
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,11 @@ class LearnerType(ABCMeta):
             note_definition(cls)
 
     def __call__(cls, *, seed: int = 0, device: torch.device | str = "cpu", **given: object) -> Any:
+        return cls.with_checked(checked_parameters(cls, given, cls.__name__), seed, device)
+
+    def with_checked(cls, params: dict[str, Any], seed: int, device: torch.device | str) -> Any:
+        """Return a new learner, given a value for every parameter."""
         learner: Any = object.__new__(cls)  # type: ignore[arg-type]
-        params = checked_parameters(cls, given, cls.__name__)
         values = params | {"seed": seed, "device": torch.device(device)}
         vars(learner).update(values)
         if isinstance(learner, torch.nn.Module):
@@ -87,6 +91,7 @@ class Learner(metaclass=LearnerType):
     version: ClassVar[int] = 1  # raise it when saved models need this code, or newer, to answer rightly
     is_reference: ClassVar[bool] = False  # it is not incremental, so tables show it but never rank it
     machine_parameters: ClassVar[tuple[str, ...]] = ()  # those that a model chooses anew wherever it is opened
+    stored_arrays: ClassVar[tuple[str, ...]] = ()  # if set, a model saves just these attributes. It is not inherited
     # Exact settings, by name. One called `DATASET-bBASE-incINCREMENT` applies unasked there, and `paper` elsewhere
     # if the dataset is asked for.
     presets: ClassVar[Mapping[str, Mapping[str, object]]] = {}
@@ -148,26 +153,29 @@ class Learner(metaclass=LearnerType):
         raise NotImplementedError
 
     def discount_task(self, number: int, share: float, history: History) -> None:
-        """Allow, in what it has tuned, for this share of a task's rows having been a mistake."""
+        """Give a task less weight in what it has tuned, since this fraction of the task's rows was a mistake."""
         raise NotImplementedError
 
+    def class_statistics(self, counts: Tensor) -> ClassStatistics:
+        """Describe the rows so far, of which each class has `counts`, for familiarity and for the check of harm."""
+        return ClassStatistics()
+
+    # What is saved and reported.
+
     def state(self) -> dict[str, Any]:
-        """Return what a model saves: every attribute but the cached properties, which can be worked out again."""
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("seed", "device") and not isinstance(getattr(type(self), name, None), cached_property)
-        }
+        """Return what a model saves."""
+        names = vars(type(self)).get("stored_arrays")
+        return {name: getattr(self, name) for name in names} if names else attributes_of(self)
 
     def restore(self, state: dict[str, Any]) -> None:
         """Take up a saved `state`. The learner has the same parameters."""
-        for stale in vars(self).keys() - Learner.state(self).keys() - {"seed", "device"}:  # the cached properties
+        for stale in vars(self).keys() - attributes_of(self).keys() - {"seed", "device"}:  # the cached properties
             delattr(self, stale)
         vars(self).update(state)
 
     def state_bytes(self) -> int:
         """Return the bytes of the arrays that it keeps between tasks."""
-        return array_bytes(Learner.state(self))
+        return array_bytes(attributes_of(self))
 
     def working_bytes(self) -> int:
         """Return the memory that it needs beyond a few copies of a task's rows. Fewer runs then go side by side."""
@@ -183,3 +191,18 @@ class Learner(metaclass=LearnerType):
 
     def diagnose(self, history: History) -> Diagnosis:
         return Diagnosis()
+
+
+def attributes_of(learner: Learner) -> dict[str, Any]:
+    """Return every attribute but the seed, the device and the cached properties, which can be worked out again."""
+    return {
+        name: value
+        for name, value in vars(learner).items()
+        if name not in ("seed", "device") and not isinstance(getattr(type(learner), name, None), cached_property)
+    }
+
+
+def has_step(kind: type[Learner], step: str) -> bool:
+    """Say whether a method has this optional step. A parent's does not count if the method learns in its own way."""
+    first = next(vars(each) for each in kind.__mro__ if vars(each).keys() & {step, "learn"})
+    return step in first and getattr(kind, step) is not getattr(Learner, step)

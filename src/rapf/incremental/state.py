@@ -1,5 +1,6 @@
 """A learner's state as arrays and a JSON layout, and back.
 
+A built-in method needs no layout. A user's may keep any attributes, and the layout says how the arrays make them up.
 Rebuilding imports nothing. A layout can name only torch's modules, optimisers and distributions, and the classes and
 functions of the method that the user has passed again.
 """
@@ -10,6 +11,8 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from enum import Enum
+from logging import Logger
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +22,10 @@ from torch import Tensor, nn
 
 from rapf.devices import to_device
 from rapf.errors import RapfError
-from rapf.incremental.rapf.adapter import Linear
-from rapf.incremental.rapf.gaussians import Gaussian
 
 _SEQUENCES = list, tuple, set, frozenset, deque, torch.Size
 _MAPPINGS = dict, OrderedDict, defaultdict, Counter
-_BY_BARE_NAME = {kind.__name__: kind for kind in (*_SEQUENCES, *_MAPPINGS, int, float, Linear, Gaussian)}
+_BY_BARE_NAME = {kind.__name__: kind for kind in (*_SEQUENCES, *_MAPPINGS, int, float)}
 _TORCH_PARTS = "torch.nn.", "torch.optim.", "torch.distributions."
 _TORCH_OBJECTS = (
     nn.Module,
@@ -197,3 +198,22 @@ class _Rebuilder:
 
 def _dtype(node: dict[str, Any]) -> torch.dtype:
     return {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}[node["dtype"]]
+
+
+def array_bytes(state: object) -> int:
+    """Count the bytes of the tensors and arrays in containers, modules and other objects, each array once."""
+    total, seen, waiting = 0, set(), [state]
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or isinstance(value, type | ModuleType | Logger):
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor | np.ndarray):
+            total += value.nbytes
+        elif isinstance(value, Mapping):
+            waiting += value.values()
+        elif isinstance(value, list | tuple | set | frozenset | deque):
+            waiting += value
+        else:
+            waiting += getattr(value, "__dict__", {}).values()
+    return total

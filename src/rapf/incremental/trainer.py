@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,16 +31,16 @@ _GLOBAL_GENERATORS = threading.RLock()
 
 
 class Trainer:
-    """A new learner, and the record of what it is given: its classes, and each task's figures."""
+    """A new learner, and the record of what it is given: its classes, and each task's metrics."""
 
     def __init__(self, method: Method, params: Mapping[str, object], seed: int, device: torch.device) -> None:
         self.method, self.seed, self.device = method, seed, device
         self.ids: list[str] = []  # of the classes so far
-        self.history: list[dict[str, float]] = []  # each task's figures that are single numbers
+        self.history: list[dict[str, float]] = []  # each task's metrics that are single numbers
         self.figures: dict[str, Any] = {}  # all of the last task's
         values = checked_parameters(method.load(), params, method.name)
         with self.calling("__init__"):
-            self.learner: Learner = method.load()(seed=seed, device=device, **values)  # type: ignore[call-arg]
+            self.learner: Learner = method.load().with_checked(values, seed, device)
         self.params = parameters_of(self.learner)
         self._first_values = {name: deepcopy(getattr(self.learner, name)) for name in self.params}
         self._tools = {  # `__init__` makes these again, so a model need not hold them
@@ -105,13 +106,15 @@ class Trainer:
 
     def save(self) -> Saved:
         """Return the state as arrays and JSON. With `ids` and `history`, it is enough to go on from."""
-        return flatten(self.state(), self.method.classes)
+        if self.method.source is None:  # a built-in method's state is named tensors
+            return Saved({name: tensor.numpy(force=True).copy() for name, tensor in self.state().items()}, None)
+        return flatten(self.state(), self._nameable())
 
     def restore(self, saved: Saved, ids: Sequence[str], history: Sequence[Mapping[str, float]]) -> None:
         """Go on from where another trainer of this method and these parameters had come to."""
-        self.ids, self.history = list(ids), [dict(figures) for figures in history]
+        self.ids, self.history = list(ids), [dict(metrics) for metrics in history]
         with self.calling("restore"):
-            self.learner.restore(rebuild(saved, self.method.classes, self.device))
+            self.learner.restore(rebuild(saved, self._nameable(), self.device))
 
     def task_of(self, rows: Embeddings, copy: bool = True) -> Task:
         """Return the rows as the next task. New classes are numbered after the known ones."""
@@ -171,6 +174,13 @@ class Trainer:
                     np.random.set_state(numpy_state)
                     random.setstate(python_state)
 
+    def _nameable(self) -> dict[str, Any]:
+        """Return the classes and functions that a saved state may name: the user's, and those that its parents use."""
+        parents = [kind for kind in type(self.learner).__mro__ if kind.__module__.startswith("rapf.")]
+        used = [value for kind in parents for value in vars(sys.modules[kind.__module__]).values()]
+        built_in = [kind for kind in used if isinstance(kind, type) and kind.__module__.startswith("rapf.incremental.")]
+        return {kind.__name__: kind for kind in built_in} | self.method.classes
+
     def _tensor(self, array: Floats | Tensor) -> Tensor:
         """Return a float32 copy on the device, which the learner may keep or change."""
         if isinstance(array, Tensor):
@@ -184,21 +194,21 @@ def learn_together(
     rows_of: Mapping[Trainer, Embeddings], weights: Tensor | None = None, precomputed: object = None
 ) -> None:
     """Give learners of one method their next tasks. Those that get the same rows must have had the same tasks."""
-    fast: dict[Trainer, Learning] = {}
+    together: dict[Trainer, Learning] = {}
     tasks: dict[Embeddings, Task] = {}
     for trainer, rows in rows_of.items():
         if trainer.learner.learns_together:
             shared = tasks[rows] = tasks.get(rows) or trainer.task_of(rows, copy=False)  # it only reads them
             task = replace(shared, seed=trainer.seed, figures={}, precomputed=precomputed)
-            fast[trainer] = Learning(trainer.learner, task, trainer.calling)
+            together[trainer] = Learning(trainer.learner, task, trainer.calling)
         else:
             task = replace(trainer.task_of(rows), weights=weights, precomputed=precomputed)
             with trainer.calling("learn"):
                 trainer.learner.learn(task)
             trainer.record(rows, task)
-    if fast:
-        first = next(iter(fast))
+    if together:
+        first = next(iter(together))
         with cpu_fallback(first.device):
-            first.learner.learn_many(list(fast.values()))
-    for trainer, learning in fast.items():
+            first.learner.learn_many(list(together.values()))
+    for trainer, learning in together.items():
         trainer.record(rows_of[trainer], learning.task)

@@ -16,13 +16,13 @@ from torch.testing import assert_close
 import rapf
 from rapf import RapfError
 from rapf.cache.catalog import SAMPLE
-from rapf.incremental.baselines import proof, ranpac, ridge, tuning
-from rapf.incremental.baselines.attention import fused_products
+from rapf.incremental.baselines import proof, ranpac, tuning
 from rapf.incremental.baselines.gda import left_out_discriminants
+from rapf.incremental.baselines.proof import fused_products
 from rapf.incremental.baselines.ranpac import projection
 from rapf.incremental.herding import herd
 from rapf.incremental.methods import find_method
-from rapf.incremental.moments import add_rows, pooled_covariance
+from rapf.incremental.statistics import add_rows, pooled_covariance
 from rapf.incremental.trainer import Trainer
 
 
@@ -159,13 +159,15 @@ def test_both_forms_of_ridge_give_scikit_learns_leave_one_out_errors():
     )
     mixes, new = torch.linalg.qr(h[7:])
     factor, targets = torch.cat([h[:7], new]), torch.cat([y[:7], mixes.T @ y[7:]])
-    assert np.allclose(ridge.dual_fit(factor, (factor @ factor.T).tril(), targets, 2.0, mixes).errors ** 2, expected)
-    assert np.allclose(ridge.primal_fit((h.T @ h).tril(), h.T @ y, 2.0, h[7:], y[7:]).errors ** 2, expected)
+    assert np.allclose(ranpac.dual_fit(factor, (factor @ factor.T).tril(), targets, 2.0, mixes).errors ** 2, expected)
+    assert np.allclose(ranpac.primal_fit((h.T @ h).tril(), h.T @ y, 2.0, h[7:], y[7:]).errors ** 2, expected)
 
 
 def test_with_many_rows_ranpac_searches_only_as_they_pass_a_power_of_two(monkeypatch):
     train, trainer, searched = splits(classes=8, rows=10)[0], new_learner("ranpac", columns=50), []
-    monkeypatch.setattr(ranpac, "walk", lambda steps, start, losses: searched.append(len(trainer.ids) + 1) or start)
+    monkeypatch.setattr(
+        ranpac, "hill_climb", lambda steps, start, losses: searched.append(len(trainer.ids) + 1) or start
+    )
     for c in range(8):
         trainer.learn(train.select([c]))
     assert searched == [1, 2, 3, 4, 7]  # up to 30 rows are few, and then they pass 32 and 64
@@ -186,10 +188,10 @@ def test_joint_is_scikit_learns_logistic_regression(sample):
 
 def test_a_walk_follows_a_clear_gain_and_ignores_noise():
     noise = torch.tensor([1.0, -1.0] * 8)
-    assert tuning.walk(range(9), 2, lambda step: torch.full((16,), (step - 5.0) ** 2)) == 5
-    assert tuning.walk(range(9), 7, lambda step: torch.full((16,), step + 1.0)) == 0
-    assert tuning.walk(range(9), 2, lambda step: 20 + step * (noise - 0.1)) == 2
-    assert tuning.walk(range(9), 2, lambda step: torch.full((16,), torch.inf if step < 4 else float(step))) == 4
+    assert tuning.hill_climb(range(9), 2, lambda step: torch.full((16,), (step - 5.0) ** 2)) == 5
+    assert tuning.hill_climb(range(9), 7, lambda step: torch.full((16,), step + 1.0)) == 0
+    assert tuning.hill_climb(range(9), 2, lambda step: 20 + step * (noise - 0.1)) == 2
+    assert tuning.hill_climb(range(9), 2, lambda step: torch.full((16,), torch.inf if step < 4 else float(step))) == 4
 
 
 def test_a_fifth_leaves_every_class_a_row():

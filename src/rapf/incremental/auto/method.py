@@ -1,27 +1,42 @@
-"""This project's own method: a blend of class shapes and text scores that tunes itself. docs/auto.md explains it."""
+"""This project's own method: a blend of class shapes and text scores that tunes itself. docs/methods.md explains it."""
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize
 
+from rapf.cache.embeddings import Floats
 from rapf.devices import by_blocks, one_thread
-from rapf.incremental.auto.blend import fewer_weights, held_out_folds, update_weights
-from rapf.incremental.auto.evidence import belief_of, discounted, evidence_of, weights_of
-from rapf.incremental.auto.forgetting import with_rows_moved, without_classes, without_rows
-from rapf.incremental.auto.shapes import MOST_DIRECTIONS, Shapes, Whitened, direction_counts
-from rapf.incremental.class_sizes import ClassSizes, are_unequal, fitted_share
+from rapf.incremental.auto.shapes import (
+    MOST_DIRECTIONS,
+    Shapes,
+    Whitened,
+    direction_counts,
+    with_rows_moved,
+    without_classes,
+    without_rows,
+)
 from rapf.incremental.learner import Diagnosis, History, Learner
-from rapf.incremental.moments import add_rows, class_counts, freedom_of, grown
+from rapf.incremental.statistics import (
+    ClassSizes,
+    ClassStatistics,
+    add_rows,
+    are_unequal,
+    class_counts,
+    fitted_fraction,
+    freedom_of,
+    held_out_folds,
+    other_classes,
+    padded,
+)
 from rapf.incremental.task import Task
-from rapf.incremental.unlearning import other_classes
 
-_FIRST_WEIGHTS = {"angle": 12.0, "distance": 0.0, "spread": 0.0, "text": 75.0}  # where the fit starts
-_FIRST_DOUBT = 30.0  # their standard deviation
+_PRIOR_WEIGHTS = {"angle": 12.0, "distance": 0.0, "spread": 0.0, "text": 75.0}  # the prior's mean
+_PRIOR_STD = 30.0
 _LEANING_ON_TEXT = [3.5, 0.0, 0.0, 100.0]  # the weights while no row can be held out
+_MISLED = 0.8  # wrong labels shrink the logits, and right ones seldom take them below this fraction
 _FEW_ROWS = 0.25  # of the width: a fold of fewer rows is quicker to take out of the whitening than to whiten anew
 
 
@@ -33,6 +48,7 @@ class Auto(Learner):
     takes_weights = True
     uses_text = "aligned"
     version = 2
+    stored_arrays = "counts", "means", "scatter", "directions", "text", "weights", "weight_precision", "evidence"
 
     def __init__(self) -> None:
         # The fields of Shapes, with packed directions; the [width, width] scatter within classes; and
@@ -40,25 +56,23 @@ class Auto(Learner):
         self.counts, self.means, self.scatter, self.directions, self.text = (
             torch.empty(0, device=self.device) for _ in range(5)
         )
-        self.weights = torch.tensor([*_FIRST_WEIGHTS.values()], device=self.device)
-        self.weight_precision = torch.eye(len(self.weights), device=self.device) / _FIRST_DOUBT**2
-        self._first_belief = belief_of(self.weights, self.weight_precision)
-        self.evidence = self._first_belief[None]  # where the weights start, and then what each task tells of them
-        self.allows_for_size = False  # so an older model answers as it did, until its next task
+        self.weights, self.weight_precision = _prior(self.device)
+        # The prior, then a Laplace approximation of each task's likelihood of the weights. They sum to the posterior.
+        self.evidence = _natural(self.weights, self.weight_precision)[None]
 
     @one_thread()  # the weights are then the same for any number of workers
     def learn(self, task: Task) -> None:
         u, places, labels = normalize(task.x), task.y.unique(), task.y
         classes, width = task.classes_so_far, u.shape[1]
-        text = grown(self.text, classes, width)
+        text = padded(self.text, classes, width)
         if task.aligned and task.text is not None:
             text[task.classes] = task.text
 
         # Ranks follow the full counts in every fold, so that the folds' classes are like the final ones.
-        counts = grown(self.counts, classes)
+        counts = padded(self.counts, classes)
         ranks = direction_counts(counts + class_counts(labels, task.weights, classes))
         directions = self.shapes().directions if len(self.counts) else self.directions
-        known = Shapes(counts, grown(self.means, classes, width), grown(directions, classes, int(ranks.max()), width))
+        known = Shapes(counts, padded(self.means, classes, width), padded(directions, classes, int(ranks.max()), width))
         # Only the task's own classes change. `own` numbers them from 0.
         before, own, ranks = known.at(places), torch.searchsorted(places, labels), ranks[places]
         start = u.new_tensor(task.random("directions").standard_normal((width, 2 * MOST_DIRECTIONS)))
@@ -81,12 +95,12 @@ class Auto(Learner):
             held_out.append(held.nonzero()[:, 0])
 
         self.keep(after, scatter, text)
-        self._whitened, self.allows_for_size = whitened, True
-        self.evidence = grown(self.evidence, len(self.evidence) + 1, 4, 5)
-        figures = self._tune(torch.cat(terms, dim=1), task, torch.cat(held_out)) if terms else {"held_out_rows": 0.0}
-        task.figures |= figures | {
+        self._whitened = whitened
+        self.evidence = padded(self.evidence, len(self.evidence) + 1, 4, 5)
+        metrics = self._tune(torch.cat(terms, dim=1), task, torch.cat(held_out)) if terms else {"held_out_rows": 0.0}
+        task.figures |= metrics | {
             f"{name}_weight": weight
-            for name, weight in zip(_FIRST_WEIGHTS, self._weights_in_use().tolist(), strict=True)
+            for name, weight in zip(_PRIOR_WEIGHTS, self._weights_in_use().tolist(), strict=True)
         }
 
     def forget_rows(self, x: Tensor, y: Tensor) -> None:
@@ -101,10 +115,12 @@ class Auto(Learner):
         self.forget_classes([old])
 
     def discount_task(self, number: int, share: float, history: History) -> None:
-        past = self.weights.new_tensor([[figures[f"{name}_weight"] for name in _FIRST_WEIGHTS] for figures in history])
-        self.evidence = discounted(self.evidence, number, share, past)
-        belief = self.evidence.sum(dim=0)
-        self.weights, self.weight_precision = weights_of(belief), belief[:, :-1].contiguous()
+        self.evidence[1 + number] *= 1 - share
+        posterior = self.evidence.sum(dim=0)
+        self.weights, self.weight_precision = _mode(posterior), posterior[:, :-1].contiguous()
+
+    def class_statistics(self, counts: Tensor) -> ClassStatistics:
+        return ClassStatistics(self.means, is_unit=True, scatter=self.scatter, text=self.text)
 
     def shapes(self) -> Shapes:
         return Shapes.unpacked(self.counts, self.means, self.directions)
@@ -116,16 +132,9 @@ class Auto(Learner):
         for stale in "_whitened", "_sizes":
             vars(self).pop(stale, None)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        super().restore({"allows_for_size": False} | state)
-        if "evidence" not in state:
-            self.evidence = belief_of(self.weights, self.weight_precision)[None]
-        if self.directions.ndim == 3:  # version 1 padded them
-            self.directions = Shapes(self.counts, self.means, self.directions).packed_directions()
-
     def _scatter_with(self, deviations: Tensor) -> Tensor:
         width = deviations.shape[1]
-        return grown(self.scatter, width, width).addmm_(deviations.T, deviations)
+        return padded(self.scatter, width, width).addmm_(deviations.T, deviations)
 
     def _tune(self, terms: Tensor, task: Task, rows: Tensor) -> dict[str, float]:
         """Fit the weights to the [4, rows, classes so far] terms of the task's held-out `rows`."""
@@ -133,12 +142,12 @@ class Auto(Learner):
         # No held-out row belongs to an older class. Against those, the fit would reward whatever favours new ones.
         rivals = places if len(places) > 1 else self.counts.nonzero()[:, 0]
         contest = _with_angle(terms[:, :, rivals]).permute(1, 2, 0).contiguous()
-        truth, before = torch.searchsorted(rivals, labels), belief_of(self.weights, self.weight_precision)
+        truth, before = torch.searchsorted(rivals, labels), _natural(self.weights, self.weight_precision)
         self.weights, self.weight_precision = update_weights(
             self.weights, self.weight_precision, contest, truth, task.weights_of(rows)
         )
-        after = belief_of(self.weights, self.weight_precision)
-        self.evidence[-1] = evidence_of(self._first_belief, before, after, contest, truth)
+        after = _natural(self.weights, self.weight_precision)
+        self.evidence[-1] = _task_evidence(before, after, contest, truth)
         right = self._blend()(terms).argmax(dim=1) == labels
         return {"held_out_rows": len(labels), "held_out_accuracy": 100 * float(right.float().mean())}
 
@@ -161,14 +170,14 @@ class Auto(Learner):
         return blend
 
     def _weights_in_use(self) -> Tensor:
-        if not (self.allows_for_size and _all_have(self.text)):
+        if not _all_have(self.text):
             return self.weights
-        return self.weights.new_tensor(_LEANING_ON_TEXT).lerp(self.weights, fitted_share(self.counts))
+        return self.weights.new_tensor(_LEANING_ON_TEXT).lerp(self.weights, fitted_fraction(self.counts))
 
     @cached_property
     @one_thread()
     def _sizes(self) -> ClassSizes | None:
-        if not (self.allows_for_size and are_unequal(self.counts)):
+        if not are_unequal(self.counts):
             return None
         precision = torch.cholesky_inverse(self._whitened.whiten.root)
         factor = 1 / (float(freedom_of(self.counts)) + len(precision))  # of the scatter in eq. 1
@@ -207,3 +216,74 @@ def _angle(cosine: Tensor) -> Tensor:
 
 def _with_angle(terms: Tensor) -> Tensor:
     return torch.cat([_angle(terms[:1]), terms[1:]])
+
+
+def fewer_weights(weights: Tensor, precision: Tensor, kept: list[int]) -> Tensor:
+    """Return the weights with which the `kept` terms alone come closest to the whole blend."""
+    best: Tensor = torch.linalg.solve(precision[kept][:, kept], precision[kept] @ weights)
+    return best.clamp(min=0)
+
+
+def update_weights(
+    weights: Tensor, precision: Tensor, terms: Tensor, labels: Tensor, row_weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Update a Gaussian posterior over [k] weights, none below 0, from held-out [rows, classes, k] terms (eq. 5).
+
+    Each class counts alike. The loss's Hessian joins the [k, k] precision, which carries these rows to later tasks.
+    """
+    from scipy.optimize import minimize  # slow to import, and the other methods do without it
+
+    terms, labels = terms.cpu().double(), labels.cpu()
+    before, prior_precision = weights.cpu().double(), precision.cpu().double()
+    balance = torch.ones(len(labels), dtype=torch.float64) if row_weights is None else row_weights.cpu().double()
+    balance = balance / labels.bincount(balance)[labels]
+    balance /= balance.mean()
+    own = terms[torch.arange(len(labels)), labels]
+
+    def objective(values: Floats) -> tuple[float, Floats]:
+        tried = torch.tensor(values)
+        logits, pull = terms @ tried, prior_precision @ (tried - before)
+        loss = balance @ cross_entropy(logits, labels, reduction="none") + (tried - before) @ pull / 2
+        expected = (logits.softmax(dim=1)[:, None] @ terms)[:, 0]
+        return float(loss), (balance @ (expected - own) + pull).numpy()
+
+    bounds = [(0, None)] * len(weights)
+    after = torch.tensor(minimize(objective, before.numpy(), jac=True, method="L-BFGS-B", bounds=bounds).x)
+    probabilities = (terms @ after).softmax(dim=1)
+    centred = terms - probabilities[:, None] @ terms
+    hessian = (centred * (probabilities * balance[:, None])[:, :, None]).flatten(0, 1).T @ centred.flatten(0, 1)
+    return after.to(weights), (prior_precision + hessian).to(precision)
+
+
+def _natural(weights: Tensor, precision: Tensor) -> Tensor:
+    """Return the natural parameters [L, L w] of a Gaussian over the weights. In this form, evidence adds up."""
+    return torch.cat([precision, (precision @ weights)[:, None]], dim=1)
+
+
+def _mode(natural: Tensor) -> Tensor:
+    """Return the likeliest weights, none below 0."""
+    from scipy.optimize import nnls  # slow to import
+
+    precision, shift = natural.cpu().double()[:, :-1], natural.cpu().double()[:, -1]
+    root = torch.linalg.cholesky(precision)
+    return natural.new_tensor(nnls(root.T.numpy(), torch.linalg.solve(root, shift).numpy())[0])
+
+
+def _prior(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the weights' mean and precision before any task."""
+    weights = torch.tensor([*_PRIOR_WEIGHTS.values()], device=device)
+    return weights, torch.eye(len(weights), device=device) / _PRIOR_STD**2
+
+
+def _task_evidence(before: Tensor, after: Tensor, terms: Tensor, labels: Tensor) -> Tensor:
+    """Return one task's likelihood of the weights, given the posterior `before` and `after` its held-out terms.
+
+    That is the difference of the two, but only near the weights that it led to. If earlier tasks held those far below
+    what this task asks for, as wrong labels do, the task is fitted again from the prior.
+    """
+    prior = _natural(*_prior(after.device))
+    alone = prior + after - before
+    fitted, asked_for, precision = _mode(after), _mode(alone), alone[:, :-1]
+    if fitted @ precision @ fitted >= _MISLED**2 * (asked_for @ precision @ asked_for):
+        return after - before
+    return _natural(*update_weights(*_prior(after.device), terms, labels)) - prior

@@ -1,18 +1,30 @@
 """The shape of each class: a covariance that all share, and a few directions along which each varies more."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from rapf.devices import eigh
-from rapf.incremental.moments import add_rows, centre_of, freedom_of, grown
+from rapf.incremental.statistics import (
+    Whitening,
+    add_rows,
+    centre_of,
+    factor_less,
+    freedom_of,
+    move_rows,
+    other_classes,
+    padded,
+    remove_rows,
+    scatter_less,
+    shared_covariance,
+)
 from rapf.incremental.task import split_by_class
 
 MOST_DIRECTIONS = 16
 _ROWS_A_DIRECTION = 4  # so that a class's directions never span its rows
-_OWN_SHARE = 0.25  # of a class's own covariance, which is added to the shared one
+_OWN_FRACTION = 0.25  # of a class's own covariance, which is added to the shared one
 _PASSES = 3  # of subspace iteration
 
 
@@ -34,15 +46,6 @@ def main_directions(deviations: Tensor, count: int, start: Tensor) -> Tensor:
     return vectors.flip(1)[:, :count].T @ deviations
 
 
-def shared_covariance(counts: Tensor, scatter: Tensor) -> Tensor:
-    """Return the covariance within classes, shrunk towards its mean variance: the more, the fewer rows (eq. 1)."""
-    width, freedom = len(scatter), freedom_of(counts)
-    variance = (scatter.trace() + 0.01) / (width * (freedom + 1))  # above 0 even if no class has two rows
-    covariance = scatter / (freedom + width)
-    covariance.diagonal().add_((width + freedom / 10) * variance / (freedom + width))
-    return covariance
-
-
 @dataclass(frozen=True, eq=False)
 class Shapes:
     """What is remembered of each class's rows."""
@@ -55,15 +58,15 @@ class Shapes:
     def unpacked(counts: Tensor, means: Tensor, directions: Tensor) -> "Shapes":
         """Undo `packed_directions`."""
         ranks = direction_counts(counts)
-        padded = means.new_zeros(len(counts), int(ranks.max()), means.shape[1])
-        padded[torch.arange(padded.shape[1], device=ranks.device) < ranks[:, None]] = directions
-        return Shapes(counts, means, padded)
+        block = means.new_zeros(len(counts), int(ranks.max()), means.shape[1])
+        block[torch.arange(block.shape[1], device=ranks.device) < ranks[:, None]] = directions
+        return Shapes(counts, means, block)
 
     def packed_directions(self) -> Tensor:
         """Return [directions, width]: as many of each class as `direction_counts` says, class after class."""
         ranks = direction_counts(self.counts)
-        padded = grown(self.directions[:, : int(ranks.max())], len(ranks), int(ranks.max()), self.means.shape[1])
-        return padded[torch.arange(padded.shape[1], device=ranks.device) < ranks[:, None]]
+        block = padded(self.directions[:, : int(ranks.max())], len(ranks), int(ranks.max()), self.means.shape[1])
+        return block[torch.arange(block.shape[1], device=ranks.device) < ranks[:, None]]
 
     def at(self, places: Tensor) -> "Shapes":
         return Shapes(self.counts[places], self.means[places], self.directions[places])
@@ -89,30 +92,6 @@ class Shapes:
                 found = main_directions(torch.cat([known, rows]), rank, start)
                 directions[c, : len(found)] = found
         return Shapes(counts, means, directions), deviations
-
-
-@dataclass(frozen=True, eq=False)
-class Whitening:
-    """A: the map into a space where the shared covariance is the identity."""
-
-    root: Tensor  # the covariance's Cholesky factor
-    extra: Tensor | None = None  # V, if rows have been taken out (eq. 6)
-    scale: float = 1.0
-
-    def __call__(self, x: Tensor) -> Tensor:
-        z = torch.linalg.solve_triangular(self.root, x.flatten(0, -2).T, upper=False).T
-        return self.widen(z.reshape(x.shape))
-
-    def without(self, lost: Tensor, divisor: float) -> "Whitening":
-        """Take D'D out of the scatter, which eq. 1 divides by `divisor`. `lost` is D."""
-        white = self(lost) / divisor**0.5
-        inner = torch.linalg.cholesky(torch.eye(len(lost), device=lost.device) - white @ white.T)
-        extra = torch.linalg.solve_triangular(inner, white, upper=False)
-        return replace(self, extra=extra, scale=(1 - len(lost) / divisor) ** 0.5)
-
-    def widen(self, z: Tensor) -> Tensor:
-        """Bring up to date what was whitened before rows were taken out. It gains a coordinate for each of them."""
-        return z if self.extra is None else torch.cat([z, z @ self.extra.T], dim=-1).mul_(self.scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,10 +122,10 @@ class Whitened:
     @cached_property
     def _own(self) -> tuple[Tensor, Tensor]:
         """H and H p. A class's covariance here is I + G'G, whose inverse is I - H'H by Woodbury's identity (eq. 2)."""
-        share = (_OWN_SHARE / self.counts.clamp(min=1))[:, None, None]
+        fraction = (_OWN_FRACTION / self.counts.clamp(min=1))[:, None, None]
         identity = torch.eye(self.directions.shape[1], device=self.directions.device)
-        root = torch.linalg.cholesky(identity + share * (self.directions @ self.directions.mT))
-        own = torch.linalg.solve_triangular(root, identity * share.sqrt(), upper=False) @ self.directions
+        root = torch.linalg.cholesky(identity + fraction * (self.directions @ self.directions.mT))
+        own = torch.linalg.solve_triangular(root, identity * fraction.sqrt(), upper=False) @ self.directions
         return own, (self.means[:, None] @ own.mT).mT
 
     def terms(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -159,3 +138,31 @@ class Whitened:
         along = (own.flatten(0, 1) @ z.T).view(*own.shape[:2], len(z)).sub_(offsets)
         spread = along.square_().sum(dim=1).T
         return cosine, distance / size, spread / size
+
+
+def without_rows(shapes: Shapes, scatter: Tensor, u: Tensor, labels: Tensor) -> tuple[Shapes, Tensor]:
+    """Counts, means and the scatter become those of the other rows. Directions that these displaced stay lost."""
+    counts, means, deviations = remove_rows(shapes.counts, shapes.means, u, labels)
+    directions = shapes.directions.clone()
+    for c in set(labels.tolist()):
+        directions[c] = factor_less(directions[c], deviations[labels == c], directions.shape[1])
+    return Shapes(counts, means, directions), scatter_less(scatter, deviations.T @ deviations, counts)
+
+
+def without_classes(shapes: Shapes, scatter: Tensor, classes: list[int]) -> tuple[Shapes, Tensor]:
+    """The scatter loses the classes' directions, and their fraction of what lies along no class's directions."""
+    left = shapes.at(torch.tensor(other_classes(classes, len(shapes.counts)), device=scatter.device))
+    if not shapes.counts[classes].any():
+        return left, scatter
+    spare = (shapes.counts - 1 - direction_counts(shapes.counts)).clamp(min=0)  # degrees of freedom
+    fraction = spare[classes].sum() / spare.sum().clamp(min=1)
+    every, own = shapes.directions.flatten(0, 1), shapes.directions[classes].flatten(0, 1)
+    return left, scatter_less(scatter, own.T @ own + fraction * (scatter - every.T @ every), left.counts)
+
+
+def with_rows_moved(shapes: Shapes, scatter: Tensor, old: int, into: int) -> tuple[Shapes, Tensor]:
+    counts, means, gap = move_rows(shapes.counts, shapes.means, old, into)
+    directions = padded(shapes.directions, len(counts), int(direction_counts(counts).max()), len(scatter))
+    both = torch.cat([directions[old], directions[into], gap])
+    directions[into] = factor_less(both, both[:0], directions.shape[1])
+    return Shapes(counts, means, directions), scatter + gap.T @ gap

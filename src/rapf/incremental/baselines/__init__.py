@@ -1,1 +1,1 @@
-"""Other people's methods, a file each, and the numerical routines that only they need."""
+"""Other people's methods, a file each."""

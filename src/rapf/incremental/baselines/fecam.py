@@ -10,9 +10,8 @@ from torch.nn.functional import normalize
 
 from rapf.errors import RapfError
 from rapf.incremental.learner import Learner
-from rapf.incremental.moments import add_rows
+from rapf.incremental.statistics import ClassStatistics, add_rows, factor_less, move_rows, other_classes, remove_rows
 from rapf.incremental.task import Task
-from rapf.incremental.unlearning import factor_less, move_rows, other_classes, remove_rows
 
 _LEAST_VARIANCE = 1e-12  # with no other, as in a class of one row, the distance is the Euclidean one
 
@@ -43,6 +42,7 @@ class Fecam(Learner):
     merges = True
     uses_text = "never"
     logit_scale = 30.0
+    stored_arrays = "counts", "means", "factors"
 
     a1: Annotated[float, Field(ge=0.01, le=1e6)] = 10.0
     a2: Annotated[float, Field(ge=0, le=1e6)] = 10.0
@@ -97,6 +97,9 @@ class Fecam(Learner):
 
     def _class_factors(self) -> tuple[Tensor, ...]:
         return torch.split(self.factors, self.counts.clamp(max=self.means.shape[1]).tolist())
+
+    def class_statistics(self, counts: Tensor) -> ClassStatistics:
+        return ClassStatistics(self.means, is_unit=True, deviations=self.factors)
 
     def trained_weights(self) -> int:
         return 0

@@ -1,7 +1,7 @@
 """Gaussian discriminant analysis joined to CLIP's zero-shot scores (Wang et al., ICLR 2024)."""
 
 from functools import cached_property, partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -10,11 +10,22 @@ from torch.nn.functional import normalize
 
 from rapf.devices import by_blocks, one_thread
 from rapf.incremental.baselines.tuning import log_losses, some_rows
-from rapf.incremental.class_sizes import ClassSizes, are_unequal, fitted_share
 from rapf.incremental.learner import CLIP_SCALE, History, Learner
-from rapf.incremental.moments import add_rows, centre_of, grown, pooled_covariance
+from rapf.incremental.statistics import (
+    ClassSizes,
+    ClassStatistics,
+    add_rows,
+    are_unequal,
+    centre_of,
+    fitted_fraction,
+    move_rows,
+    other_classes,
+    padded,
+    pooled_covariance,
+    remove_rows,
+    scatter_less,
+)
 from rapf.incremental.task import Task
-from rapf.incremental.unlearning import move_rows, other_classes, remove_rows, scatter_less
 
 # The weights that are tried for each term. At 1 a term is a log-likelihood as it stands.
 _TEXT_WEIGHTS = 2 ** torch.arange(-5, 1.5, 0.5)
@@ -59,6 +70,7 @@ class Gda(Learner):
     takes_weights = True
     uses_text = "aligned"
     version = 2
+    stored_arrays = "counts", "means", "scatter", "precision", "text", "weights", "losses", "task_losses"
 
     a: Annotated[float, Field(gt=0, allow_inf_nan=False)] | Literal["auto"] = "auto"
 
@@ -71,8 +83,7 @@ class Gda(Learner):
         self.weights = torch.ones(2, device=self.device)  # of the text term and the Gaussian term
         # The held-out loss of each pair of weights over all tasks so far. It starts as a weak preference for (1, 1).
         self.losses = ((_TEXT_WEIGHTS.log()[:, None] ** 2 + _GAUSSIAN_WEIGHTS.log() ** 2) / 2).to(self.device)
-        self.task_losses = self.losses[None][:0]  # each task's part of them. Version 1 has none for its tasks
-        self.allows_for_size = False  # so an older model answers as it did, until its next task
+        self.task_losses = self.losses[None][:0]  # each task's part of them
 
     @one_thread()  # it is quick, and then the same for any number of workers
     def learn(self, task: Task) -> None:
@@ -80,10 +91,9 @@ class Gda(Learner):
         width = u.shape[1]
         if task.aligned:
             self.text = torch.cat([self.text, task.new_text()])
-        counts = grown(self.counts, task.classes_so_far)
+        counts = padded(self.counts, task.classes_so_far)
         self.counts, self.means, deviations = add_rows(counts, self.means, u, labels, task.weights)
-        self.scatter = grown(self.scatter, width, width).addmm_(deviations.T, deviations)
-        self.allows_for_size = self.a == "auto"  # a fixed `a` gives the published scores
+        self.scatter = padded(self.scatter, width, width).addmm_(deviations.T, deviations)
         losses = torch.zeros_like(self.losses)
         if self.a == "auto":
             row_weights = u.new_ones(len(u)) if task.weights is None else task.weights
@@ -99,7 +109,7 @@ class Gda(Learner):
         self._solve()
 
     def forget_classes(self, classes: list[int]) -> None:
-        """A class's own scatter is not kept, so the pooled one loses the class's share."""
+        """A class's own scatter is not kept, so the pooled one loses the class's fraction of it."""
         kept, freedom = other_classes(classes, len(self.counts)), (self.counts - 1).clamp(min=0)
         self.scatter = self.scatter * (freedom[kept].sum() / freedom.sum().clamp(min=1))
         self.counts, self.means = self.counts[kept], self.means[kept]
@@ -112,10 +122,12 @@ class Gda(Learner):
         self.forget_classes([old])
 
     def discount_task(self, number: int, share: float, history: History) -> None:
-        if (place := number - (len(history) - len(self.task_losses))) >= 0:
-            self.losses = self.losses - share * self.task_losses[place]
-            self.task_losses[place] *= 1 - share
-            self._solve()
+        self.losses = self.losses - share * self.task_losses[number]
+        self.task_losses[number] *= 1 - share
+        self._solve()
+
+    def class_statistics(self, counts: Tensor) -> ClassStatistics:
+        return ClassStatistics(self.means, is_unit=True, scatter=self.scatter, text=self.text)
 
     def _solve(self) -> float:
         """Bring the precision and the weights up to date, and return the published `a` that they amount to."""
@@ -137,13 +149,10 @@ class Gda(Learner):
     def _best_weights(self) -> Tensor:
         row, column = divmod(int(self.losses.argmin()), len(_GAUSSIAN_WEIGHTS))
         best = torch.stack([_TEXT_WEIGHTS[row], _GAUSSIAN_WEIGHTS[column]]).to(self.device)
-        return best.new_tensor(_LEANING_ON_TEXT).lerp(best, fitted_share(self.counts)) if len(self.text) else best
+        return best.new_tensor(_LEANING_ON_TEXT).lerp(best, fitted_fraction(self.counts)) if len(self.text) else best
 
     def trained_weights(self) -> int:
         return 0
-
-    def restore(self, state: dict[str, Any]) -> None:
-        super().restore({"allows_for_size": False} | state)
 
     def scores(self, x: Tensor) -> Tensor:
         sizes = self._sizes
@@ -172,7 +181,7 @@ class Gda(Learner):
     @cached_property
     @one_thread()
     def _sizes(self) -> ClassSizes | None:
-        if not (self.allows_for_size and are_unequal(self.counts)):
+        if self.a != "auto" or not are_unequal(self.counts):  # a fixed `a` gives the published scores
             return None
         text, (_, factor) = self.text if len(self.text) else None, pooled_covariance(self.counts, self.scatter)
         return ClassSizes.of(self.counts, self.means, text, self.scatter, self.precision, factor)

@@ -5,9 +5,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.incremental.learner import Learner
-from rapf.incremental.moments import add_rows
+from rapf.incremental.statistics import ClassStatistics, add_rows, move_rows, other_classes, remove_rows
 from rapf.incremental.task import Task
-from rapf.incremental.unlearning import move_rows, other_classes, remove_rows
 
 
 class NearestClassMean(Learner):
@@ -17,6 +16,7 @@ class NearestClassMean(Learner):
     takes_weights = True
     uses_text = "never"
     logit_scale = 50.0
+    stored_arrays = "counts", "means"
 
     def __init__(self) -> None:
         self.counts = torch.empty(0, dtype=torch.long, device=self.device)  # [classes so far]
@@ -35,6 +35,9 @@ class NearestClassMean(Learner):
     def merge_classes(self, old: int, into: int) -> None:
         self.counts, self.means, _ = move_rows(self.counts, self.means, old, into)
         self.forget_classes([old])
+
+    def class_statistics(self, counts: Tensor) -> ClassStatistics:
+        return ClassStatistics(self.means)
 
     def trained_weights(self) -> int:
         return 0

@@ -7,19 +7,19 @@ from typing import Annotated, Literal, NamedTuple
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import cross_entropy, layer_norm, normalize
 from torch.optim.sgd import sgd
 
 from rapf.errors import RapfError
-from rapf.incremental.baselines.attention import fused_products
 from rapf.incremental.herding import herd
 from rapf.incremental.learner import CLIP_SCALE, Learner
-from rapf.incremental.moments import add_rows
+from rapf.incremental.statistics import add_rows
 from rapf.incremental.task import Task, split_by_class
 
 _CONTEXTS = 3  # added by each task
 _DROPOUT = 0.1
 _MEMORY = 2000  # exemplars in all
+_EPSILON = 1e-5  # layer norm's
 _LENGTH = 10.0  # of CLIP's raw features. Length decides how much a map's bias counts, so all inputs get this one
 _SGD = {"momentum": 0.9, "weight_decay": 0.05, "dampening": 0.0, "nesterov": False, "maximize": False}
 
@@ -50,6 +50,7 @@ class Proof(Learner):
     keeps_rows = True
     uses_text = "always"
     version = 2
+    stored_arrays = (*_Weights._fields, "scale", "text", "prototypes", "rows", "labels")
 
     exemplars: NonNegativeInt | Literal["auto"] = "auto"  # a class. With auto, the classes so far share 2,000
     batch_size: PositiveInt = 64
@@ -61,7 +62,7 @@ class Proof(Learner):
             torch.zeros(1, device=self.device) for _ in range(4)
         )
         self.contexts, self.attention, self.norm = (torch.empty(0, device=self.device) for _ in range(3))
-        self.scale = 1.0  # of the product before attention. Learning sets it, and models of version 1 have none
+        self.scale = torch.ones((), device=self.device)  # of the product before attention. Learning sets it
         self.text = torch.empty(0, device=self.device)  # [classes so far, text width], unit rows
         self.prototypes = torch.empty(0, device=self.device)  # [classes so far, image width]
         self.rows = torch.empty(0, device=self.device)  # [exemplars so far, image width], unit rows
@@ -106,7 +107,7 @@ class Proof(Learner):
         self.prototypes = torch.cat([self.prototypes, means])
         u, labels = torch.cat([self.rows, u]), torch.cat([self.labels, task.y])
         losses = self._train(task, u, labels)
-        self.scale = CLIP_SCALE  # as its loss had it. At 1, it is lost beside the products after layer norm
+        self.scale = u.new_tensor(CLIP_SCALE)  # as in the loss. At 1, the products after layer norm would drown it
         each = _MEMORY // task.classes_so_far if self.exemplars == "auto" else self.exemplars
         kept = [herd(rows, each) if each else rows[:0] for rows in split_by_class(u, labels, task.classes_so_far)]
         self.rows = torch.cat(kept)
@@ -162,3 +163,54 @@ class Proof(Learner):
             return _Weights(*maps, contexts, self.attention, self.norm)
         attention = tensor(random.standard_normal((4, width, width)) / width**0.5)
         return _Weights(*maps, contexts, attention, tensor([[1.0], [0.0]]).repeat(1, width))
+
+
+def fused_products(
+    images: Tensor,
+    tokens: Tensor,
+    scored: int,
+    maps: Tensor,
+    norm: Tensor,
+    drop: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Attend over [one image, the tokens], for many images at once. Return [images, scored] products of the outputs.
+
+    Written plainly, each image would need its own copy of every token. But an image enters a token's output only
+    through one attention weight, so the block is run once for the tokens and corrected for each image.
+
+    `maps` is [4, width, width], for queries, keys, values and the output. `norm` is [2, width], layer norm's gain and
+    bias. The first `scored` tokens are scored.
+
+    Training gives a dropout, `drop`, for each image's attention weights and output layer. The tokens' outputs
+    are then averaged over the images. That would average their own dropout away, so they get none.
+    """
+    count, width = images.shape
+    rows, (to_query, to_key, to_value, to_output) = torch.cat([images, tokens]), maps.unbind()
+    image_queries, token_queries = (rows[: count + scored] @ to_query / width**0.5).tensor_split([count])
+    image_keys, token_keys = (rows @ to_key).tensor_split([count])
+    image_values, token_values = (rows @ to_value @ to_output).tensor_split([count])
+
+    to_itself = (image_queries * image_keys).sum(dim=1, keepdim=True)
+    weights = torch.cat([to_itself, image_queries @ token_keys.T], dim=1).softmax(dim=1)
+    weights = drop(weights) if drop else weights
+    mixed = weights[:, :1] * image_values + weights[:, 1:] @ token_values
+    fused = layer_norm(images + (drop(mixed) if drop else mixed), (width,), norm[0], norm[1], _EPSILON)
+
+    # Before layer norm, a token's output is a + q b + p v: itself, its mix of the tokens, and the image's value.
+    among_tokens = token_queries @ token_keys.T
+    p = (image_keys @ token_queries.T - among_tokens.logsumexp(dim=1)).sigmoid()  # [images, scored]
+    q = 1 - p
+    parts = tokens[:scored], among_tokens.softmax(dim=1) @ token_values, image_values
+    a, b, v = (part - part.mean(dim=1, keepdim=True) for part in parts)
+    squares = (
+        (a * a).sum(dim=1) + q * (2 * (a * b).sum(dim=1) + q * (b * b).sum(dim=1))
+        + p * (2 * v @ a.T + 2 * q * (v @ b.T) + p * (v * v).sum(dim=1, keepdim=True))
+    )  # fmt: skip
+    scale, gained = (squares.clamp(min=0) / width + _EPSILON).rsqrt(), fused * norm[0]
+    if drop:
+        outputs = scale.sum(dim=0)[:, None] * a + (scale * q).sum(dim=0)[:, None] * b + (scale * p).T @ v
+        products = gained @ outputs.T / count
+    else:
+        products = scale * (gained @ a.T + q * (gained @ b.T) + p * (gained * v).sum(dim=1, keepdim=True))
+    scores: Tensor = (fused @ norm[1])[:, None] + products
+    return scores

@@ -31,7 +31,7 @@ def log_losses(
     return (weights * losses).sum(dim=1)
 
 
-def walk(steps: range, start: int, losses: Callable[[int], Tensor]) -> int:
+def hill_climb(steps: range, start: int, losses: Callable[[int], Tensor]) -> int:
     """Move from `start` along the steps while the held-out rows' `losses` fall by more than their standard error.
 
     So a choice stands until a task gives evidence against it, and only its neighbours need to be tried.

@@ -6,8 +6,8 @@ from torch.nn.functional import normalize
 
 from rapf.errors import RapfError
 from rapf.incremental.learner import CLIP_SCALE, Diagnosis, History, Learner
+from rapf.incremental.statistics import ClassStatistics, other_classes
 from rapf.incremental.task import Task
-from rapf.incremental.unlearning import other_classes
 
 
 class ZeroShot(Learner):
@@ -18,6 +18,7 @@ class ZeroShot(Learner):
     takes_weights = True
     uses_text = "always"
     logit_scale = CLIP_SCALE
+    stored_arrays = ("text",)
 
     def __init__(self) -> None:
         self.text = torch.empty(0, device=self.device)  # [classes so far, width], unit rows
@@ -41,6 +42,9 @@ class ZeroShot(Learner):
 
     def diagnose(self, history: History) -> Diagnosis:
         return Diagnosis(remedy="")
+
+    def class_statistics(self, counts: Tensor) -> ClassStatistics:
+        return ClassStatistics(text=self.text)
 
     def trained_weights(self) -> int:
         return 0

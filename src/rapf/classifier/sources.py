@@ -1,26 +1,30 @@
-"""What a model learns from: rows of images or of a cache, each with the digests by which a repeat is known."""
+"""What a model learns from: rows of images or of a cache, and which of their classes it knows.
+
+Each row has digests, by which a repeat is known.
+"""
 
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rapf.cache import limits
 from rapf.cache.container import has_format
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers
 from rapf.cache.hdf5 import CACHE, read_cache
-from rapf.classifier.class_matching import identify, match
-from rapf.classifier.encoders import UNPLACED, EncoderLoader
+from rapf.classifier.encoders import UNPLACED
 from rapf.classifier.learners import check_mergeable, method_of, uses_text
 from rapf.classifier.model import KnownClass, Model
 from rapf.classifier.options import ClassifierOptions
-from rapf.errors import RapfError
+from rapf.errors import RapfError, some
 from rapf.extract.folders import read_folder
 from rapf.extract.images import IMAGE_TYPES, GivenImage, ImageSet, Item, labelled_images
 from rapf.extract.options import DEFAULT_TEMPLATE, EncoderOptions
@@ -28,9 +32,12 @@ from rapf.extract.pipeline import encode_to_memory
 from rapf.extract.shards import Shard
 from rapf.extract.tables import TABLE_ENDINGS, WORKBOOK_ENDINGS, read_table
 from rapf.extract.text_tables import read_class_names
-from rapf.files import PathLike, file_hash, user_path
+from rapf.files import PathLike, file_hash, fingerprint, user_path
+from rapf.terminal import log
 
 Source = PathLike | Cache | Iterable[GivenImage] | Iterable[tuple[GivenImage, Any]]
+
+_HOW_MATCHED = "To be one class, they need the same folder name or, if imported, the same entry in `names`."
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,23 @@ def read_unlabelled(source: Source | GivenImage) -> ImageSet | Cache | Path:
     return labelled_images(pairs, "The list")
 
 
-def from_cache(source: Path | Cache, class_file: Path | None) -> TrainingData:
+def training_data(
+    read: ImageSet | Cache | Path,
+    model: Model | None,
+    options: ClassifierOptions,
+    class_file: PathLike | None = None,
+    *,
+    only_new: bool = False,
+    scratch: Path | None = None,
+) -> TrainingData:
+    """Read a cache or encode images: all, or `only_new` ones. An interrupted encoding resumes from `scratch`."""
+    names = user_path(class_file) if class_file else None
+    if isinstance(read, Path | Cache):
+        return _from_cache(read, names)
+    return _from_images(read, names, model, options, scratch, only_new)
+
+
+def _from_cache(source: Path | Cache, class_file: Path | None) -> TrainingData:
     if isinstance(source, Path) and not source.exists():
         raise RapfError(f"There is no folder or cache at {source}. Check the path.")
     if class_file is not None:
@@ -114,17 +137,16 @@ def from_cache(source: Path | Cache, class_file: Path | None) -> TrainingData:
     )
 
 
-def from_images(
+def _from_images(
     images: ImageSet,
     class_file: Path | None,
     model: Model | None,
     options: ClassifierOptions,
-    loader: EncoderLoader,
     scratch: Path | None,
-    only_new: bool = True,
+    only_new: bool,
 ) -> TrainingData:
-    """Encode the images, or `only_new` ones to learn. Whatever can be refused is refused before the encoding."""
-    encoders = loader.get(model.header if model else None)
+    """Whatever can be refused is refused before the encoding."""
+    encoders = options.loader.get(model.header if model else None)
     names = read_class_names(class_file, images.ids, spare=True) if class_file else images.names
     classes = identify(images.ids, names, folders=True)
     seen = set(model.seen["digests"].ravel().tolist() if model and only_new else ())
@@ -139,7 +161,7 @@ def from_images(
         if only_new:
             present = sorted({item.label for item, _ in new})
             check_mergeable(method_of(model.header, options), (matched[c] for c in present))
-        backbone = loader.checked(model.header).backbone()
+        backbone = options.loader.checked(model.header).backbone()
     elif new:
         with_text = uses_text(options, encoders.backbone().aligned, "text_model" in options.encoder)
         backbone = encoders.backbone(with_text=with_text)
@@ -183,15 +205,76 @@ def _row_digests(features: Floats) -> Integers:
     )
 
 
-def find_repeats(
-    rows: HashedRows, known: dict[int, str], ids: list[str]
-) -> tuple[NDArray[np.bool_], list[tuple[int, int]]]:
-    """Mark the rows that are new, and add their digests' class ids to `known`. List the others' (digest, label)."""
-    fresh, repeats = np.ones(len(rows.labels), bool), []
-    for row, (digests, label) in enumerate(zip(rows.digests.tolist(), rows.labels.tolist(), strict=True)):
-        if (met := next((digest for digest in digests if digest in known), None)) is None:
-            known.update(dict.fromkeys(digests, ids[label]))
+def identify(
+    ids: Sequence[str], names: Sequence[str], imported: str | None = None, *, folders: bool = False
+) -> tuple[KnownClass, ...]:
+    """Give a source's classes ids that mean the same in any other source. `imported` is an imported cache's hash.
+
+    A user's `folders` keep their names as ids, even in digits. Numeric labels mean nothing elsewhere, so those classes
+    go by their names. A name that repeats matches only in sources with the same list of names, and an imported class
+    with no name only in its own cache.
+    """
+    if imported is not None and _only_number(ids, names):
+        ids = [f"{imported[:16]}/{position}" for position in range(len(names))]
+    elif imported is not None or (not folders and all(class_id.isdecimal() for class_id in ids)):
+        times, scope = Counter(names), fingerprint(list(names))[:16]
+        ids = [name if times[name] == 1 else f"{scope}/{position}" for position, name in enumerate(names)]
+    return tuple(KnownClass(class_id, name, name) for class_id, name in zip(ids, names, strict=True))
+
+
+def _only_number(ids: Sequence[str], names: Sequence[str]) -> bool:
+    """Say whether names just repeat the numeric labels, or count from 0 or 1. Others, such as years, are real."""
+    if not all(re.fullmatch(r"-?\d+(\.0*)?", name) for name in names):
+        return False
+    numbers = [name.partition(".")[0] for name in names]
+    counts = ({str(start + n) for n in range(len(names))} for start in (0, 1))
+    return numbers == list(ids) or set(numbers) in counts
+
+
+def match(known: Sequence[KnownClass], given: Sequence[KnownClass]) -> list[KnownClass]:
+    """Return the known class that each given one is, or else the given one with a label that is not taken.
+
+    Classes match by id. A class whose id is just its name also matches the only class of that name.
+    A known id that class files have named in two ways is refused.
+    """
+    by_id, given_ids = {c.id: c for c in known}, {c.id for c in given}
+    known_times, given_times = Counter(c.name for c in known), Counter(c.name for c in given)
+    by_name = {c.name: c for c in known if known_times[c.name] == given_times[c.name] == 1 and c.id not in given_ids}
+    _check_names([(by_id[new.id], new) for new in given if new.id in by_id])
+    labels, reserved = {c.label for c in known}, {c.name for c in given}
+    matched = []
+    for new in given:
+        namesake = by_name.get(new.name) if new.id == new.name or "/" not in new.id else None  # not if nameless
+        if new.id in by_id:
+            matched.append(by_id[new.id])
+        elif namesake is not None and new.name in (new.id, namesake.id):
+            matched.append(namesake)
         else:
-            fresh[row] = False
-            repeats.append((met, label))
-    return fresh, repeats
+            label, number = new.name, 1
+            while label in labels or (number > 1 and label in reserved):
+                label = f"{new.name} ({(number := number + 1)})"
+            labels.add(label)
+            matched.append(replace(new, label=label))
+    return matched
+
+
+def _check_names(pairs: list[tuple[KnownClass, KnownClass]]) -> None:
+    named = [(old, new) for old, new in pairs if old.id not in (old.name, new.name) and not old.renamed]
+    if renamed := [f"{a.id} was '{a.name}' and is now '{b.name}'" for a, b in named if _key(a.name) != _key(b.name)]:
+        raise RapfError(
+            f"The model knows these folders as other classes: {some(renamed, 3)}. Nothing was changed. "
+            "Give a new class a folder name of its own, and a known class the name that it had."
+        )
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def warn_of_additions(known: Sequence[KnownClass], added: Sequence[KnownClass]) -> None:
+    """Refuse too many classes, and warn of separate ones whose names differ at most in case and punctuation."""
+    limits.CLASSES.check(len(known) + len(added), "With these, the model")
+    first = {_key(c.name): c.label for c in reversed(known)}
+    for c in added:
+        if other := first.get(_key(c.name)):
+            log.warning("%s is added as a class of its own, beside %s. %s", c.label, other, _HOW_MATCHED)
