@@ -143,6 +143,14 @@ def test_damaged_files_are_named_and_hidden_ones_ignored(cli):
     assert "1 run of 1 setting" in done.out
 
 
+def test_a_report_of_many_files_is_the_one_that_python_makes(cli):
+    damaged, *_ = save(*(result(n % 100, params={"alpha": n % 2}, seed=n // 2) for n in range(320)), *hinge_twins())
+    damaged.write_text("{")
+    assert cli("report", "--out", "r.md").err.count(damaged.name) == 1
+    assert Path("r.md").read_bytes() == rapf.load_results().save_report("whole.md").read_bytes()
+    assert "321 runs of 4 settings" in Path("r.md").read_text("utf-8")
+
+
 def test_a_result_laid_out_anew_or_with_any_path_is_read(rows):
     pretty, _ = save(result(40), result(60, order=1, cache=replace(SOURCE, path="caf\udce9.h5")))
     pretty.write_text(json.dumps(json.loads(pretty.read_text()), indent=2))

@@ -9,7 +9,7 @@ from rapf.cli.common import Json, RunsDir, show
 from rapf.experiment.store import runs_folder
 from rapf.files import user_path, user_paths
 from rapf.report.compare import paired_test
-from rapf.report.results import check_destinations, load_results, read_results
+from rapf.report.results import check_destinations, read_results
 
 MARKS_HELP = "Put * on each gap to the best that the orders are too few to tell."
 
@@ -60,5 +60,5 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Test whether two settings differ, over the class orders and seeds that they share."""
-    tested, record = paired_test(load_results(runs_folder(runs_dir)).groups, a, b, table)
+    tested, record = paired_test(read_results([runs_folder(runs_dir)]).groups, a, b, table)
     show(record if as_json else tested)

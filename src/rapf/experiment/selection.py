@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
-from statistics import harmonic_mean
+from statistics import fmean, harmonic_mean
 from typing import Protocol, TypeVar
 
 from rapf.errors import RapfError
@@ -69,7 +69,7 @@ def paired_difference(a: Summary, b: Summary, metric: str = "last", validation: 
         return None
     difference = Difference.of([each for seeds in by_order.values() for each in seeds])
     if 1 < len(by_order) < difference.pairs:
-        return replace(difference, by_order=Difference.of([Spread.of(seeds).mean for seeds in by_order.values()]))
+        return replace(difference, by_order=Difference.of([fmean(seeds) for seeds in by_order.values()]))
     return difference
 
 
@@ -89,7 +89,7 @@ def margin_of_error(summary: Summary, metric: str = "last", validation: bool = F
     """Return half the 95% interval of one run's "last" or "avg", in points, from the rows that it scored."""
     scored = [run.validation.rows if validation and run.validation else run.test_rows for run in summary.runs]
     rows = harmonic_mean([_effective_rows(each, metric) for each in scored])  # tasks' rows vary with the class order
-    p = Spread.of([_score(run, metric, validation) for run in summary.runs]).mean / 100
+    p = fmean(_score(run, metric, validation) for run in summary.runs) / 100
     p = min(max(p, 1 / (rows + 1)), rows / (rows + 1))  # a perfect score on few rows is not certain
     return 100 * _NORMAL_QUANTILE * math.sqrt(p * (1 - p) / rows)
 
@@ -100,7 +100,7 @@ def tied_with_best(summaries: Sequence[Summary], metric: str = "last", validatio
     The paired test decides. Where there is none, the gap must exceed the best's margin of error. On validation rows,
     which are few, it must do both.
     """
-    means = [Spread.of([_score(run, metric, validation) for run in summary.runs]).mean for summary in summaries]
+    means = [fmean(_score(run, metric, validation) for run in summary.runs) for summary in summaries]
     if not means:
         return []
     best_mean = max(means)

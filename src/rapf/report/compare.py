@@ -12,6 +12,7 @@ from rapf.cache.embeddings import Integers
 from rapf.errors import RapfError, some
 from rapf.experiment.result import PAIRING, Result
 from rapf.experiment.selection import Difference, paired_difference
+from rapf.experiment.store import read_result
 from rapf.incremental.scenario import seeded_order
 from rapf.report.groups import Group, Row
 from rapf.report.table import Table, counted
@@ -192,7 +193,12 @@ def shared_runs(rows: Sequence[Row]) -> tuple[list[Result], str]:
     with_neighbours = [key for key in shared if _has_neighbours(rows[-1].runs[key])]
     order, seed = min(with_neighbours or shared, key=lambda key: (numbers.get(key[0], _NUMBERED_ORDERS), key[1]))
     where = f"order {numbers[order]}" if order in numbers else f"the order {some(order)}"
-    return [row.runs[order, seed] for row in rows], f"{where}, seed {seed}"
+    return [_whole(row, row.runs[order, seed]) for row in rows], f"{where}, seed {seed}"
+
+
+def _whole(row: Row, run: Result) -> Result:
+    """Return a run with its test rows, from its file if it was read without them."""
+    return run if run.labels else read_result(row.summary.files[row.summary.runs.index(run)])
 
 
 def hinge_fates(runs: Sequence[Result]) -> tuple[list[int], Integers]:

@@ -1,8 +1,10 @@
 """`Results`: the settings of an experiment or of a folder, and every report that is made of them."""
 
+import sys
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from rapf.experiment.selection import check_metric
 from rapf.experiment.spec import Experiment, Outcome
 from rapf.experiment.store import read_result, runs_folder
 from rapf.files import PathLike, publish, user_path
+from rapf.parallel import Forked, Workers, cores
 from rapf.report import formats
 from rapf.report.compare import class_tables, compared_rows, with_asked
 from rapf.report.groups import Group, Row, make_groups, summarise
@@ -24,6 +27,7 @@ from rapf.report.tables import group_tables, main_tables, matrix_table, named_ta
 from rapf.terminal import log
 
 _ENDINGS = ".html", ".md", ".csv", ".tex"
+_FILES_A_CALL = 50
 _REMEDY = "some with `rapf run` or `rapf sweep`"
 
 
@@ -189,19 +193,28 @@ def check_destinations(out: Path | None, figures: Path | None) -> None:
 
 def load_results(*places: PathLike, choose: str = "last", marks: bool = True) -> Results:
     """Read the results in these files and folders, by default the runs folder. The options are `rapf report`'s."""
-    return read_results(places or [runs_folder(None)], choose, marks)
+    return read_results(places or [runs_folder(None)], choose, marks, whole=True)
 
 
-def read_results(places: Sequence[PathLike], choose: str, marks: bool, logs: Sequence[Path] = ()) -> Results:
-    """Read saved results and other toolboxes' logs. A damaged file is named and left out."""
+def read_results(
+    places: Sequence[PathLike], choose: str = "last", marks: bool = True, logs: Sequence[Path] = (), whole: bool = False
+) -> Results:
+    """Read saved results and other toolboxes' logs. A damaged file is named and left out.
+
+    Parsing is most of a large report's time. So, unless the results must be `whole`, forked processes share it.
+    """
     check_metric(choose)
     files = sorted(_result_files(places), key=_age)
+    calls = [partial(_read, files[at : at + _FILES_A_CALL], whole) for at in range(0, len(files), _FILES_A_CALL)]
+    processes = min(len(calls) // 3, cores(), 8)  # fewer calls do not repay a process's start
+    workers = Forked(processes) if processes > 1 and sys.platform == "linux" and not whole else Workers()
     found: dict[Path, Result] = {}
-    for path in files:
-        try:
-            found[path] = read_result(path)
-        except RapfError as error:
-            log.warning("%s It is left out.", error)
+    for _, read in sorted(workers.map(calls)):
+        for path, result in read.items():
+            if isinstance(result, Result):
+                found[path] = result
+            else:
+                log.warning("%s It is left out.", result)
     if places and not found:
         raise RapfError(
             f"There is no {'readable result' if files else 'result'} in {some(places)}. "
@@ -213,6 +226,18 @@ def read_results(places: Sequence[PathLike], choose: str, marks: bool, logs: Seq
     groups, log_notes = with_logs(groups, logs) if logs else (groups, [])
     reused, unreadable = sum(len(row.runs) for row in rows), [path for path in files if path not in found]
     return Results(groups, marks, reused=reused, unreadable=unreadable, log_notes=log_notes)
+
+
+def _read(files: list[Path], whole: bool) -> dict[Path, Result | RapfError]:
+    """Test rows and neighbours are most of a result. Only a few runs need them, and `shared_runs` reads those again."""
+    found: dict[Path, Result | RapfError] = {}
+    for path in files:
+        try:
+            run = read_result(path)
+            found[path] = run if whole else replace(run, labels=[], predictions=[], neighbours=run.neighbours[:1])
+        except RapfError as error:
+            found[path] = error
+    return found
 
 
 def _age(path: Path) -> int:

@@ -43,15 +43,13 @@ _MOST_TASKS = 12  # of a matrix
 def _score_cells(rows: Sequence[Row], metric: str, rivals: Sequence[Row], marks: bool) -> list[Cell]:
     """Return a column. The best of the rivals is bold and, with `marks`, those too close to it to tell are marked."""
     split, name = metric.lower().split()
-    best, tied = set[Row](), set[Row]()
-    if len(rivals) > 1 and name == "forgetting":
-        least = min((round(row.scores[metric].mean, 2) for row in _learners(rivals)), default=None)
-        best = {row for row in _learners(rivals) if round(row.scores[metric].mean, 2) == least}
-    elif len(rivals) > 1:
-        most = max(round(row.scores[metric].mean, 2) for row in rivals)
-        best = {row for row in rivals if round(row.scores[metric].mean, 2) == most}
+    contenders, sign = (_learners(rivals), -1) if name == "forgetting" else (rivals, 1)
+    merits = {row: sign * round(row.scores[metric].mean, 2) for row in contenders if len(rivals) > 1}
+    most = max(merits.values(), default=None)
+    best, tied = {row for row, merit in merits.items() if merit == most}, set[Row]()
+    if marks and merits and name != "forgetting":
         ties = tied_with_best([row.summary for row in rivals], name, split == "validation")
-        tied = {row for row, is_tied in zip(rivals, ties, strict=True) if is_tied and marks} - best
+        tied = {row for row, is_tied in zip(rivals, ties, strict=True) if is_tied} - best
     texts = {row: row.scores[metric].text(len(row.runs)) if metric in row.scores else "n/a" for row in rows}
     return [Cell(texts[row], row in best, UNDECIDED if row in tied else "") for row in rows]
 
