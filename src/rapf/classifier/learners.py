@@ -95,7 +95,6 @@ def first_model(
         width=width,
         text_width=text_width,
         encoder=encoder,
-        exact_patches=True,
     )
     return blank_model(header)
 

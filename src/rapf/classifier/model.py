@@ -72,7 +72,6 @@ class ModelHeader:
     width: PositiveInt
     text_width: PositiveInt | None  # None if the method does without text
     encoder: EncoderOptions | None  # None for imported features
-    exact_patches: bool = False  # an open_clip ViT embeds them in float32. Older models go on as they began
     classes: tuple[KnownClass, ...] = ()
     history: tuple[dict[str, int | float], ...] = ()
     created: str = ""
