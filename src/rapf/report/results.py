@@ -1,8 +1,7 @@
 """`Results`: the settings of an experiment or of a folder, and every report that is made of them."""
 
-import sys
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,6 @@ from rapf.experiment.selection import check_metric
 from rapf.experiment.spec import Experiment, Outcome
 from rapf.experiment.store import read_result, runs_folder
 from rapf.files import PathLike, publish, user_path
-from rapf.parallel import Forked, Workers, cores
 from rapf.report import formats
 from rapf.report.compare import class_tables, compared_rows, with_asked
 from rapf.report.groups import Group, Row, make_groups, summarise
@@ -193,23 +191,25 @@ def check_destinations(out: Path | None, figures: Path | None) -> None:
 
 def load_results(*places: PathLike, choose: str = "last", marks: bool = True) -> Results:
     """Read the results in these files and folders, by default the runs folder. The options are `rapf report`'s."""
-    return read_results(places or [runs_folder(None)], choose, marks, whole=True)
+    return read_results(places or [runs_folder(None)], choose, marks)
 
 
 def read_results(
-    places: Sequence[PathLike], choose: str = "last", marks: bool = True, logs: Sequence[Path] = (), whole: bool = False
+    places: Sequence[PathLike],
+    choose: str = "last",
+    marks: bool = True,
+    logs: Sequence[Path] = (),
+    side_by_side: Callable[[Sequence[Callable[[], Any]]], list[Any]] | None = None,
 ) -> Results:
     """Read saved results and other toolboxes' logs. A damaged file is named and left out.
 
-    Parsing is most of a large report's time. So, unless the results must be `whole`, forked processes share it.
+    Parsing is most of a large report's time. `side_by_side` makes those calls, which then return no test rows.
     """
     check_metric(choose)
     files = sorted(_result_files(places), key=_age)
-    calls = [partial(_read, files[at : at + _FILES_A_CALL], whole) for at in range(0, len(files), _FILES_A_CALL)]
-    processes = min(len(calls) // 3, cores(), 8)  # fewer calls do not repay a process's start
-    workers = Forked(processes) if processes > 1 and sys.platform == "linux" and not whole else Workers()
+    batches = [files[start : start + _FILES_A_CALL] for start in range(0, len(files), _FILES_A_CALL)]
     found: dict[Path, Result] = {}
-    for _, read in sorted(workers.map(calls)):
+    for read in side_by_side([partial(_read, batch, False) for batch in batches]) if side_by_side else [_read(files)]:
         for path, result in read.items():
             if isinstance(result, Result):
                 found[path] = result
@@ -228,7 +228,7 @@ def read_results(
     return Results(groups, marks, reused=reused, unreadable=unreadable, log_notes=log_notes)
 
 
-def _read(files: list[Path], whole: bool) -> dict[Path, Result | RapfError]:
+def _read(files: list[Path], whole: bool = True) -> dict[Path, Result | RapfError]:
     """Test rows and neighbours are most of a result. Only a few runs need them, and `shared_runs` reads those again."""
     found: dict[Path, Result | RapfError] = {}
     for path in files:
