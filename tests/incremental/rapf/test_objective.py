@@ -1,7 +1,11 @@
 """The definition against the equations in reference.py, and the accelerator against both."""
 
 import logging
+import shutil
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import reference
@@ -151,6 +155,14 @@ def test_the_accelerator_steps_aside_for_a_changed_definition(monkeypatch, name,
         changed, expected = (trained(method, train, **params).learner for method in ("rapf", ByAutograd))
     assert torch.equal(changed.adapter.weight, expected.adapter.weight)
     assert not torch.equal(trained("rapf", train, **params).learner.adapter.weight, expected.adapter.weight)
+
+
+def test_the_accelerator_steps_aside_for_a_parameter_that_it_does_not_know():
+    shutil.copytree(Path(definition.__file__).parents[2], "rapf")
+    edited = Path("rapf/incremental/rapf/definition.py")
+    edited.write_text(edited.read_text().replace("    uses_text =", "    strength: float = 1e-6\n    uses_text ="))
+    program = "import rapf; print(rapf.RAPF(strength=0).learns_together)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
 
 
 @pytest.mark.parametrize("change", [{}, {"lr": 0.5, "betas": (0.5, 0.9), "eps": 0.1}, {"weight_decay": 0.3}], ids=str)

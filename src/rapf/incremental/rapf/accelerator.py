@@ -1,7 +1,6 @@
 """Takes the place of `RAPF.learn` where it computes the same thing. What several runs have in common is done once."""
 
 import ctypes
-import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
@@ -15,7 +14,7 @@ from torch.nn.functional import normalize
 
 from rapf.incremental.identity import patched_names
 from rapf.incremental.learner import Learning
-from rapf.incremental.parameters import parameter_types, parameters_of
+from rapf.incremental.parameters import parameter_types
 from rapf.incremental.rapf.adapter import Linear
 from rapf.incremental.rapf.batches import TaskRows
 from rapf.incremental.rapf.definition import RAPF
@@ -30,14 +29,17 @@ _AS_DEFINED = {name: vars(RAPF)[name] for name in _REPLACED}
 
 # The parameters that `_equals_definition` sets, so that it is quick, has pairs, and serves a whole sweep.
 _SMALL = {"epochs": 11, "batch_size": 32, "replay": 8, "sampler": "exemplars", "precision": "float32"}
-_SMALL |= {"alpha": 2, "lr": 1e-3, "margin": 0.1, "fusion_bias": 0.6}
+_SMALL |= {"alpha": 2, "lr": 0.01, "margin": 0.1, "fusion_bias": 0.6}
 _SMALL |= {"fusion": "plain"}  # an SVD would magnify rounding, and both ways call the same `fuse`
+_AS_GIVEN = "pairs", "replay_classes", "shrinkage", "hinge", "hinge_draws", "hinge_rows", "start", "exemplars"
 
 KernelFor = Callable[[RAPF], ctypes.CDLL | None]
 
 
 def applies(learner: RAPF) -> bool:
     """Say whether the learner has the definition's own steps, and a plain linear adapter."""
+    if parameter_types(RAPF).keys() != {*_SMALL, *_AS_GIVEN}:  # definition.py has gained a parameter
+        return False
     if any(getattr(getattr(learner, name), "__func__", None) is not step for name, step in _AS_DEFINED.items()):
         return False
     if (adapter := getattr(learner, "adapter", None)) is None:
@@ -50,10 +52,9 @@ def applies(learner: RAPF) -> bool:
 
 def learn(runs: Sequence[Learning]) -> None:
     """Do what `RAPF.learn` does, for several learners on one device."""
-    accelerated, free = [], parameter_types(RAPF).keys() - _SMALL.keys()
+    accelerated = []
     for run in runs:
-        params = {name: value for name, value in parameters_of(run.learner).items() if name in free}
-        if _equals_definition(json.dumps(params), tuple(patched_names())):
+        if _equals_definition(tuple(getattr(run.learner, name) for name in _AS_GIVEN), tuple(patched_names())):
             accelerated.append(run)
         else:
             with run.calling("learn"):
@@ -62,14 +63,14 @@ def learn(runs: Sequence[Learning]) -> None:
 
 
 @cache
-def _equals_definition(params: str, patches: tuple[str, ...]) -> bool:
+def _equals_definition(given: tuple[object, ...], patches: tuple[str, ...]) -> bool:
     """Learn two tiny tasks both ways, with these parameters, so that an edit of definition.py is not ignored.
 
     The answer is kept until a program `patches` other names.
     """
     fast, slow, random = RAPF(**_SMALL), RAPF(**_SMALL), np.random.default_rng(0)
     for learner in fast, slow:
-        vars(learner).update(json.loads(params))
+        vars(learner).update(zip(_AS_GIVEN, given, strict=True))
     for number, classes in enumerate([[0, 1], [2, 3]]):
         x, text = torch.tensor(random.normal(size=(18, 32)), dtype=torch.float32).split([16, 2])
         task = Task(x, torch.tensor(classes * 8), classes, ["", ""], normalize(text), number, classes[0], True, 0)

@@ -3,7 +3,8 @@
 To try an idea, derive a class from RAPF and override a step. docs/method.md explains each parameter.
 
 Stock RAPF trains on accelerator.py, in place of `learn`. That first learns two tiny tasks both ways, and steps aside if
-an edit of this file has changed the result. Set ACCELERATED to False for an edit that tiny tasks would not show.
+an edit of this file has changed the result or added a parameter. Set ACCELERATED to False for an edit that tiny tasks
+would not show.
 """
 
 import math
