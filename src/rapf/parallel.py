@@ -198,12 +198,12 @@ class Spawned(Pool):
         self.size, turns = size, loky.backend.get_context().SimpleQueue() if gpus else None
         for gpu in gpus:
             turns.put(gpu)  # type: ignore[union-attr]
-        threads = os.environ.get("OMP_NUM_THREADS") or str(max(cores() // size, 1))
-        options = {"initializer": self._start, "initargs": (os.getpid(), turns), "env": {"OMP_NUM_THREADS": threads}}
+        options = {"initializer": self._start, "initargs": (os.getpid(), turns)}
         if warm:
             self.executor = loky.get_reusable_executor(size, timeout=_SECONDS_KEPT_WARM, **options)
         else:
-            self.executor = loky.ProcessPoolExecutor(size, **options)
+            threads = os.environ.get("OMP_NUM_THREADS") or str(max(cores() // size, 1))
+            self.executor = loky.ProcessPoolExecutor(size, env={"OMP_NUM_THREADS": threads}, **options)
 
     @contextmanager
     def submitted(self, calls: Calls[T], shared: Sequence[object]) -> Iterator[list[Future[T]]]:
