@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from rapf.cache.embeddings import Cache
@@ -46,8 +46,7 @@ class Dispatcher(ExitStack):
         """Workers have their own device and precision."""
         if self._cluster and method.is_altered:
             raise RapfError(f"This program has patched {method}, and workers would not. Derive a class in its place.")
-        call = partial(resolve, method, params, self._device, method.built_in_code())
-        return (self._cluster or Workers()).call(call)
+        return (self._cluster or Workers()).call(partial(resolve, method, params, self._device))
 
     def train(self, specs: Sequence[RunSpec], caches: Caches, advance: Advance) -> Iterator[tuple[RunSpec, Ending]]:
         """Yield each run with its ending, as soon as it has one."""
@@ -90,12 +89,14 @@ class Dispatcher(ExitStack):
             for source in sources:
                 yield from self._train_on(workers, [g for g in groups if g[0].source == source], caches, advance)
             return
-        progress, calls = _Progress(len(groups), advance), []
+        progress, calls, built_in_code = _Progress(len(groups), advance), [], cache(Method.built_in_code)
         precomputed = _precomputed(groups, caches) if workers.shares_memory and not self.on_task else {}
         for number, group in enumerate(groups):
             beside = min(workers.size, len(groups) - number // workers.size * workers.size)  # the last share the cores
-            call = partial(_train, group, None if self._cluster else max(cores() // beside, 1))
-            if workers.shares_memory:
+            call = partial(_train, group, max(cores() // beside, 1))
+            if self._cluster:
+                call = partial(_train_on_cluster, group, built_in_code(group[0].method))
+            elif workers.shares_memory:
                 shared = precomputed.get(_sharing_key(group[0]))
                 call = partial(call, count=partial(progress.count, number), on_task=self.on_task, precomputed=shared)
             calls.append(call)
@@ -127,10 +128,16 @@ def _needs_fresh_process(spec: RunSpec) -> bool:
     return spec.method.is_stock and has_users_code()
 
 
-def _train(group: Group, threads: int | None, caches: Caches, **options: Any) -> list[Ending]:
-    """What a worker calls. A cluster's worker may have run a user's method before."""
-    call = partial(train_group, group, caches[group[0].source], threads, **options)
-    return (Spawned(1, warm=True) if _needs_fresh_process(group[0]) else Workers()).call(call)
+def _train(group: Group, threads: int, caches: Caches, **options: Any) -> list[Ending]:
+    return train_group(group, caches[group[0].source], threads, **options)
+
+
+def _train_on_cluster(group: Group, built_in_code: list[str], caches: Caches) -> list[Ending]:
+    """This worker may have another rapf than the caller, or have run a user's method before."""
+    if built_in_code != (method := group[0].method).built_in_code():
+        raise RapfError(f"The workers' rapf has other code for {method} than this one. Install the same rapf on both.")
+    workers = Spawned(1, warm=True) if _needs_fresh_process(group[0]) else Workers()
+    return workers.call(partial(_train, group, cores(), caches))
 
 
 def _groups(specs: Sequence[RunSpec], workers: int) -> list[Group]:

@@ -26,10 +26,8 @@ from rapf.terminal import log
 OnTask = Callable[[Any, dict[str, Any]], object]  # is given the learner and the task's metrics, after each task
 
 
-def resolve(method: Method, params: Mapping[str, object], device: str, built_in_code: list[str]) -> Resolved:
-    """Check the parameters, and fill in the rest as this machine would. `built_in_code` is that of the caller."""
-    if built_in_code != method.built_in_code() and not any("unidentified" in code for code in built_in_code):
-        raise RapfError(f"The workers' rapf has other code for {method} than this one. Install the same rapf on both.")
+def resolve(method: Method, params: Mapping[str, object], device: str) -> Resolved:
+    """Check the parameters, and fill in the rest as this machine would."""
     trainer = Trainer(method, params, 0, pick_device(device))
     learner, name = trainer.learner, device if ":" in device else trainer.device.type  # a worker numbers its cards anew
     return Resolved(
@@ -52,14 +50,14 @@ def precompute(specs: Sequence[RunSpec], cache: Cache) -> object:
 def train_group(
     specs: Sequence[RunSpec],
     cache: Cache,
-    threads: int | None,
+    threads: int,
     count: Callable[[int], None] = lambda _: None,
     on_task: OnTask | None = None,
     precomputed: object = None,
 ) -> list[Ending]:
     """Train runs together. If that fails, halve the group until the failure is one run's own, or memory suffices."""
     try:
-        with limited_threads(threads or torch.get_num_threads()):
+        with limited_threads(threads):
             return list(_train_in_step(specs, cache, count, on_task, precomputed))
     except Exception as error:
         if (failure := _as_failure(error, specs[0].method)) is None:
