@@ -27,7 +27,7 @@ from rapf.devices import pick_device
 from rapf.extract.encode import LEAST_COSINE, Encoder
 from rapf.extract.images import Item
 from rapf.extract.options import EncoderOptions
-from rapf.extract.shards import Shards, image_states, join
+from rapf.extract.pipeline import Shards, image_states, join
 
 LEAST_SPEED_UP = 2  # on a CPU with bfloat16 instructions
 LEAST_SHARE = 0.85  # of the bare encoder's rate, on a GPU

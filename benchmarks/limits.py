@@ -22,7 +22,7 @@ import numpy as np
 
 import rapf
 from rapf.extract.folders import read_folder
-from rapf.extract.splits import file_split
+from rapf.extract.image_lists import file_split
 from rapf.extract.text_tables import read_class_names, read_order
 
 MOST_SECONDS = 5

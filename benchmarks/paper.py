@@ -15,7 +15,7 @@ from sets import SHARED
 import rapf
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Provenance, splits_hash
 from rapf.experiment.paper import Published, published
-from rapf.extract.encode import Encoders
+from rapf.extract.encode import Encoder
 from rapf.extract.options import EncoderOptions
 
 METHODS = ["rapf", "zero-shot", "proof", "ranpac", "ranpac-star"]
@@ -26,7 +26,7 @@ def read(file: Path, template: str | None) -> Cache:
     arrays = np.load(file)
     names, text = tuple(map(str, arrays["names"])), arrays["text"]
     if template:
-        text = Encoders(EncoderOptions(templates=(template,), device="cpu")).encode_names(names)
+        text = Encoder(EncoderOptions(templates=(template,), device="cpu")).encode_names(names)
     classes = names, names, text, Backbone("imported", aligned=True)
     train, test = (Embeddings(arrays[f"{split}_x"], arrays[f"{split}_y"], *classes) for split in ("train", "test"))
     return Cache(file, splits_hash(train, test), train, test, Provenance("cifar100", "cifar100", "official"))

@@ -251,7 +251,7 @@ def main() -> None:
     import_everything()
     status, printed = in_fork(prepare)
     require(status == 0, printed)
-    mock.patch("rapf.extract.shards._SECONDS_A_SHARD", 0.05).start()  # so that kills fall between shards
+    mock.patch("rapf.extract.pipeline._SECONDS_A_SHARD", 0.05).start()  # so that kills fall between shards
     tracebacks = []
     for name in args.commands:
         tracebacks += soak(name, CASES[name], scratch / name, args, chance)

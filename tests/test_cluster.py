@@ -19,7 +19,7 @@ from rapf.cluster import open_cluster
 from rapf.experiment import store
 from rapf.extract.datasets import BENCHMARKS, Benchmark
 from rapf.extract.folders import read_folder
-from rapf.extract.shards import Shards
+from rapf.extract.pipeline import Shards
 
 distributed = pytest.importorskip("distributed")
 psutil = pytest.importorskip("psutil")  # comes with Dask

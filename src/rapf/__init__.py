@@ -7,8 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rapf.api import cache_from_arrays, concat_caches, extract_features, import_features
-    from rapf.api_runs import load_result, run, sweep
+    from rapf.api import cache_from_arrays, concat_caches, extract_features, import_features, load_result, run, sweep
     from rapf.classifier.classifier import Classifier, learn
     from rapf.classifier.estimator import Estimator as Estimator
     from rapf.errors import RapfError

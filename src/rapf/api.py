@@ -1,17 +1,28 @@
 """The public functions. Each imports its heavy libraries only when it is called."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+import os
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from rapf.cache.catalog import cache_folder, list_caches
 from rapf.cache.concat import concatenate
 from rapf.cache.embeddings import Cache, Floats
 from rapf.cluster import open_cluster
-from rapf.errors import RapfError
-from rapf.experiment.options import training_cache
+from rapf.errors import RapfError, within
+from rapf.experiment.experiment_file import ENDINGS, contradiction, experiment_of, read_experiment
+from rapf.experiment.options import own_params, parse_list, parse_methods, parse_scenarios, parse_values, training_cache
+from rapf.experiment.paper import PaperTable, ablation_settings
+from rapf.experiment.result import Result, Summary
+from rapf.experiment.spec import Experiment, Setting
+from rapf.experiment.store import read_result, runs_folder
 from rapf.extract.imports import import_arrays, import_values
 from rapf.extract.options import DEFAULT_MODEL, EncoderOptions, given_options
 from rapf.files import PathLike, listed, user_path, user_paths
+from rapf.incremental.methods import find_method
+from rapf.incremental.scenario import OPTIONS, checked_option, scenario_options
+from rapf.report.results import Results, check_destinations
 from rapf.terminal import log
 
 
@@ -125,3 +136,221 @@ def encode_with_papers_model(cache: Cache, template: str) -> Floats:
     if encoder.image.weights_sha256 != cache.train.backbone.weights_sha256:
         raise RapfError(f"{encoder.image.name} has other weights here than {cache.path} had. Extract it again.")
     return encoder.encode_names(cache.train.names)
+
+
+if TYPE_CHECKING:
+    from rapf.incremental.learner import Learner
+
+Value = TypeVar("Value")
+Caches: TypeAlias = Cache | PathLike | Iterable[Cache | PathLike]
+Several: TypeAlias = Value | Iterable[Value] | str
+Params = Mapping[str, object]
+OnTask = Callable[[Any, dict[str, Any]], object]
+
+
+def run(
+    cache: Cache | PathLike | None = None,
+    *,
+    method: "str | type[Learner]" = "rapf",
+    orders: int | None = None,
+    order_files: PathLike | Iterable[PathLike] = (),
+    base: int | None = None,
+    increment: int | None = None,
+    tasks: str | Iterable[int] | None = None,
+    also_score: Caches = (),
+    seed: int = 0,
+    preset: str | None = None,
+    label_noise: float = 0.0,
+    device: str = "auto",
+    runs_dir: PathLike | None = None,
+    save: bool = True,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    params: Params | None = None,
+    on_task: OnTask | None = None,
+    **keywords: object,
+) -> Summary:
+    """Learn the cache's classes task by task, as `rapf run` does. `on_task(learner, metrics)` is called after each.
+
+    Other keywords are the scenario's further options, such as `shots`, and the method's parameters.
+    """
+    keywords |= {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise}
+    setting = _setting(cache, method, orders, order_files, also_score, seed, preset, params, **keywords)
+    experiment = Experiment(settings=[setting], device=device, reuse="nothing", save=save, needs_all=True)
+    return _results(experiment, runs_dir, workers, scheduler, on_task).outcomes[0].summary
+
+
+def ablate(
+    reuse: bool, device: str, runs_dir: Path | None, workers: int | None, scheduler: str | None, **options: Any
+) -> Results:
+    """Run the paper's Table 5, as `rapf ablate` does. The other options are those of `run`."""
+    settings = ablation_settings(_setting(**options))
+    experiment = Experiment(settings=settings, device=device, reuse="all" if reuse else "built-in", needs_all=True)
+    return _results(experiment, runs_dir, workers, scheduler)
+
+
+def reproduce(
+    tables: list[PaperTable], device: str, runs_dir: Path | None, workers: int | None, scheduler: str | None
+) -> Results:
+    """Run the rows of these tables that can run, as `rapf reproduce` does."""
+    settings = [setting for table in tables for setting in table.settings.values() if isinstance(setting, Setting)]
+    return _results(Experiment(settings=settings, device=device), runs_dir, workers, scheduler)
+
+
+def sweep(
+    cache: Caches | None = None,
+    *,
+    dataset: Several[str] | None = None,
+    method: "Several[str | type[Learner]] | None" = None,
+    orders: int | None = None,
+    order_files: PathLike | Iterable[PathLike] = (),
+    base: Several[int] | None = None,
+    increment: Several[int] | None = None,
+    tasks: Several[str] | None = None,
+    also_score: Caches = (),
+    seed: Several[int] | None = None,
+    preset: Several[str] | None = None,
+    label_noise: Several[float] | None = None,
+    validation: float | None = None,
+    choose: str | None = None,
+    trials: int | None = None,
+    prune: bool = True,
+    large: bool = False,
+    reuse: bool = False,
+    out: PathLike | Iterable[PathLike] = (),
+    figures: PathLike | None = None,
+    marks: bool | None = None,
+    device: str = "auto",
+    cache_dir: PathLike | None = None,
+    runs_dir: PathLike | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    params: Params | None = None,
+    on_task: OnTask | None = None,
+    **keywords: object,
+) -> Results:
+    """Run a grid of settings, a search, or an experiment file (.yaml, in place of a cache), as `rapf sweep` does.
+
+    Where the command takes several values, give a list, or the command's own text, such as "0.4:0.7". Other keywords
+    are as for `run`. By default, rapf runs with the seed 0, and Last on 0.1 of the training rows chooses.
+    Stored runs of a method of your own are trained again, unless `reuse` trusts them.
+    """
+    scenario: dict[str, object] = {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise}
+    scenario |= {name: keywords.pop(name, None) for name in OPTIONS if name not in scenario}
+    varied = _joined(params, keywords)
+    repeats: dict[str, Any] = {  # these may also replace an experiment file's
+        "orders": checked_option("orders", orders, int | None),
+        "seeds": None if seed is None else parse_list("seed", seed, int),
+        "validation": checked_option("validation", validation, float | None),
+        "choose": choose,
+        "marks": marks,
+    }
+    repeats = {name: value for name, value in repeats.items() if value is not None}
+    options: dict[str, Any] = {"device": device, "reuse": "all" if reuse else "built-in", "large": large}
+    outs, figures = user_paths(out), user_path(figures) if figures else None
+
+    if isinstance(cache, str | os.PathLike) and (path := user_path(cache)).suffix.lower() in ENDINGS:
+        asked = {"dataset": dataset, "method": method, "preset": preset, "trials": trials, **scenario}
+        asked |= {"order_file": listed(order_files) or None, "also_score": listed(also_score) or None}
+        asked |= {"no_prune": None if prune else True, **{f"set {name}": True for name in varied}}
+        if flags := [f"--{name.replace('_', '-')}" for name, value in asked.items() if value is not None]:
+            raise contradiction(flags[0], path)
+        file = read_experiment(path).model_copy(update=repeats)
+        marks, outs = file.marks, outs or tuple(path.parent / each for each in user_paths(file.out))
+        figures = figures or (path.parent / user_path(file.figures) if file.figures else None)
+        with within(path):
+            experiment = experiment_of(file, path.parent, cache_dir, **options)
+    else:
+        common = {
+            "orders": repeats.get("orders"),
+            "order_files": user_paths(order_files),
+            "seeds": tuple(repeats.get("seeds", [0])),
+            "validation": repeats.get("validation", 0.1),
+            "also_score": tuple(map(training_cache, listed(also_score))),
+        }
+        caches = [
+            training_cache(each, name, cache_dir)
+            for each in listed(cache) or [None]
+            for name in parse_list("dataset", dataset)
+        ]
+        settings = _grid(caches, scenario, "rapf" if method is None else method, preset, varied, common)
+        experiment = Experiment(settings=settings, choose=choose or "last", trials=trials, prune=prune, **options)
+
+    for destination in outs or [None]:
+        check_destinations(destination, figures)
+    results = _results(experiment, runs_dir, workers, scheduler, on_task, marks is not False)
+    if not results.finished:
+        raise RapfError(f"No setting finished. {results.failed[0].reason}")
+    for failed in results.failed:
+        log.warning(
+            "The setting %s failed on %s, and is left out. %s", failed.setting, failed.setting.cache.path, failed.reason
+        )
+    for destination in outs:
+        log.info("Saved %s.", results.save_report(destination))
+    if figures:
+        results.save_figures(figures)
+    return results
+
+
+def _grid(
+    caches: list[Cache], scenario: dict[str, object], method: Any, preset: Any, varied: Params, common: dict[str, Any]
+) -> list[Setting]:
+    """Return a setting for each cache, scenario, method and preset. Each has its parameters' values to try."""
+    methods = parse_methods(method)
+    values = {name: parse_values(name, given) for name, given in varied.items()}
+    with_presets = [each for each in methods if each.load().presets] or methods
+    return [
+        Setting(cache=its, scenario=tasks, method=each, preset=name, varied=own_params(each, values, methods), **common)
+        for its, tasks, each in itertools.product(caches, parse_scenarios(scenario), methods)
+        for name in (parse_list("preset", preset) if each in with_presets else [None])
+    ]
+
+
+def load_result(path: PathLike) -> Result:
+    """Read and verify a result that `run` saved."""
+    return read_result(user_path(path))
+
+
+def _setting(
+    cache: Cache | PathLike | None,
+    method: "str | type[Learner]",
+    orders: int | None,
+    order_files: PathLike | Iterable[PathLike],
+    also_score: Caches,
+    seed: int,
+    preset: str | None,
+    params: Params | None,
+    **keywords: object,
+) -> Setting:
+    found, scenario = find_method(method), {name: keywords.pop(name, None) for name in OPTIONS}
+    return Setting(
+        method=found,
+        params=own_params(found, _joined(params, keywords), [found]),
+        preset=preset,
+        scenario=scenario_options(scenario),
+        orders=checked_option("orders", orders, int | None),
+        order_files=user_paths(order_files),
+        seeds=(checked_option("seed", seed, int),),
+        cache=training_cache(cache),
+        also_score=tuple(map(training_cache, listed(also_score))),
+    )
+
+
+def _results(
+    experiment: Experiment,
+    runs_dir: PathLike | None,
+    workers: int | None,
+    scheduler: str | None,
+    on_task: OnTask | None = None,
+    marks: bool = True,
+) -> Results:
+    from rapf.experiment.run import run_experiment
+
+    outcomes, trained, reused = run_experiment(experiment, runs_folder(runs_dir), workers, scheduler, on_task)
+    return Results.of(experiment, outcomes, trained, reused, marks)
+
+
+def _joined(params: Params | None, keywords: Params) -> dict[str, object]:
+    for name in keywords.keys() & (params or {}).keys():
+        raise RapfError(f"{name} is given both as a keyword and in params. Keep one.")
+    return {**keywords, **(params or {})}

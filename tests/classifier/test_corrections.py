@@ -22,7 +22,7 @@ from rapf.cache.embeddings import Cache, Provenance
 from rapf.classifier.model import ENTRY, locked, read_model, write_model
 from rapf.incremental.baselines.ncm import NearestClassMean
 from rapf.incremental.methods import METHODS
-from rapf.incremental.rows import ranks_in_class
+from rapf.incremental.scenario import ranks_in_class
 
 MODEL = Path("m.h5")
 QUICK = {"rapf": {"epochs": 2}, "ranpac": {"columns": 100}, "ranpac-star": {"columns": 300}}
@@ -337,7 +337,7 @@ def test_a_kill_leaves_the_old_model_or_the_new_one(make_cache, cli, command):
 
 
 def test_a_correction_waits_for_the_lock_and_keeps_the_other_writers_update(monkeypatch):
-    from rapf.cli.corrections import rename
+    from rapf.cli.classifier import rename
 
     taught(FIRST).save(MODEL)
     waiting = threading.Event()

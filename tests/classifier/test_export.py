@@ -177,7 +177,7 @@ def test_preprocessing_that_the_metadata_cannot_describe_is_refused(photos, tiny
 
 
 def check_same_pixels(library, description, transform, atol):
-    from rapf.classifier.export.onnx_file import PREPROCESSING_OF
+    from rapf.classifier.export import PREPROCESSING_OF
 
     prepare, preprocessing = runpy.run_path(str(EXAMPLE))["prepare"], PREPROCESSING_OF[library](json.loads(description))
     for size in (83, 40), (51, 97), (70, 64):

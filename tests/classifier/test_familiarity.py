@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import rapf
 from rapf import Classifier, RapfError
-from rapf.incremental.rows import ranks_in_class
+from rapf.incremental.scenario import ranks_in_class
 
 ROWS, _ = splits(classes=12, rows=240, width=48, noise=1)
 RANKS = ranks_in_class(ROWS.labels, None)

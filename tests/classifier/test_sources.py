@@ -15,7 +15,7 @@ from PIL import Image
 import rapf
 from rapf import Classifier, RapfError
 from rapf.classifier.model import read_model
-from rapf.extract.tables import read_table
+from rapf.extract.image_lists import read_table
 
 PAIRS = [("a/1.png", "bee, wild"), ("a/2.png", "café"), ("b 3.png", "007")]
 

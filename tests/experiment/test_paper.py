@@ -18,7 +18,7 @@ from rapf.cache.hdf5 import Rows, write_cache
 from rapf.experiment.paper import TITLES, differences, published
 from rapf.extract import encode
 from rapf.extract.datasets import cifar
-from rapf.extract.encoders.encoder import TextEncoder
+from rapf.extract.encoders import TextEncoder
 from rapf.incremental.rapf import presets
 
 PAPERS_NAMES = tuple(Path(cifar.__file__).with_name("cifar100-classes.txt").read_text().split())

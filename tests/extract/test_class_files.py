@@ -14,7 +14,7 @@ from helpers import blobs, image_tree
 import rapf
 from rapf import RapfError
 from rapf.extract.folders import read_folder
-from rapf.extract.splits import file_split
+from rapf.extract.image_lists import file_split
 from rapf.extract.text_tables import read_class_names
 
 CODES = "n00000011", "n00000022", "n00000033"

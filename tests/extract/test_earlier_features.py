@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 import rapf
 from rapf import RapfError
 from rapf.cache.hdf5 import read_rows, write_cache
-from rapf.extract import shards
+from rapf.extract import pipeline
 from rapf.extract.datasets import list_images
 from rapf.extract.encoders import timm_models
 from rapf.files import fingerprint
@@ -49,10 +49,10 @@ def as_version_0_1_wrote_it(path):
 
 
 def test_another_decoders_shards_are_not_resumed_from(monkeypatch):
-    open_shards = partial(shards.Shards, Path(), "key", np.array([b"a", b"b"]), lambda _: False)
-    open_shards().add(0, shards.Shard(np.ones((1, 4)), [""]))
+    open_shards = partial(pipeline.Shards, Path(), "key", np.array([b"a", b"b"]), lambda _: False)
+    open_shards().add(0, pipeline.Shard(np.ones((1, 4)), [""]))
     assert open_shards().gaps() == [range(1, 2)]
-    monkeypatch.setattr(shards, "DECODER_VERSION", shards.DECODER_VERSION + 1)
+    monkeypatch.setattr(pipeline, "DECODER_VERSION", pipeline.DECODER_VERSION + 1)
     assert open_shards().gaps() == [range(2)]
 
 

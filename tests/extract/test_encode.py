@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms.functional import to_tensor
 
 from rapf import RapfError, devices, load_cache
-from rapf.extract import encode, shards
+from rapf.extract import encode, pipeline
 from rapf.extract.encode import Encoder, load_image_encoder
-from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder
+from rapf.extract.encoders import ImageEncoder, TextEncoder
 from rapf.extract.extraction import extract
 from rapf.extract.images import ImageSet, Item, decode
 from rapf.extract.options import EncoderOptions, parse_model
@@ -138,7 +138,7 @@ def test_features_are_never_all_in_memory(monkeypatch):
     model = encoder(lambda batch: batch.flatten(1)[:, :1].repeat(1, width) + 1)
     monkeypatch.setattr(encode, "load_image_encoder", lambda *_: model)
     monkeypatch.setattr(encode, "load_text_encoder", lambda *_: text)
-    monkeypatch.setattr(shards, "_BYTES_A_SHARD", 2**20)
+    monkeypatch.setattr(pipeline, "_BYTES_A_SHARD", 2**20)
     monkeypatch.setattr("rapf.cache.container._BYTES_A_BLOCK", 2**20)
     dataset = ImageSet("wide", ("0", "1"), ("ant", "bee"), images[:900], images[900:], "by hand")
     usual = EncoderOptions("mine", text_model="mine", device="cpu", precision=EXACT, decoders=0)

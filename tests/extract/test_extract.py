@@ -157,17 +157,17 @@ def test_an_unsplit_folder_with_a_class_of_one_image_runs(tiny_clip, caplog):
 KILLED_AFTER_THREE_SHARDS = """
 import os, signal, sys
 import rapf
-from rapf.extract import shards
+from rapf.extract import pipeline
 
-shards._SECONDS_A_SHARD = -1
-add = shards.Shards.add
+pipeline._SECONDS_A_SHARD = -1
+add = pipeline.Shards.add
 
 def add_or_die(self, start, shard):
     if start == 12:
         os.kill(os.getpid(), signal.SIGKILL)
     add(self, start, shard)
 
-shards.Shards.add = add_or_die
+pipeline.Shards.add = add_or_die
 rapf.extract_features(sys.argv[1], model=sys.argv[2], batch_size=4, decoders=0, device="cpu", precision="float32")
 """
 

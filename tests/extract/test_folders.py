@@ -14,7 +14,7 @@ from rapf import RapfError
 from rapf.cache import limits
 from rapf.extract.datasets import list_images
 from rapf.extract.folders import read_folder
-from rapf.extract.splits import file_split, seeded_split
+from rapf.extract.image_lists import file_split, seeded_split
 from rapf.extract.text_tables import read_class_names
 
 

@@ -8,7 +8,7 @@ from helpers import splits
 from learners import accuracy, new_learner, trained
 from torch.testing import assert_close
 
-from rapf.incremental.rows import ranks_in_class
+from rapf.incremental.scenario import ranks_in_class
 
 pytestmark = pytest.mark.parametrize("method", ["auto", "gda"])
 

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from rapf.cache import limits
-from rapf.cache.compatibility import check_same_encoders
 from rapf.cache.copies import is_published, originals, rows_to_keep
-from rapf.cache.embeddings import Cache, Embeddings, Provenance
+from rapf.cache.embeddings import Cache, Embeddings, Provenance, check_same_encoders
 from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
 from rapf.errors import RapfError, some
 from rapf.terminal import log

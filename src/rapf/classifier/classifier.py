@@ -172,7 +172,7 @@ class Classifier:
     @explaining_memory()
     def export(self, path: PathLike) -> None:
         """Write the encoder and the head as one ONNX file, which needs neither rapf nor torch to run."""
-        from rapf.classifier.export.onnx_file import export_model
+        from rapf.classifier.export import export_model
 
         export_model(self._learned(), self._options, user_path(path))
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Floats, Integers
-from rapf.classifier.compatibility import check_features
+from rapf.classifier.encoders import check_features
 from rapf.classifier.familiarity import comparable_margins
 from rapf.classifier.learners import able_methods, method_of, restored_trainer, saved_model
 from rapf.classifier.model import (

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rapf.cache.compatibility import encoder_name, image_difference
-from rapf.cache.embeddings import Backbone, Floats
+from rapf.cache.embeddings import Backbone, Floats, encoder_name, image_difference
 from rapf.classifier.model import ModelHeader
 from rapf.errors import RapfError
 from rapf.extract.encode import Encoder

@@ -13,10 +13,9 @@ from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.devices import pick_device
 from rapf.errors import RapfError, is_out_of_memory, reason, some
 from rapf.extract.options import EncoderOptions
-from rapf.incremental.learner import Learner
+from rapf.incremental.learner import DataProfile, Learner
 from rapf.incremental.methods import METHODS, Method, find_method
 from rapf.incremental.state import Saved
-from rapf.incremental.task import DataProfile
 from rapf.incremental.trainer import Trainer
 from rapf.terminal import log
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from rapf.cache.embeddings import Embeddings, Floats, check_finite
-from rapf.classifier.compatibility import check_features, check_text
 from rapf.classifier.corrections import without
+from rapf.classifier.encoders import check_features, check_text
 from rapf.classifier.familiarity import sample_old_rows, with_familiarity
 from rapf.classifier.learners import (
     able_methods,
@@ -42,7 +42,7 @@ from rapf.classifier.sources import (
 from rapf.errors import RapfError, some
 from rapf.extract.imports.stored import as_array
 from rapf.files import PathLike, canonical
-from rapf.incremental.rows import held_out_rows
+from rapf.incremental.scenario import held_out_rows
 from rapf.incremental.trainer import Trainer
 from rapf.terminal import log
 

@@ -16,7 +16,7 @@ import torch
 from rapf.cache.container import has_format
 from rapf.cache.embeddings import Cache, Floats, Integers, check_finite
 from rapf.cache.hdf5 import CACHE, read_cache
-from rapf.classifier.compatibility import check_features, check_images, check_width
+from rapf.classifier.encoders import check_features, check_images, check_width
 from rapf.classifier.familiarity import Familiarity
 from rapf.classifier.learners import log_confidences, restored_trainer
 from rapf.classifier.model import KnownClass, Model

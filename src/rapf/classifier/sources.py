@@ -25,12 +25,12 @@ from rapf.classifier.learners import check_mergeable, method_of, uses_text
 from rapf.classifier.model import KnownClass, Model
 from rapf.classifier.options import ClassifierOptions
 from rapf.errors import RapfError, some
+from rapf.extract.encode import Shard
 from rapf.extract.folders import read_folder
+from rapf.extract.image_lists import TABLE_ENDINGS, WORKBOOK_ENDINGS, read_table
 from rapf.extract.images import IMAGE_TYPES, GivenImage, ImageSet, Item, labelled_images
 from rapf.extract.options import DEFAULT_TEMPLATE, EncoderOptions
 from rapf.extract.pipeline import encode_to_memory
-from rapf.extract.shards import Shard
-from rapf.extract.tables import TABLE_ENDINGS, WORKBOOK_ENDINGS, read_table
 from rapf.extract.text_tables import read_class_names
 from rapf.files import PathLike, file_hash, fingerprint, user_path
 from rapf.terminal import log

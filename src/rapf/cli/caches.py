@@ -28,8 +28,7 @@ from rapf.experiment.options import load_cache
 from rapf.extract.options import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from rapf.files import user_path
 from rapf.incremental.scenario import BY_DATASET, Scenario, seeded_order
-from rapf.report.caches import cache_table, catalog_table
-from rapf.report.models import model_table
+from rapf.report.models import cache_table, catalog_table, model_table
 from rapf.terminal import log
 
 Out = Annotated[

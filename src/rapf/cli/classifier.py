@@ -1,5 +1,6 @@
 """The commands that teach a classifier and ask it."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from rapf.cli.common import (
     ClassFile,
     Decoders,
     Device,
+    Json,
     Precision,
     Settings,
     TextModel,
@@ -23,9 +25,16 @@ from rapf.cli.common import (
 from rapf.errors import RapfError
 from rapf.extract.options import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from rapf.files import user_path
-from rapf.report.models import UNCALIBRATED, lesson_tables
-from rapf.report.predictions import check_destination, prediction_lines, write_predictions
-from rapf.terminal import log
+from rapf.report.models import (
+    UNCALIBRATED,
+    check_destination,
+    forgotten_tables,
+    lesson_tables,
+    prediction_lines,
+    score_tables,
+    write_predictions,
+)
+from rapf.terminal import log, plain
 
 Encoder = Annotated[
     str | None,
@@ -133,3 +142,101 @@ def predict(
         log.info("Rejected %s as unfamiliar.", f"{sum(p.rejected for p in predictions):,}")
     if not classifier.calibrated:
         log.info("This model's confidences are %s.", UNCALIBRATED)
+
+
+def evaluate(
+    file: ModelFile,
+    source: Annotated[
+        Path, Argument(metavar="SOURCE", help="A folder of class folders, a table of path,label, or a cache.")
+    ],
+    as_json: Json = False,
+    class_file: ClassFile = None,
+    method: OwnMethod = None,
+    model: Encoder = None,
+    weights: Weights = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    batch_size: BatchSize = None,
+    decoders: Decoders = None,
+) -> None:
+    """Score a classifier on labelled images, class by class."""
+    classifier = rapf.Classifier.load(
+        file,
+        method=method,
+        model=model,
+        weights=weights,
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        decoders=decoders,
+    )
+    score = classifier.evaluate(source, class_file=class_file)
+    if as_json:
+        print(json.dumps(score.to_dict()))
+    else:
+        show(score_tables(score))
+
+
+def forget(
+    file: ModelFile,
+    source: Annotated[
+        Path | None, Argument(metavar="[SOURCE]", help="An image, folder, table or cache that was learned.")
+    ] = None,
+    classes: Annotated[
+        list[str] | None, Option("--class", metavar="NAME", help="A class to remove; repeat for several.")
+    ] = None,
+    method: OwnMethod = None,
+    model: Encoder = None,
+    weights: Weights = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Take images or whole classes out of a classifier."""
+    with rapf.Classifier.editing(
+        file, method=method, model=model, weights=weights, device=device, precision=precision
+    ) as classifier:
+        forgotten = classifier.forget(source, classes=classes or ())
+    show(forgotten_tables(forgotten))
+
+
+def rename(
+    file: ModelFile,
+    old: Annotated[str, Argument(metavar="OLD", help="The label of a class.")],
+    new: Annotated[str, Argument(metavar="NEW", help="Its label from now on.")],
+    merge: Annotated[bool, Option("--merge", help="NEW is a class already: make OLD part of it.")] = False,
+    method: OwnMethod = None,
+) -> None:
+    """Rename a class of a classifier, or merge two."""
+    with rapf.Classifier.editing(file, method=method) as classifier:
+        classifier.rename(old, new, merge=merge)
+    show(plain(f"Merged {old} into {new}." if merge else f"Renamed {old} to {new}."))
+
+
+def undo(
+    file: ModelFile,
+    discard: Annotated[
+        bool, Option("--discard", help="Keep the last change for good, and erase what it would take to undo it.")
+    ] = False,
+) -> None:
+    """Take back a classifier's last change."""
+    with rapf.Classifier.editing(file) as classifier:
+        if discard:
+            classifier.discard_undo()
+            done = "The model is as it was, and keeps nothing from before its last change."
+        else:
+            done = f"Undid {classifier.undo()}."
+    show(plain(done))
+
+
+def export(
+    file: Annotated[Path, Argument(metavar="MODEL", help="A model file that `rapf learn` made.")],
+    out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
+    method: Annotated[str | None, Option(metavar="M", help="Your own class, if it made the model.")] = None,
+    model: Encoder = None,
+    weights: Weights = None,
+) -> None:
+    """Write a classifier as one ONNX file, to serve without torch."""
+    classifier = rapf.Classifier.load(file, method=method, model=model, weights=weights)
+    classifier.export(out)
+    megabytes = user_path(out).stat().st_size / 1e6
+    log.info("Wrote %s (%.1f MB, %s classes). Its answers match the model's.", out, megabytes, len(classifier.labels))

@@ -32,7 +32,7 @@ TextModel = Annotated[str | None, Option(metavar="M", help="Encodes class names 
 ClassFile = Annotated[Path | None, Option(metavar="FILE", help="Gives each class its name for the prompt.")]
 Precision = Annotated[str, Option(metavar="P", help="auto, float32, bfloat16 or float16.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Images encoded at once.  [default: 16 on a CPU, else 128]")]
-Decoders = Annotated[int | None, Option(metavar="N", help="Processes that decode images.  [default: by the cores]")]
+Decoders = Annotated[int | None, Option(metavar="N", help="Threads that decode images.  [default: by the cores]")]
 Reuse = Annotated[
     bool, Option("--reuse", help="Trust the stored runs of a method of your own, and train only the rest.")
 ]

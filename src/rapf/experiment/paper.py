@@ -11,8 +11,8 @@ from rapf.cache.embeddings import Backbone, Cache, Floats, Provenance, splits_ha
 from rapf.errors import RapfError
 from rapf.experiment.options import training_cache
 from rapf.experiment.spec import Setting
-from rapf.extract.class_names import has_papers_names
 from rapf.extract.options import DEFAULT_MODEL, DEFAULT_TEMPLATE
+from rapf.extract.text_tables import has_papers_names
 from rapf.incremental.methods import find_method
 
 TITLES = {

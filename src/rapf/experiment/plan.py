@@ -8,16 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from rapf.cache.compatibility import check_same_encoders
-from rapf.cache.embeddings import Cache, Integers
+from rapf.cache.embeddings import Cache, Integers, check_same_encoders
 from rapf.errors import RapfError, some
 from rapf.experiment.result import Source, distinct_names
 from rapf.experiment.spec import OtherTest, Resolved, RunSpec, Setting
 from rapf.extract.text_tables import read_order
+from rapf.incremental.learner import DataProfile
 from rapf.incremental.methods import Method
-from rapf.incremental.rows import divide_rows
-from rapf.incremental.scenario import USUAL_INCREMENT, Order, Scenario, seeded_order
-from rapf.incremental.task import DataProfile
+from rapf.incremental.scenario import USUAL_INCREMENT, Order, Scenario, divide_rows, seeded_order
 from rapf.terminal import log
 
 Resolve = Callable[[Method, Mapping[str, object]], Resolved]

@@ -19,7 +19,7 @@ from rapf.experiment.spec import Resolved, RunSpec
 from rapf.experiment.store import Ending, Pruned
 from rapf.incremental.learner import Learner
 from rapf.incremental.methods import Method
-from rapf.incremental.rows import DividedRows, divide_rows
+from rapf.incremental.scenario import DividedRows, divide_rows
 from rapf.incremental.trainer import Trainer, learn_together
 from rapf.terminal import log
 

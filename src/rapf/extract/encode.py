@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from threading import Lock
 
@@ -18,10 +18,9 @@ from torch.nn.functional import cosine_similarity, normalize
 from rapf.cache.embeddings import Backbone, Floats
 from rapf.devices import check_precision, has_bfloat16, pick_device
 from rapf.errors import RapfError, brief, is_out_of_memory, some
-from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, only_weights
+from rapf.extract.encoders import ImageEncoder, TextEncoder, only_weights
 from rapf.extract.images import Item, try_decode
 from rapf.extract.options import EncoderOptions, ModelSpec, local_path, parse_model
-from rapf.extract.shards import Shard
 from rapf.parallel import cores
 from rapf.terminal import log
 
@@ -39,6 +38,14 @@ _CODE = re.compile(
 _cudnn_flags = Lock()  # they are the whole process's, and a worker encodes on several threads
 
 Decoded = tuple[Tensor | None, list[str]]  # the readable images, stacked, and each image's fault or ""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The outcome for a run of consecutive images."""
+
+    features: Floats  # [images that could be read, width]
+    faults: list[str]  # [images]: why each could not be read, or ""
 
 
 def load_image_encoder(spec: ModelSpec, device: torch.device, recorded: Backbone | None = None) -> ImageEncoder:
@@ -274,6 +281,3 @@ def _check_prompts(names: tuple[str, ...], templates: tuple[str, ...], encoder: 
                 "Shorten the names, or move {} nearer to the start of the template."
             )
         log.warning("%s the prompts of these classes are cut after the name: %s.", cause, some(cut))
-
-
-Encoders = Encoder

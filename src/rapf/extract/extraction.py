@@ -18,8 +18,7 @@ from rapf.extract.encode import Encoder
 from rapf.extract.images import DECODER_VERSION, ImageSet
 from rapf.extract.options import EncoderOptions
 from rapf.extract.overlap import without_test_images
-from rapf.extract.pipeline import choose_precision_on, encode_to_shards, samples
-from rapf.extract.shards import Shards
+from rapf.extract.pipeline import Shards, choose_precision_on, encode_to_shards, samples
 from rapf.files import fingerprint
 from rapf.parallel import Pool
 from rapf.terminal import log

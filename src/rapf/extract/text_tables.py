@@ -6,7 +6,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import dropwhile, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ import yaml
 
 from rapf.cache import limits
 from rapf.errors import RapfError, brief, reason, some
-from rapf.files import composed, listed, read_text
+from rapf.files import composed, fingerprint, listed, read_text
 from rapf.terminal import log
 
 Table = dict[int, list[str]]  # the cells of each line that has any, by its number
@@ -300,3 +300,18 @@ def _order_words(text: str, path: Path) -> list[str]:
     text = re.sub(r"""#.*|^ *-+(?=\s)|^ *\w*order *=|[\t\xa0,;|'\[\]()]""", " ", text, flags=re.MULTILINE)
     rows = (" ".join(cells).split() for cells in _split(text, path, " ").values())
     return [word for row in dropwhile(lambda row: not row[0][0].isdecimal(), rows) for word in row]
+
+
+# The authors' lists may not be shipped. They released none for ImageNet-1K, which has the names that CLIP is tested on.
+_DIGESTS = {
+    "cifar100": "407f97f9f231f1a9",
+    "imagenet100": "31d7809bdd53fc77",
+    "imagenet-r": "03062846d34ea577",
+    "cub200": "accf3752c9554456",
+    "imagenet1k": "1c754aa75f75210d",
+}
+
+
+def has_papers_names(dataset: str, names: Iterable[str]) -> bool:
+    """CLIP's tokenizer ignores case, but tells an underscore from a space."""
+    return fingerprint([name.lower() for name in names]).startswith(_DIGESTS[dataset])

@@ -23,8 +23,7 @@ from rapf.files import fingerprint, user_path
 from rapf.incremental import identity
 
 if TYPE_CHECKING:
-    from rapf.incremental.learner import Learner
-    from rapf.incremental.task import DataProfile
+    from rapf.incremental.learner import DataProfile, Learner
 
 # A new built-in method is a file, and a line here.
 METHODS = {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rapf.cache.embeddings import Integers
-from rapf.incremental.rows import ranks_in_class
+from rapf.incremental.scenario import ranks_in_class
 
 _FOLDS = 8
 _MOST_ROWS_A_CLASS = 100
@@ -280,3 +280,16 @@ def _text_margin(means: Tensor, text: Tensor, with_rows: Tensor) -> tuple[float,
     cosines = cosines - cosines.mean(dim=1, keepdim=True)
     margin = max(float(cosines.diagonal()[with_rows].mean()), 1e-6)
     return margin, margin**2 / (margin**2 + float(cosines[with_rows].square().mean()) + 1e-6)
+
+
+def herd(rows: Tensor, count: int) -> Tensor:
+    """Choose up to `count` of a class's rows, each so that the mean of those chosen comes closest to the class's."""
+    if len(rows) <= count:
+        return rows
+    centred = rows - rows.mean(dim=0)
+    lengths, total, chosen = centred.square().sum(dim=1), torch.zeros_like(rows[0]), []
+    for _ in range(count):
+        chosen.append(best := int((lengths + 2 * centred @ total).argmin()))
+        lengths[best] = torch.inf
+        total += centred[best]
+    return rows[chosen]

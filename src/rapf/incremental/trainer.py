@@ -20,11 +20,10 @@ from torch.nn.functional import normalize
 from rapf.cache.embeddings import Embeddings, Floats, Integers
 from rapf.devices import cpu_fallback
 from rapf.errors import RapfError, faults_of, some
-from rapf.incremental.learner import Diagnosis, Learner, Learning
+from rapf.incremental.learner import Diagnosis, Learner, Learning, Task, random_stream
 from rapf.incremental.methods import Method
 from rapf.incremental.parameters import checked_parameters, parameters_of
 from rapf.incremental.state import Saved, flatten, rebuild
-from rapf.incremental.task import Task, random_stream
 
 _ROWS_AT_ONCE = 8192
 _GLOBAL_GENERATORS = threading.RLock()

@@ -1,11 +1,19 @@
 """Models, and what they learned, scored and forgot, described for the terminal."""
 
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from rapf.cache.catalog import read_headers
+from rapf.cache.embeddings import Cache, Embeddings
 from rapf.classifier.model import ModelHeader
-from rapf.classifier.outcomes import ClassLesson, Estimate, Forgotten, Lesson, Score
-from rapf.errors import some
-from rapf.report.table import Table, counted
+from rapf.classifier.outcomes import ClassLesson, Estimate, Forgotten, Lesson, Prediction, Score
+from rapf.errors import RapfError, some
+from rapf.files import publish
+from rapf.report.formats import csv_text
+from rapf.report.table import Table, counted, describe_weights
+from rapf.terminal import plain
 
 UNCALIBRATED = "uncalibrated: they rank the classes, and are not probabilities"
 
@@ -126,3 +134,103 @@ def _estimate(estimate: Estimate | None, classes: int) -> list[tuple[str, object
         ("Measured", estimate.how),
         ("Covers", "only the images given now, not those learned earlier"),
     ]
+
+
+def cache_table(cache: Cache) -> Table:
+    """Describe a cache that has been verified."""
+    train, origin, backbone = cache.train, cache.provenance, cache.train.backbone
+    copies = origin.copies_left_out
+    space = "in the images' space" if backbone.aligned else "not in the images' space"
+    names = ", ".join(train.names[:8]) + (", ..." if len(train.names) > 8 else "")
+    facts = [
+        ("Cache", cache.path),
+        ("Verified", f"sha256 {cache.sha256}"),
+        ("Dataset", origin.dataset),
+        ("Source", origin.source),
+        ("Classes", f"{len(train.ids):,}: {names}"),
+        ("Train", _rows(train)),
+        ("Test", _rows(cache.test)),
+        ("Split", origin.split),
+        ("Left out", f"{copies:,} training rows, as copies of test rows" if copies else None),
+        ("Features", f"{train.features.shape[1]} wide, {train.features.dtype}"),
+        ("Text", "none" if train.text is None else f"{train.text.shape[1]} wide, {space}"),
+        *(("Template", template) for template in origin.templates),
+        ("Weights", describe_weights(backbone)),
+        ("Transform", backbone.preprocessing),
+        ("Made", f"{origin.created} with {', '.join(' '.join(pair) for pair in origin.versions.items())}"),
+        *(("Caveat", caveat) for caveat in origin.caveats.values()),
+        *(("Unreadable", image) for image in origin.unreadable),
+    ]
+    return Table(facts=facts)
+
+
+def _rows(split: Embeddings) -> str:
+    counts = split.counts()
+    return f"{len(split.labels):,} rows, {counts.min():,} to {counts.max():,} a class"
+
+
+def catalog_table(paths: list[Path]) -> Table:
+    """List caches from their headers. One that cannot be read is listed too, with a warning."""
+    rows = []
+    readable, sources = dict(read_headers(paths)), defaultdict(set)
+    for origin in (header.provenance for header in readable.values()):
+        sources[origin.dataset].add(origin.source)  # datasets that share a name are shown by their paths
+    for path in paths:
+        if (header := readable.get(path)) is None:
+            rows.append([path, "unreadable", "", "", "", ""])
+            continue
+        counts = len(header.ids), *(header.arrays[f"{split}/labels"].shape[0] for split in ("train", "test"))
+        origin = header.provenance
+        dataset = origin.source if origin.source and len(sources[origin.dataset]) > 1 else origin.dataset
+        rows.append([path, dataset, header.backbone.model, *(f"{count:,}" for count in counts)])
+    return Table("", ["Cache", "Dataset", "Model", "Classes", "Train", "Test"], rows, words=(0, 1, 2))
+
+
+_WIDEST = 60  # a longer path pushes its own line along, and no other
+
+
+def prediction_lines(predictions: Sequence[Prediction]) -> Iterator[str]:
+    """Yield a line for each prediction. They may be a million, which is too many to lay out as one table."""
+    sources = [plain(p.source).plain for p in predictions]
+    width = min(max(map(len, sources), default=0), _WIDEST)
+    for source, p in zip(sources, predictions, strict=True):
+        answers = ", ".join(
+            f"{label} {confidence:.1%}" for label, confidence in zip(p.labels, p.confidences, strict=True)
+        )
+        answers = f"(rejected) nearest: {answers}" if p.rejected else answers
+        said = "(unreadable)" if p.familiarity is None else f"{plain(answers).plain}  (familiarity {p.familiarity:.2f})"
+        yield f"{source:{width}}  {said}"
+
+
+def _csv(predictions: Sequence[Prediction], calibrated: bool) -> str:
+    rows: list[Sequence[object]] = [("source", "rank", "label", "confidence", "calibrated", "error", "familiarity")]
+    for p in predictions:
+        familiarity = None if p.familiarity is None else round(p.familiarity, 6)
+        if p.label is None:
+            rows.append((p.source, None, None, None, None, p.error, familiarity))
+            continue
+        for rank, (label, confidence) in enumerate(zip(p.labels, p.confidences, strict=True), start=1):
+            rows.append((p.source, rank, label, round(confidence, 6), calibrated, None, familiarity))
+    return csv_text(rows)
+
+
+def _json_lines(predictions: Sequence[Prediction], calibrated: bool) -> str:
+    keys = "source", "label", "confidence", "labels", "confidences", "error", "familiarity"
+    objects = ({key: getattr(p, key) for key in keys} | {"calibrated": calibrated} for p in predictions)
+    return "".join(f"{json.dumps(each)}\n" for each in objects)
+
+
+_FORMATS: dict[str, Callable[[Sequence[Prediction], bool], str]] = {".csv": _csv, ".jsonl": _json_lines}
+
+
+def check_destination(out: Path, model: Path) -> None:
+    """Refuse a place that cannot take predictions, before any image is read."""
+    if out.is_dir() or out.suffix.lower() not in _FORMATS:
+        raise RapfError(f"--out {out} names no format. Name a file that ends in {' or '.join(_FORMATS)}.")
+    if out.exists() and model.exists() and out.samefile(model):
+        raise RapfError(f"--out {out} is the model itself. Name another file.")
+
+
+def write_predictions(predictions: Sequence[Prediction], calibrated: bool, out: Path) -> None:
+    with publish(out) as temporary:
+        temporary.write_text(_FORMATS[out.suffix.lower()](predictions, calibrated), encoding="utf-8", newline="")

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from rapf.incremental.auto import shapes
 from rapf.incremental.auto.method import held_out_folds, update_weights
-from rapf.incremental.rows import ranks_in_class
+from rapf.incremental.scenario import ranks_in_class
 from rapf.incremental.statistics import add_rows
 
 PAIRS = [0, 1], [2, 3], [4, 5]

@@ -20,9 +20,8 @@ from rapf.incremental.baselines import proof, ranpac, tuning
 from rapf.incremental.baselines.gda import left_out_discriminants
 from rapf.incremental.baselines.proof import fused_products
 from rapf.incremental.baselines.ranpac import projection
-from rapf.incremental.herding import herd
 from rapf.incremental.methods import find_method
-from rapf.incremental.statistics import add_rows, pooled_covariance
+from rapf.incremental.statistics import add_rows, herd, pooled_covariance
 from rapf.incremental.trainer import Trainer
 
 

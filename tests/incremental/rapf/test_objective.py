@@ -16,10 +16,10 @@ from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 from torch.testing import assert_close
 
 from rapf import RAPF
+from rapf.incremental.learner import Task
 from rapf.incremental.rapf import accelerator, definition
 from rapf.incremental.rapf.batches import TaskRows
 from rapf.incremental.rapf.stack import Stack
-from rapf.incremental.task import Task
 
 PAIRS = torch.tensor([[0, 4], [0, 5], [2, 4]]).repeat(5, 1)
 

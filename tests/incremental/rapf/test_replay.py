@@ -10,10 +10,10 @@ import torch
 from torch.testing import assert_close
 
 from rapf import RAPF
+from rapf.incremental.learner import Task
 from rapf.incremental.rapf.batches import TaskRows
 from rapf.incremental.rapf.definition import random_pairs
 from rapf.incremental.rapf.gaussians import fit_gaussian, fit_gaussians
-from rapf.incremental.task import Task
 
 
 def random():

@@ -7,11 +7,10 @@ from pathlib import Path
 from rapf.cache.catalog import source_name
 from rapf.cache.sources import folder_state, stamp
 from rapf.errors import RapfError, some
-from rapf.extract.datasets.benchmarks import read_cub200, read_imagenet, read_imagenet_r
-from rapf.extract.datasets.cifar import read_cifar100
+from rapf.extract.datasets.benchmarks import read_cifar100, read_cub200, read_imagenet, read_imagenet_r
 from rapf.extract.folders import read_folder
+from rapf.extract.image_lists import file_split, seeded_split
 from rapf.extract.images import ImageSet
-from rapf.extract.splits import file_split, seeded_split
 from rapf.extract.text_tables import read_class_names
 from rapf.files import user_path
 from rapf.terminal import log

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from rapf.cache.embeddings import Backbone
 from rapf.errors import RapfError, some
-from rapf.extract.encoders.encoder import (
+from rapf.extract.encoders import (
     ImageEncoder,
     TextEncoder,
     TokenLimit,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rapf.cache.embeddings import Backbone
 from rapf.errors import RapfError, missing_extra, reason, some
-from rapf.extract.encoders.encoder import ImageEncoder, TextEncoder, TokenLimit, check_tokenizer, loading, weights_hash
+from rapf.extract.encoders import ImageEncoder, TextEncoder, TokenLimit, check_tokenizer, loading, weights_hash
 from rapf.extract.options import ModelSpec
 
 try:

@@ -7,10 +7,9 @@ import torch
 from timm.data import create_transform, resolve_model_data_config
 from timm.layers import QuickGELU
 
-from rapf.cache.compatibility import activation
-from rapf.cache.embeddings import Backbone
+from rapf.cache.embeddings import Backbone, activation
 from rapf.errors import RapfError
-from rapf.extract.encoders.encoder import ImageEncoder, check_tags_agree, loading, weights_hash
+from rapf.extract.encoders import ImageEncoder, check_tags_agree, loading, weights_hash
 from rapf.extract.options import ModelSpec
 from rapf.terminal import log
 

@@ -18,7 +18,7 @@ from rapf.incremental.auto.shapes import (
     without_classes,
     without_rows,
 )
-from rapf.incremental.learner import Diagnosis, History, Learner
+from rapf.incremental.learner import Diagnosis, History, Learner, Task
 from rapf.incremental.statistics import (
     ClassSizes,
     ClassStatistics,
@@ -31,7 +31,6 @@ from rapf.incremental.statistics import (
     other_classes,
     padded,
 )
-from rapf.incremental.task import Task
 
 _PRIOR_WEIGHTS = {"angle": 12.0, "distance": 0.0, "spread": 0.0, "text": 75.0}  # the prior's mean
 _PRIOR_STD = 30.0

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.errors import RapfError
-from rapf.incremental.learner import Learner
+from rapf.incremental.learner import Learner, Task
 from rapf.incremental.statistics import ClassStatistics, add_rows, factor_less, move_rows, other_classes, remove_rows
-from rapf.incremental.task import Task
 
 _LEAST_VARIANCE = 1e-12  # with no other, as in a class of one row, the distance is the Euclidean one
 

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 
 from rapf.devices import by_blocks, one_thread
 from rapf.incremental.baselines.tuning import log_losses, some_rows
-from rapf.incremental.learner import CLIP_SCALE, History, Learner
+from rapf.incremental.learner import CLIP_SCALE, History, Learner, Task
 from rapf.incremental.statistics import (
     ClassSizes,
     ClassStatistics,
@@ -25,7 +25,6 @@ from rapf.incremental.statistics import (
     remove_rows,
     scatter_less,
 )
-from rapf.incremental.task import Task
 
 # The weights that are tried for each term. At 1 a term is a log-likelihood as it stands.
 _TEXT_WEIGHTS = 2 ** torch.arange(-5, 1.5, 0.5)

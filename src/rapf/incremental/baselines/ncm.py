@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from rapf.incremental.learner import Learner
+from rapf.incremental.learner import Learner, Task
 from rapf.incremental.statistics import ClassStatistics, add_rows, move_rows, other_classes, remove_rows
-from rapf.incremental.task import Task
 
 
 class NearestClassMean(Learner):

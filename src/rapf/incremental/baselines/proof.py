@@ -11,10 +11,8 @@ from torch.nn.functional import cross_entropy, layer_norm, normalize
 from torch.optim.sgd import sgd
 
 from rapf.errors import RapfError
-from rapf.incremental.herding import herd
-from rapf.incremental.learner import CLIP_SCALE, Learner
-from rapf.incremental.statistics import add_rows
-from rapf.incremental.task import Task, split_by_class
+from rapf.incremental.learner import CLIP_SCALE, Learner, Task, split_by_class
+from rapf.incremental.statistics import add_rows, herd
 
 _CONTEXTS = 3  # added by each task
 _DROPOUT = 0.1

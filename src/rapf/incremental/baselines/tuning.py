@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from rapf.incremental.rows import ranks_in_class
+from rapf.incremental.scenario import ranks_in_class
 
 _MOST_ROWS = 1000  # enough to choose one or two numbers by
 

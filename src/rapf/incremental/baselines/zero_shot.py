@@ -5,9 +5,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.errors import RapfError
-from rapf.incremental.learner import CLIP_SCALE, Diagnosis, History, Learner
+from rapf.incremental.learner import CLIP_SCALE, Diagnosis, History, Learner, Task
 from rapf.incremental.statistics import ClassStatistics, other_classes
-from rapf.incremental.task import Task
 
 
 class ZeroShot(Learner):

@@ -13,13 +13,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.incremental.identity import patched_names
-from rapf.incremental.learner import Learning
+from rapf.incremental.learner import Learning, Task
 from rapf.incremental.parameters import parameter_types
 from rapf.incremental.rapf.adapter import Linear
 from rapf.incremental.rapf.batches import TaskRows
 from rapf.incremental.rapf.definition import RAPF
 from rapf.incremental.rapf.stack import Stack, kernel_for
-from rapf.incremental.task import Task
 from rapf.terminal import log
 
 # The steps that this code does in its own way. It calls the others, so those may be overridden.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rapf.errors import RapfError
-from rapf.incremental.task import Task
+from rapf.incremental.learner import Task
 
 Draw = Callable[[Tensor, np.random.Generator], Tensor]  # makes up a row for each entry of a tensor of old classes
 

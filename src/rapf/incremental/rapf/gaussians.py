@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rapf.devices import cpu_fallback, eigh, map_on_threads, one_thread
-from rapf.incremental.herding import herd
-from rapf.incremental.rows import ranks_in_class
+from rapf.incremental.scenario import ranks_in_class
+from rapf.incremental.statistics import herd
 from rapf.parallel import release_memory
 
 RIDGE = 1e-6  # times a row's mean squared length: the authors' 1e-4 on features of length 10

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from rapf.incremental.learner import Diagnosis, History, Learning
+from rapf.incremental.learner import DataProfile, Diagnosis, History, Learning
 from rapf.incremental.rapf import accelerator, definition, saving
 from rapf.incremental.rapf.gaussians import known_gaussians
-from rapf.incremental.task import DataProfile
 
 DISTANCE_BINS = 100  # equal bins from 0 to 2, the range of distances between unit vectors
 _MOST_LISTED_PAIRS = 1000

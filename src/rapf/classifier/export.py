@@ -25,7 +25,7 @@ from rapf.classifier.learners import log_confidences, restored_trainer
 from rapf.classifier.model import Model, check_writable
 from rapf.classifier.options import ClassifierOptions
 from rapf.errors import RapfError, missing_extra, reason
-from rapf.extract.encoders.encoder import ImageEncoder
+from rapf.extract.encoders import ImageEncoder
 from rapf.files import publish
 from rapf.incremental.trainer import Trainer
 
