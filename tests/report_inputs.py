@@ -8,7 +8,7 @@ import rapf
 from rapf.cache.embeddings import Backbone
 from rapf.experiment.result import Result, Source, Validation
 from rapf.experiment.store import save_result
-from rapf.incremental.rapf.diagnostics import DISTANCE_BINS
+from rapf.incremental.rapf.method import DISTANCE_BINS
 from rapf.incremental.scenario import seeded_order
 from rapf.report.table import Table
 

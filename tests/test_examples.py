@@ -93,7 +93,6 @@ def test_the_readmes_first_command_gives_the_accuracy_that_it_shows(cli):
     assert summary.last.mean == pytest.approx(shown, abs=1)  # precision and hardware move it a little
 
 
-@pytest.mark.xfail(strict=True, reason="the default alpha finds one pair in the sample, and two orders miss it")
 def test_the_readmes_first_command_gives_no_warning(cli):
     done = cli(*FIRST_COMMAND)
     assert "Warning" not in done.out + done.err

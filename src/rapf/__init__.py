@@ -46,7 +46,6 @@ _MODULES = dict.fromkeys(__all__, "api") | {
     "learn": "classifier.classifier",
     "load_cache": "experiment.options",
     "load_results": "report.results",
-    **dict.fromkeys(["load_result", "run", "sweep"], "api_runs"),
 }
 
 

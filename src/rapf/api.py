@@ -25,6 +25,15 @@ from rapf.incremental.scenario import OPTIONS, checked_option, scenario_options
 from rapf.report.results import Results, check_destinations
 from rapf.terminal import log
 
+if TYPE_CHECKING:
+    from rapf.incremental.learner import Learner
+
+Value = TypeVar("Value")
+Caches: TypeAlias = Cache | PathLike | Iterable[Cache | PathLike]
+Several: TypeAlias = Value | Iterable[Value] | str
+Params = Mapping[str, object]
+OnTask = Callable[[Any, dict[str, Any]], object]
+
 
 def extract_features(
     dataset: PathLike,
@@ -136,16 +145,6 @@ def encode_with_papers_model(cache: Cache, template: str) -> Floats:
     if encoder.image.weights_sha256 != cache.train.backbone.weights_sha256:
         raise RapfError(f"{encoder.image.name} has other weights here than {cache.path} had. Extract it again.")
     return encoder.encode_names(cache.train.names)
-
-
-if TYPE_CHECKING:
-    from rapf.incremental.learner import Learner
-
-Value = TypeVar("Value")
-Caches: TypeAlias = Cache | PathLike | Iterable[Cache | PathLike]
-Several: TypeAlias = Value | Iterable[Value] | str
-Params = Mapping[str, object]
-OnTask = Callable[[Any, dict[str, Any]], object]
 
 
 def run(

@@ -1,15 +1,18 @@
-"""Which device to compute on, and in what precision."""
+"""Which device to compute on, in what precision, on how many threads, and its quickest matrix product."""
 
+import platform
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import threadpool_limits
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rapf.errors import RapfError, reason
@@ -174,3 +177,45 @@ def map_on_threads(
 def by_blocks(work: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
     """Work on blocks of rows and join the results, which then round alike on any number of threads."""
     return torch.cat(map_on_threads(work, rows.split(512), rows.device))
+
+
+_LONG_SUM = 1024
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """Return a @ b."""
+    if a.is_cpu and a.dtype == torch.bfloat16 and a.shape[-1] > _LONG_SUM:
+        a = a.contiguous()  # or threads would share each sum, and their number would change its rounding
+    if not _suits_onednn(a, b):
+        return a @ b
+    matrix = b.reshape(b.shape[-2:])
+    weight = matrix.contiguous().T if matrix.stride(1) == 1 else matrix.T.contiguous()  # gaps make oneDNN very slow
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
+    return result
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1) -> Tensor:
+    """Add alpha times a @ b to `total`, in place."""
+    if _suits_onednn(a, b):
+        return total.add_(product(a, b), alpha=alpha)
+    if total.ndim == 3:
+        return total.baddbmm_(a, b.expand(len(a), -1, -1), alpha=alpha)
+    return total.addmm_(a, b, alpha=alpha)
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    if not (_is_amd_with_avx512() and a.is_cpu and a.dtype == b.dtype == torch.float32):
+        return False
+    needs_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    is_by_one_matrix = a.ndim >= b.ndim >= 2 and b.shape[:-2].numel() == 1
+    return is_by_one_matrix and not needs_gradient and a.numel() > 0 and b.numel() > 0
+
+
+@cache
+def _is_amd_with_avx512() -> bool:
+    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):  # it is private, so a later torch may drop it
+        return False
+    linux = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (linux.read_text() if linux.exists() else platform.processor())

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -23,7 +22,6 @@ Calls = Sequence[Callable[..., T]]
 
 _SECONDS_KEPT_WARM = 300
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_SHARED_MEMORY = "/dev/shm"
 _MEMORY_FILES = ("memory.max", "memory.stat", "anon"), ("memory.limit_in_bytes", "memory.stat", "total_rss")  # v2, v1
 
 
@@ -41,11 +39,6 @@ def free_memory() -> int:
                 held = dict(line.split() for line in (folder / statistics).read_text().splitlines())[used]
                 free = min(free, int((folder / limit).read_text()) - int(held))
     return free
-
-
-def free_shared_memory() -> int:
-    """Return the bytes that Linux has left for tensors that pass between processes. Docker gives 64 MB."""
-    return shutil.disk_usage(_SHARED_MEMORY).free if os.access(_SHARED_MEMORY, os.W_OK) else 0
 
 
 def release_memory() -> None:

@@ -95,7 +95,8 @@ def test_a_lesson_that_harms_an_old_class_is_warned_of(make_cache, cli, method):
 def test_rapf_without_replay_is_warned_of_what_it_forgets(make_cache):
     arrays = blobs(rows=40)
     first, later = make_cache(arrays=cache(arrays, [0, 1, 2])), make_cache("later", cache(arrays, [3, 4, 5]))
-    classifier = Classifier(method="rapf", params={"replay": 0, "pairs": "none", "fusion": "none", "lr": 0.03})
+    params = {"replay": 0, "pairs": "none", "fusion": "none", "lr": 0.03, "start": "random"}
+    classifier = Classifier(method="rapf", params=params)
     classifier.learn(first)
     before = classifier.evaluate(first).classes
     harmed = {harm.label for harm in classifier.learn(later).harms}

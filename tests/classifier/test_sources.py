@@ -84,7 +84,7 @@ def test_a_label_that_looks_like_a_slip_is_kept_and_pointed_out(table, caplog, f
 
 def test_a_label_may_lie_outside_the_locale(table):
     table.write_text("path,label\na/1.png,café\n", encoding="utf-8")
-    code = f"import pathlib, rapf.extract.tables as t; print(ascii(t.read_table(pathlib.Path({str(table)!r})).ids))"
+    code = f"import rapf.extract.image_lists as t; print(ascii(t.read_table(t.Path({str(table)!r})).ids))"
     ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert subprocess.check_output([sys.executable, "-c", code], env=ascii_locale, text=True).strip() == ascii(
         ("café",)

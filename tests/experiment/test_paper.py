@@ -17,11 +17,10 @@ from rapf.cache.embeddings import Backbone, Provenance
 from rapf.cache.hdf5 import Rows, write_cache
 from rapf.experiment.paper import TITLES, differences, published
 from rapf.extract import encode
-from rapf.extract.datasets import cifar
+from rapf.extract.datasets import benchmarks
 from rapf.extract.encoders import TextEncoder
-from rapf.incremental.rapf import presets
 
-PAPERS_NAMES = tuple(Path(cifar.__file__).with_name("cifar100-classes.txt").read_text().split())
+PAPERS_NAMES = tuple(Path(benchmarks.__file__).with_name("cifar100-classes.txt").read_text().split())
 PAPERS_BACKBONE = Backbone("ViT-B-16:openai", "0" * 64, aligned=True)
 PAPERS_ORIGIN = Provenance("cifar100", "cifar100", "official", templates=("a good photo of a {}.",))
 
@@ -99,7 +98,7 @@ def test_only_the_authors_class_names_are_the_papers(dataset, file):
 @pytest.fixture
 def as_the_papers(monkeypatch):
     """Write a made-up cache whose header says that it is the paper's CIFAR-100, or differs from it as given."""
-    monkeypatch.setitem(presets.PRESETS["cifar100-b0-inc10"], "epochs", 1)
+    monkeypatch.setitem(rapf.RAPF.presets["cifar100-b0-inc10"], "epochs", 1)
 
     def write(name, names=PAPERS_NAMES, **changes):
         a, ids = blobs(classes=100, rows=3), tuple(map(str, range(100)))
@@ -159,7 +158,7 @@ def test_weighted_avg_counts_each_task_by_its_classes(make_cache):
 
 
 def test_one_cell_is_run_and_its_weighted_avg_stands_beside_the_papers(as_the_papers, cli, monkeypatch):
-    monkeypatch.setitem(presets.PRESETS["cifar100-b50-inc10"], "epochs", 1)
+    monkeypatch.setitem(rapf.RAPF.presets["cifar100-b50-inc10"], "epochs", 1)
     as_the_papers("papers.h5")
     cell = "--base", 50, "--increment", 10, "--method", "rapf"
     (row,) = table_1(cli, *cell)["rows"]

@@ -1,4 +1,4 @@
-"""How large an input may be, as docs/limits.md states it. Each check is made before the memory is spent."""
+"""How large an input may be, as docs/formats.md states it. Each check is made before the memory is spent."""
 
 from dataclasses import dataclass
 from pathlib import Path

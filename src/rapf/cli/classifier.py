@@ -1,4 +1,4 @@
-"""The commands that teach a classifier and ask it."""
+"""The commands that teach a classifier, ask it, correct it and export it."""
 
 import json
 from pathlib import Path

@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from rapf import __version__
-from rapf.cli import caches, classifier, corrections, experiments, export, report
+from rapf.cli import caches, classifier, experiments, report
 from rapf.errors import RapfError, is_methods_fault, reason
 from rapf.terminal import StderrHandler, log
 
@@ -28,11 +28,11 @@ app.command()(report.report)
 app.command()(report.compare)
 app.command()(classifier.learn)
 app.command()(classifier.predict)
-app.command()(export.export)
-app.command()(corrections.evaluate)
-app.command()(corrections.forget)
-app.command()(corrections.rename)
-app.command()(corrections.undo)
+app.command()(classifier.export)
+app.command()(classifier.evaluate)
+app.command()(classifier.forget)
+app.command()(classifier.rename)
+app.command()(classifier.undo)
 
 
 def _print_version(wanted: bool) -> None:

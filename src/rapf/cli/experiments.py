@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from rapf import api, api_runs
+from rapf import api
 from rapf.cache.catalog import cache_folder
 from rapf.cli.common import (
     METHOD_NAMES,
@@ -102,7 +102,7 @@ def run(
     **options: Any,
 ) -> None:
     """Learn a cache's classes task by task, and report the accuracy."""
-    summary = api_runs.run(method=method, orders=orders, **_one_setting(**options))
+    summary = api.run(method=method, orders=orders, **_one_setting(**options))
     show(summary.to_dict() if as_json else printed.run_table(summary))
 
 
@@ -118,7 +118,7 @@ def ablate(
 ) -> None:
     """Run the paper's Table 5 on any cache: RAPF's parts, added one at a time."""
     orders = 3 if orders is None and not options["order_file"] else orders
-    results = api_runs.ablate(method=method, orders=orders, reuse=reuse, **_one_setting(**options))
+    results = api.ablate(method=method, orders=orders, reuse=reuse, **_one_setting(**options))
     show(printed.ablation_dict(results) if as_json else printed.ablation_table(results))
 
 
@@ -144,7 +144,7 @@ def reproduce(
     tables = plan_tables(
         table, dataset, base, increment, method or (), features, folder, repeats, api.encode_with_papers_model
     )
-    results = api_runs.reproduce(tables, **places)
+    results = api.reproduce(tables, **places)
     show(printed.paper_dict(tables, results) if as_json else printed.paper_tables(tables, results))
 
 
@@ -209,7 +209,7 @@ def sweep(
         raise contradiction("--cache", experiment)
     options["params"] = parse_settings(settings, alpha)
     options["order_files"] = [path for files in order_file or [] for path in _paths(files)]
-    results = api_runs.sweep(experiment if cache is None else _paths(cache), **options)
+    results = api.sweep(experiment if cache is None else _paths(cache), **options)
     show(printed.sweep_dict(results) if as_json else printed.sweep_tables(results))
 
 

@@ -11,11 +11,10 @@ from threading import Lock
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
-from rapf.cache.embeddings import Backbone, Floats
+from rapf.cache.embeddings import Backbone, Floats, check_told_apart
 from rapf.devices import check_precision, has_bfloat16, pick_device
 from rapf.errors import RapfError, brief, is_out_of_memory, some
 from rapf.extract.encoders import ImageEncoder, TextEncoder, only_weights
@@ -27,7 +26,6 @@ from rapf.terminal import log
 LEAST_COSINE = 0.999  # between features in half precision and in float32
 
 _PROMPTS_AT_ONCE = 256
-_ROUNDING = 1e-5  # the most by which one prompt's unit feature differs from batch to batch, in any column
 _CODE = re.compile(
     r"((class|label|category|cluster) ?|[a-z]{0,3})[_-]?\d[\d_.-]*[a-z]?"  # 7, c0, class_3, n01440764
     r"|[a-z]+[_-]?0\d+|(?=.*\d)[\da-f-]{8,}"  # item_003, or a hash
@@ -142,7 +140,7 @@ class Encoder:
                 f"{model.name} gave NaN or infinite text features. Its weights are damaged: fetch them again."
             )
         text = normalize(features.mean(dim=1)).cpu().numpy()
-        _check_distinct(names, text, model.name)
+        check_told_apart(names, text, model.name)
         return text
 
     def choose_precision(self, samples: list[Item]) -> None:
@@ -246,18 +244,6 @@ def _check_repeatable(name: str, what: str, first: Tensor, second: Tensor) -> No
         raise RapfError(
             f"{name} gives the same {what} other features each time, so it is random even in evaluation mode. "
             "Turn off the random masking or sampling in its configuration, or choose another model."
-        )
-
-
-def _check_distinct(names: tuple[str, ...], text: Floats, encoder: str) -> None:
-    """Refuse one unit feature for two names. Classes may share a name, in any case: ImageNet has two cardigans."""
-    rows = list({" ".join(name.casefold().replace("_", " ").split()): row for row, name in enumerate(names)}.values())
-    distances, _ = KDTree(text[rows]).query(text[rows], k=[2], p=np.inf, distance_upper_bound=_ROUNDING)
-    if alike := [names[row] for row, distance in zip(rows, distances[:, 0], strict=True) if distance < _ROUNDING]:
-        raise RapfError(
-            f"{encoder} cannot tell these classes apart, since each gets the same text feature as another: "
-            f"{some(alike)}. Give them names in words that it knows with --class-file, check that its tokenizer is "
-            "its own, or choose another --text-model."
         )
 
 

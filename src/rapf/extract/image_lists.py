@@ -1,4 +1,4 @@
-"""Dividing images into training and test: by a seed, or by split files."""
+"""Lists of images: tables of `path,label`, and the division into training and test by a seed or by split files."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""A task, as a learner is given it."""
+"""The interface of every method, built in or a user's own, and the task that it is given."""
 
 import inspect
 from abc import ABCMeta, abstractmethod

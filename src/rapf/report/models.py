@@ -1,4 +1,4 @@
-"""Models, and what they learned, scored and forgot, described for the terminal."""
+"""Caches and models, and what a model learned, scored, forgot and predicted, as tables."""
 
 import json
 from collections import defaultdict

@@ -15,7 +15,6 @@ from torch.testing import assert_close
 
 import rapf
 from rapf import RAPF, RapfError, devices
-from rapf.incremental import products
 from rapf.incremental.learner import Learning
 from rapf.incremental.methods import find_method
 from rapf.incremental.rapf import stack
@@ -91,7 +90,7 @@ def test_it_is_compiled_where_it_cannot_be_kept(folder, monkeypatch):
 
 
 def test_a_callers_autocast_does_not_reach_it(monkeypatch):
-    monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: False)
+    monkeypatch.setattr(devices, "_is_amd_with_avx512", lambda: False)
     rows, (plain, within) = splits()[0].select([0, 1]), (new_learner("rapf", precision="float32") for _ in range(2))
     plain.learn(rows)
     with torch.autocast("cpu"):

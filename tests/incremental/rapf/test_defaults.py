@@ -37,7 +37,9 @@ def test_few_rows_are_learned_where_the_text_is_not_aligned():
 
 
 def test_many_rows_keep_the_papers_values():
-    summary = rapf.run(epochs=1)  # the bundled sample
+    arrays = blobs(classes=12, rows=200)
+    arrays["text"] += 15 * np.eye(16)[np.arange(12) // 3]  # the classes come in threes of neighbours
+    summary = rapf.run(rapf.cache_from_arrays(**arrays), epochs=1)
     assert PAPER.items() <= summary.runs[0].params.items() and summary.to_dict()["paper_values"] == {}
 
 

@@ -15,11 +15,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from rapf.devices import by_blocks, map_on_threads, one_thread
+from rapf.devices import add_product, by_blocks, map_on_threads, one_thread, product
 from rapf.errors import RapfError
 from rapf.incremental.baselines.tuning import hill_climb, log_losses, some_rows
 from rapf.incremental.learner import Learner, Task
-from rapf.incremental.products import add_product, product
 from rapf.incremental.statistics import other_classes, padded
 
 Columns = Annotated[int, Field(gt=0, le=50_000)]

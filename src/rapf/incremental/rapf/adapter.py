@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rapf.devices import eigh, one_thread
-from rapf.incremental.products import product
+from rapf.devices import eigh, one_thread, product
 
 
 class Linear(nn.Linear):

@@ -1,6 +1,6 @@
 """RAPF (Huang, Cao, Lu and Liu, ECCV 2024), step by step. Equation numbers are the paper's.
 
-To try an idea, derive a class from RAPF and override a step. docs/method.md explains each parameter.
+To try an idea, derive a class from RAPF and override a step. docs/methods.md explains each parameter.
 
 Stock RAPF trains on accelerator.py, in place of `learn`. That first learns two tiny tasks both ways, and steps aside if
 an edit of this file has changed the result or added a parameter. Set ACCELERATED to False for an edit that tiny tasks

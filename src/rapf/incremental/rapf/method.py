@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from rapf.incremental.learner import DataProfile, Diagnosis, History, Learning
-from rapf.incremental.rapf import accelerator, definition, saving
-from rapf.incremental.rapf.gaussians import known_gaussians
+from rapf.incremental.learner import DataProfile, Diagnosis, History, Learning, attributes_of
+from rapf.incremental.rapf import accelerator, definition
+from rapf.incremental.rapf.adapter import Linear
+from rapf.incremental.rapf.gaussians import Gaussian, known_gaussians
+from rapf.incremental.state import array_bytes
+from rapf.incremental.statistics import ClassStatistics
 
 DISTANCE_BINS = 100  # equal bins from 0 to 2, the range of distances between unit vectors
 _MOST_LISTED_PAIRS = 1000
 _MOST_NEIGHBOURS = 0.5  # beyond this fraction of all pairs, "neighbour" singles nothing out
+_FEWEST_NEIGHBOURS = 5  # pairs. Fewer may all fall within tasks, where the hinge has no use for them
 _MANY_ROWS = 200  # a class
 _FEW_ROWS = 50
 
@@ -74,7 +78,7 @@ class RAPF(definition.RAPF):
         `given` holds the values that the user has set, and the steps that a subclass overrides.
         """
         chosen: dict[str, object] = {}
-        if not 0 < (data.text_distances < 0.65).sum() <= _MOST_NEIGHBOURS * len(data.text_distances):
+        if not _FEWEST_NEIGHBOURS <= (data.text_distances < 0.65).sum() <= _MOST_NEIGHBOURS * len(data.text_distances):
             chosen["alpha"] = "auto"
         if data.rows < _MANY_ROWS:
             chosen["replay"] = "balanced"  # 2,000 draws would swamp the task's own rows
@@ -109,13 +113,55 @@ class RAPF(definition.RAPF):
     # What is saved and reported.
 
     def state(self) -> dict[str, Any]:
-        return saving.state(self)
+        """Return RAPF's named arrays. A user's subclass may need any attribute, so it saves them all."""
+        gaussians, nothing = self.gaussians, [torch.empty(0)]
+        packed = {
+            "means": torch.cat([each.mean[None] for each in gaussians] or nothing),
+            "factors": torch.cat([each.factor for each in gaussians] or nothing),
+            "ranks": torch.tensor([each.rank for each in gaussians], dtype=torch.long),
+            "spreads": torch.tensor([(each.across, each.along) for each in gaussians], dtype=torch.float64),
+        }
+        if self._is_built_in():
+            return packed | {
+                "adapter": self.adapter.get_parameter("weight").detach(),
+                "text": self.text,
+                "neighbours": self._all_neighbours,
+                "variances": torch.tensor(self._variances, dtype=torch.float64),
+            }
+        saved: dict[str, Any] = attributes_of(self) | {"gaussians": packed}
+        for name in "adapter", "previous":
+            if type(saved.get(name)) is Linear:
+                saved[name] = saved[name].weight.detach()
+        return saved
 
     def restore(self, state: dict[str, Any]) -> None:
-        saving.restore(self, state)
+        if self._is_built_in():
+            packed, saved = state, {"adapter": state["adapter"], "text": state["text"]}
+            saved |= {"_all_neighbours": state["neighbours"], "_variances": state["variances"].tolist()}
+        else:
+            packed, saved = state["gaussians"], dict(state)
+        for name in "adapter", "previous":
+            if isinstance(weight := saved.get(name), Tensor):
+                saved[name] = self.make_adapter(weight.shape[1], weight.shape[0]).to(self.device).eval()
+                saved[name].weight = nn.Parameter(weight, requires_grad=name == "adapter")
+        parts = zip(packed["means"], packed["factors"].split(packed["ranks"].tolist()), packed["spreads"], strict=True)
+        saved["gaussians"] = [Gaussian(mean, factor, *spreads.tolist()) for mean, factor, spreads in parts]
+        super().restore(saved)
 
     def state_bytes(self) -> int:
-        return saving.state_bytes(self)
+        """The next task replaces the previous adapter, and the pairs are kept only for reports."""
+        passing = "previous", "neighbours", "_all_neighbours"
+        return array_bytes({name: value for name, value in attributes_of(self).items() if name not in passing})
+
+    def class_statistics(self, counts: Tensor) -> ClassStatistics:
+        if self.sampler != "gaussian" or len(self.gaussians) != len(counts):
+            return ClassStatistics()
+        pairs = zip(self.gaussians, counts.tolist(), strict=True)
+        deviations = torch.cat([gaussian.factor * (count - 1) ** 0.5 for gaussian, count in pairs])
+        return ClassStatistics(torch.stack([gaussian.mean for gaussian in self.gaussians]), deviations=deviations)
+
+    def _is_built_in(self) -> bool:
+        return type(self).__module__.startswith("rapf.")
 
     def text_scores(self, x: Tensor, text: Tensor) -> Tensor | None:
         """Eq. 1, with the text of classes that it has not learned."""

@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from rapf.devices import add_product, product
 from rapf.errors import RapfError, reason
 from rapf.files import fingerprint, publish
 from rapf.incremental.learner import CLIP_SCALE
-from rapf.incremental.products import add_product, product
 from rapf.incremental.rapf.batches import Epoch, TaskRows
 from rapf.incremental.rapf.definition import RAPF, rate_factor
 from rapf.terminal import log

@@ -1,1 +1,0 @@
-from rapf.incremental.rapf.method import DISTANCE_BINS as DISTANCE_BINS

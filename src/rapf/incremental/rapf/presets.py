@@ -1,1 +1,0 @@
-from rapf.incremental.rapf.method import PRESETS as PRESETS
