@@ -2,7 +2,6 @@ import errno
 import logging
 import os
 import sys
-import urllib.request
 from importlib import import_module
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -14,6 +13,7 @@ from hypothesis import settings
 
 import rapf
 from rapf.cli import main
+from rapf.extract.datasets import benchmarks
 from rapf.incremental import methods
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
@@ -38,15 +38,14 @@ def as_in_a_new_process():
 @pytest.fixture(autouse=True)
 def no_dataset_from_outside(monkeypatch):
     """A miniature dataset that rapf does not recognise must fail its test, and not start the real download."""
-    real = urllib.request.urlopen  # which torchvision downloads with
+    real = benchmarks._download
 
-    def local(request, *arguments, **options):
-        url = getattr(request, "full_url", request)
-        if urlsplit(url).hostname != "127.0.0.1":
-            pytest.fail(f"the test would download {url}")
-        return real(request, *arguments, **options)
+    def local(archive, file):
+        if urlsplit(archive.url).hostname != "127.0.0.1":
+            pytest.fail(f"the test would download {archive.url}")
+        real(archive, file)
 
-    monkeypatch.setattr(urllib.request, "urlopen", local)
+    monkeypatch.setattr(benchmarks, "_download", local)
 
 
 @pytest.fixture(params=["ENOLCK", "ENOSYS", "EOPNOTSUPP"])

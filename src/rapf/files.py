@@ -1,4 +1,4 @@
-"""Reading users' text files, and writing files that appear whole or not at all."""
+"""Paths, users' text files, hashes, atomic writes and locks."""
 
 import errno
 import hashlib
@@ -117,8 +117,8 @@ _LEASE_SECONDS = 30
 def acquire(path: Path, activity: str, patience: float = math.inf) -> AbstractContextManager[object]:
     """Take the lock at `path`, for a `with` block. Its holder's `activity` is named if this has to wait.
 
-    After `patience` seconds it raises `filelock.Timeout`. A lock never outlives a killed holder for long: a lease,
-    which stands in for `flock`, runs out unless its holder renews it.
+    After `patience` seconds it raises `filelock.Timeout`. Where there is no `flock`, it takes a lease,
+    which runs out soon after its holder is killed.
     """
     try:
         return _wait_for(FileLock(path, fallback_to_soft=False), activity, patience)

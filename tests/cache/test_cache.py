@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -103,6 +104,42 @@ def test_out_replaces_a_cache_and_nothing_else(make_cache):
         with pytest.raises(RapfError, match="left as it is"):
             rapf.import_features("blobs.npz", out=out)
         assert out.read_bytes() == before
+
+
+def test_out_leaves_a_cache_that_another_program_is_changing(make_cache):
+    path = make_cache()
+    before = rapf.load_cache(path).sha256
+    np.savez("other.npz", **blobs(classes=4))
+    with h5py.File(path, "r+") as file:
+        file.move("header", "aside")
+        file.flush()
+        with pytest.raises(RapfError, match=r"left as it is\. Close any program"):
+            rapf.import_features("other.npz", out=path)
+        file.move("aside", "header")
+    assert rapf.load_cache(path).sha256 == before
+
+
+@pytest.mark.parametrize("step", ["__enter__", "close"])
+def test_ctrl_c_waits_until_h5py_has_closed_and_the_old_cache_stays(make_cache, monkeypatch, step):
+    path = make_cache()
+    before, real, interrupted = path.read_bytes(), getattr(h5py.File, step), []
+
+    def with_ctrl_c(file):
+        if file.mode != "r":
+            interrupted.append(file)
+            signal.raise_signal(signal.SIGINT)
+        return real(file)
+
+    monkeypatch.setattr(h5py.File, step, with_ctrl_c)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            rapf.import_features("blobs.npz", out=path, aligned=False)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert [bool(file) for file in interrupted] == [False]
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_a_flipped_bit_in_any_dataset_is_caught(make_cache):

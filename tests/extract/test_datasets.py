@@ -6,16 +6,18 @@ import pickle
 import shutil
 import tarfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import image_tree, labelled, save_image, shared
+from huggingface_hub import constants, file_download
 from PIL import Image
 from scipy.io import savemat
 from timm.data import ImageNetInfo
@@ -31,13 +33,26 @@ PIXELS = np.random.default_rng(0).integers(256, size=(6, 3, 32, 32), dtype=np.ui
 
 
 class Handler(SimpleHTTPRequestHandler):
-    """Hangs up after `cut` bytes, if that is set."""
+    """Redirects, and serves ranges. It sends nothing past the byte `cut`, and then stalls until `released`."""
 
     cut = None
+    released = None
 
-    def copyfile(self, source, sink):
-        with suppress(ConnectionError):  # the client first asks only to see redirects
-            sink.write(source.read()[: self.cut])
+    def do_GET(self):
+        if "?" not in self.path:  # as CUB-200's host does
+            self.send_response(302)
+            self.send_header("Location", f"{self.path}?moved")
+            return self.end_headers()
+        file = Path(self.translate_path(self.path))
+        if not file.is_file():
+            return self.send_error(404)
+        content, start = file.read_bytes(), int(self.headers.get("Range", "bytes=0-")[6:-1])
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", len(content) - start)
+        self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
+        self.end_headers()
+        self.wfile.write(content[start : self.cut])
+        return self.released and self.released.wait(30)
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +84,7 @@ def server(tmp_path, monkeypatch):
 
 
 def listed(dataset, root="data", split_file=None, class_file=None):
-    files = {"split_file": split_file, "class_file": class_file}
+    files = {"split_files": [split_file] if split_file else [], "class_file": class_file}
     return list_images(dataset=dataset, root=Path(root), test_fraction=0.2, split_seed=0, **files)
 
 
@@ -189,7 +204,7 @@ def test_a_cifar_pickle_can_build_nothing_but_arrays():
 
 @pytest.mark.parametrize(("fraction", "seed", "warned"), [(0.2, 0, False), (0.5, 0, True), (0.2, 1, True)])
 def test_split_options_that_have_no_effect_get_a_warning(photos, caplog, fraction, seed, warned):
-    options = {"split_file": None, "class_file": None, "test_fraction": fraction, "split_seed": seed}
+    options = {"split_files": (), "class_file": None, "test_fraction": fraction, "split_seed": seed}
     assert len(list_images(dataset="photos", root=Path(), **options).test) == 5
     assert ("have no effect" in caplog.text) == warned
 
@@ -344,22 +359,31 @@ def test_a_failed_download_says_where_to_put_the_file_and_that_works(server):
     assert len(listed("cub200").test) == 2
 
 
-def test_a_cut_download_leaves_nothing_and_the_next_run_fetches_it(server, monkeypatch):
-    server("cub200")
-    monkeypatch.setattr(Handler, "cut", 500)
-    with pytest.raises(RapfError, match="cut short"):
-        listed("cub200")
-    assert not list(Path("data").glob("[!.]*"))
-    monkeypatch.setattr(Handler, "cut", None)
+@pytest.mark.parametrize("stalls", [False, True])
+def test_a_cut_or_stalled_download_stops_and_the_next_run_resumes_it(server, monkeypatch, stalls):
+    published = server("cub200")
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 100)
+    monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))  # between its retries
+    with monkeypatch.context() as patch:
+        patch.setattr(Handler, "cut", 500)
+        if stalls:
+            patch.setattr(Handler, "released", threading.Event())
+            patch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.2)
+        start = time.monotonic()
+        with pytest.raises(RapfError, match=r"Could not download.*resumes from CUB_200_2011\.tgz\.part"):
+            listed("cub200")
+        assert time.monotonic() - start < 30
+    published.write_bytes(bytes(500) + published.read_bytes()[500:])  # so that only resuming gives the right MD5
     assert len(listed("cub200").train) == 4
 
 
-def test_what_a_killed_download_left_is_not_used(server):
-    published = server("cub200")
+def test_wrong_leftovers_of_a_killed_download_are_not_used(server):
+    server("cub200")
     Path("data/.unpacking-CUB_200_2011/CUB_200_2011/stale").mkdir(parents=True)
     Path("data/CUB_200_2011.tgz.part").write_bytes(b"x" * 300)
+    with pytest.raises(RapfError, match=r"published MD5\. Try again"):
+        listed("cub200")
     assert len(listed("cub200").train) == 4
-    assert Path("data", published.name).read_bytes() == published.read_bytes()
     assert not list(Path("data").rglob("stale"))
 
 

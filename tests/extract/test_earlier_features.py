@@ -33,7 +33,7 @@ def as_version_0_1_wrote_it(path):
     """Give a cache the keys of rapf 0.1, and no record of its folder's state."""
     cache, path = rapf.load_cache(path), path.rename("cache/old.h5")
     rows, backbone = cache.train, cache.train.backbone
-    digest = list_images(cache.provenance.source, Path(), None, None, 0.2, 0).digest()
+    digest = list_images(cache.provenance.source, Path(), (), None, 0.2, 0).digest()
     key = fingerprint([digest, [backbone.weights_sha256, backbone.activation, backbone.preprocessing, "float32"], True])
     origin = replace(cache.provenance, images_key=key, request_key="old", folder_state=None)
     write_cache(

@@ -137,7 +137,7 @@ def test_features_are_never_all_in_memory(monkeypatch):
     text = TextEncoder("mine", "0", lambda prompts: torch.eye(len(prompts)))
     model = encoder(lambda batch: batch.flatten(1)[:, :1].repeat(1, width) + 1)
     monkeypatch.setattr(encode, "load_image_encoder", lambda *_: model)
-    monkeypatch.setattr(encode, "load_text_encoder", lambda *_: text)
+    monkeypatch.setattr(Encoder, "text", text)
     monkeypatch.setattr(pipeline, "_BYTES_A_SHARD", 2**20)
     monkeypatch.setattr("rapf.cache.container._BYTES_A_BLOCK", 2**20)
     dataset = ImageSet("wide", ("0", "1"), ("ant", "bee"), images[:900], images[900:], "by hand")

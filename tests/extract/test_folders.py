@@ -362,7 +362,7 @@ def test_names_in_any_script_and_a_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     names = "sea lion", "Ærø", "кошка", "猫"
     image_tree(tmp_path / "my photos", dict.fromkeys(names, 2))
-    files = {"split_file": None, "class_file": None}
+    files = {"split_files": (), "class_file": None}
     images = list_images(dataset="~/my photos", root=tmp_path, test_fraction=0.2, split_seed=0, **files)
     assert [images.names[item.label] for item in images.test] == [item.key.split("/")[0] for item in images.test]
     assert (images.names, len(images.test)) == (names, 4)

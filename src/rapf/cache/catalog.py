@@ -55,15 +55,15 @@ def find_cache(folder: Path, dataset: str | None = None) -> Path:
     """Return the cache made last, of this dataset if one is named, and else the bundled sample."""
     if dataset is not None:
         path = latest_cache_of(dataset, folder)
-        if change := source_change(path):
+        if change := _source_change(path):
             raise RapfError(f"{change}, or use the old features with --cache {shlex.quote(str(path))}")
         return path
     for path in list_caches(folder):
-        if is_foreign(path):
+        if _is_foreign(path):
             log.warning("%s is not a rapf cache, so it is passed over.", path)
             continue
         log.info("Using the cache made last, %s.", path)
-        if change := source_change(path):
+        if change := _source_change(path):
             log.warning("%s.", change)
         return path
     log.info(
@@ -74,8 +74,8 @@ def find_cache(folder: Path, dataset: str | None = None) -> Path:
     return SAMPLE
 
 
-def source_change(path: Path) -> str | None:
-    """Say so, with the remedy, if what the cache was made from has changed since."""
+def _source_change(path: Path) -> str | None:
+    """Return a message with the remedy if the cache's source has changed since it was made."""
     origin = read_header(path).provenance
     if not has_changed(origin):
         if edited := changed_files(origin):  # only a warning, as the file may now serve another dataset
@@ -85,8 +85,8 @@ def source_change(path: Path) -> str | None:
     return f"{origin.source} has changed since its cache was made. Run `rapf {command}` on it again"
 
 
-def is_foreign(path: Path) -> bool:
-    """Say whether this is some other program's file. A damaged cache is not: an older one would be used instead."""
+def _is_foreign(path: Path) -> bool:
+    """Say whether this is another program's file. A damaged cache is not, so that it is reported and not skipped."""
     if not h5py.is_hdf5(path):
         return True
     try:
@@ -97,7 +97,7 @@ def is_foreign(path: Path) -> bool:
 
 
 def latest_cache_of(dataset: str, folder: Path) -> Path:
-    """A path means that very folder. A bare name will do for it only if it can mean no other."""
+    """Return the newest cache of a dataset, given by its source's path or by a name that fits only one source."""
     origins = {path: header.provenance for path, header in headers(folder)}
     source = source_name(dataset)
     exact = [path for path, origin in origins.items() if origin.benchmark == dataset]

@@ -3,6 +3,8 @@
 import hashlib
 import os
 import shutil
+import signal
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,10 +20,6 @@ from rapf.files import publish, remove_leftovers
 
 _BYTES_A_BLOCK = 2**23
 _FAULTS = OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError  # what h5py raises for a damaged file
-
-
-class DamagedFileError(RapfError):
-    """The file says that it is of a known format and version, but its contents are not whole."""
 
 
 @dataclass(frozen=True)
@@ -60,10 +58,26 @@ def create(path: Path, kind: Format) -> Iterator[h5py.File]:
             with suppress(OSError, AttributeError):  # not every user, disk or system can set a group
                 os.chown(temporary, -1, target.stat().st_gid)
             shutil.copymode(target, temporary)
-        with h5py.File(stream, "w", libver="v108") as file:  # from 1.8 on, HDF5 checksums its own structures
+        with _ctrl_c_deferred(), h5py.File(stream, "w", libver="v108") as file:  # 1.8 checksums its own structures
             file.attrs["format"] = np.bytes_(kind.tag)
             file.attrs["format_version"] = kind.version
             yield file
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Let the block end before Ctrl-C acts. An interrupted h5py prints tracebacks, and may swallow the interrupt."""
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    pressed = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)
 
 
 def write_header(file: h5py.File, header: bytes) -> None:
@@ -91,7 +105,7 @@ def write_blocks(file: h5py.File, name: str, rows: int, blocks: Iterable[NDArray
 
 @contextmanager
 def reading(path: Path) -> Iterator[h5py.File]:
-    """Open any HDF5 file through a Python file. HDF5 then takes no lock, and ignores who else has it open, and how."""
+    """Open any HDF5 file through a Python file. HDF5 then takes no lock, so it may be open elsewhere."""
     with path.open("rb") as stream, h5py.File(stream, "r") as file:
         yield file
 
@@ -115,7 +129,6 @@ def opened(path: Path, kind: Format) -> Iterator[h5py.File]:
         raise RapfError(foreign)
     if not os.access(path, os.R_OK):
         raise RapfError(f"You have no permission to read {path}. Ask its owner for it.")
-    recognised = False
     try:
         if not h5py.is_hdf5(path):
             raise RapfError(foreign)
@@ -127,12 +140,10 @@ def opened(path: Path, kind: Format) -> Iterator[h5py.File]:
                     f"{path} was written by a newer rapf: its format version is {version}, and this one reads "
                     f"up to {kind.version}. Upgrade rapf."
                 )
-            recognised = True
             yield file
     except _FAULTS as error:
-        fault = DamagedFileError if recognised else RapfError
         remedy = "Close any program that is writing to it. Or copy it again, or delete it and make it anew."
-        raise fault(f"{path} is damaged ({reason(error)}). {remedy}") from error
+        raise RapfError(f"{path} is damaged ({reason(error)}). {remedy}") from error
 
 
 def verified_header(file: h5py.File) -> bytes:

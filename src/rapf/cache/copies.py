@@ -54,7 +54,7 @@ def comparable(rows: Floats) -> Floats:
 
 
 def _tolerance(rows: Floats) -> float:
-    """Where different rows lie as close as rounding moves them, a copy must be much closer still."""
+    """Return the distance within which a row is a copy: rounding's, or less if different rows lie close together."""
     if rows.shape[1] < _LEAST_WIDTH:
         return 0
     sample = comparable(np.unique(rows[np.random.default_rng(0).permutation(len(rows))[:256]], axis=0))
@@ -84,7 +84,7 @@ def without_test_rows(train: Embeddings, test: Embeddings) -> Embeddings:
 
 
 def without_copies(cache: Cache) -> Cache:
-    """Return the cache to train on. One that was never searched, and has copies, gives way to one in memory."""
+    """Return the cache to train on. If its copies were not left out when it was made, that is done in memory."""
     if cache.provenance.copies_left_out is not None or is_published(cache):
         return cache
     train = without_test_rows(cache.train, cache.test)

@@ -194,17 +194,13 @@ def check_splits(train: Embeddings, test: Embeddings) -> None:
         _check_text(train, train.text)
 
 
-def check_told_apart(names: tuple[str, ...], text: Floats, encoder: str, remedy: str | None = None) -> None:
+def check_told_apart(names: tuple[str, ...], text: Floats, encoder: str, remedy: str) -> None:
     """Refuse one unit feature for two names. Classes may share a name, in any case: ImageNet has two cardigans."""
     from scipy.spatial import KDTree  # slow to import
 
     rows = list({" ".join(name.casefold().replace("_", " ").split()): row for row, name in enumerate(names)}.values())
     distances, _ = KDTree(text[rows]).query(text[rows], k=[2], p=np.inf, distance_upper_bound=_ROUNDING)
     if alike := [names[row] for row, distance in zip(rows, distances[:, 0], strict=True) if distance < _ROUNDING]:
-        remedy = remedy or (
-            "Give them names in words that it knows with --class-file, check that its tokenizer is its own, "
-            "or choose another --text-model."
-        )
         raise RapfError(
             f"{encoder} cannot tell these classes apart, since each gets the same text feature as another: "
             f"{some(alike)}. {remedy}"

@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from rapf.cache import container, limits
-from rapf.cache.container import ArrayRecord, DamagedFileError, Format
+from rapf.cache.container import ArrayRecord, Format
 from rapf.cache.embeddings import (
     CLASS_ARRAYS,
     ROW_ARRAYS,
@@ -85,18 +86,22 @@ def write_cache(
 def read_header(path: Path) -> CacheHeader:
     """Describe a cache without reading its arrays."""
     with container.opened(path, CACHE) as file:
-        return _HEADER.validate_json(container.verified_header(file))
+        return _header(file)
 
 
 def read_cache(path: Path) -> Cache:
     """Read a cache, and verify every byte of its contents."""
     with container.opened(path, CACHE) as file:
-        header = _HEADER.validate_json(container.verified_header(file))
+        header = _header(file)
         _check_limits(path, header)
         arrays = container.verified_arrays(file, header.arrays)
         train, test = (_split(split, arrays, header) for split in ("train", "test"))
     check_splits(train, test)
     return Cache(path, header.sha256, train, test, header.provenance)
+
+
+def _header(file: h5py.File) -> CacheHeader:
+    return _HEADER.validate_json(container.verified_header(file))
 
 
 def _split(split: str, arrays: dict[str, NDArray[Any]], header: CacheHeader) -> Embeddings:
@@ -119,7 +124,7 @@ def read_rows(path: Path, split: str) -> Rows:
 
 def _blocks(path: Path, name: str) -> Iterator[NDArray[Any]]:
     with container.opened(path, CACHE) as file:
-        yield from container.verified_blocks(file, name, read_header(path).arrays[name])
+        yield from container.verified_blocks(file, name, _header(file).arrays[name])
 
 
 def _check_limits(path: Path, header: CacheHeader) -> None:
@@ -130,15 +135,13 @@ def _check_limits(path: Path, header: CacheHeader) -> None:
 
 
 def check_replaceable(path: Path) -> None:
-    """Refuse to write over anything but a cache of a version that this release understands."""
+    """Refuse to write over a file unless its header reads as a cache's. One that is being written may look damaged."""
     if not path.exists():
         return
     try:
         read_header(path)
-    except DamagedFileError:
-        return
     except RapfError as error:
         raise RapfError(
             f"{path} exists and is not a cache that this rapf can read, so it was left as it is. "
-            "Choose another --out, or delete it first."
+            "Close any program that is writing to it, choose another --out, or delete it first."
         ) from error

@@ -19,7 +19,7 @@ from rapf.devices import check_precision, has_bfloat16, pick_device
 from rapf.errors import RapfError, brief, is_out_of_memory, some
 from rapf.extract.encoders import ImageEncoder, TextEncoder, only_weights
 from rapf.extract.images import Item, try_decode
-from rapf.extract.options import EncoderOptions, ModelSpec, local_path, parse_model
+from rapf.extract.options import EncoderOptions, ModelSpec, parse_model
 from rapf.parallel import cores
 from rapf.terminal import log
 
@@ -31,6 +31,10 @@ _CODE = re.compile(
     r"|[a-z]+[_-]?0\d+|(?=.*\d)[\da-f-]{8,}"  # item_003, or a hash
     r"|(n\d{8}|0\d+)[._ -].*",  # 001.Albatross, n02085620-Chihuahua
     re.IGNORECASE,
+)
+_IF_ALIKE = (
+    "Give them names in words that it knows with --class-file, check that its tokenizer is its own, "
+    "or choose another --text-model."
 )
 
 _cudnn_flags = Lock()  # they are the whole process's, and a worker encodes on several threads
@@ -56,13 +60,6 @@ def load_image_encoder(spec: ModelSpec, device: torch.device, recorded: Backbone
         from rapf.extract.encoders.hugging_face import load
     with only_weights(spec.weights or spec.folder):
         return load(spec, device, recorded)
-
-
-def load_text_encoder(model: str, device: torch.device) -> TextEncoder:
-    from rapf.extract.encoders.hugging_face import load_text
-
-    with only_weights(folder := local_path(model)):
-        return load_text(ModelSpec("transformers", folder.name if folder else model, folder), device)
 
 
 class Encoder:
@@ -100,11 +97,13 @@ class Encoder:
         """The text model, or else the image model's own text tower."""
         if self.options.text_model is not None:
             self._before_loading("text_model", self.options.text_model)
-            return load_text_encoder(self.options.text_model, self.device)
+            from rapf.extract.encoders.hugging_face import load_text
+
+            return load_text(self.options.text_model, self.device)
         if self.image.text is None:
             raise RapfError(
                 f"{self.image.name} encodes only images, and text features of the class names are needed too. "
-                "Add --text-model sentence-transformers/all-MiniLM-L6-v2, or use a method that needs none, as auto."
+                "Add --text-model sentence-transformers/all-MiniLM-L6-v2, or use a method that needs none (auto)."
             )
         return self.image.text
 
@@ -140,7 +139,7 @@ class Encoder:
                 f"{model.name} gave NaN or infinite text features. Its weights are damaged: fetch them again."
             )
         text = normalize(features.mean(dim=1)).cpu().numpy()
-        check_told_apart(names, text, model.name)
+        check_told_apart(names, text, model.name, _IF_ALIKE)
         return text
 
     def choose_precision(self, samples: list[Item]) -> None:

@@ -20,10 +20,17 @@ from rapf.extract.text_tables import parse_table, whole_number
 from rapf.files import canonical, composed, read_text
 from rapf.terminal import log
 
+TABLE_ENDINGS = ".csv", ".tsv", ".txt"
+WORKBOOK_ENDINGS = ".xlsx", ".xls", ".ods", ".numbers"
+
+_TABLE_REMEDY = "Give a line for each image, under the heading `path,label`, with paths relative to the table."
+_LABEL_HEADING = re.compile(r"(label|class|category)([ _]?name)?", re.IGNORECASE)
+_NO_VALUE = re.compile(r"n/?a|nan|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)  # as programs and spreadsheets write it
+
 _SIDES = dict.fromkeys(TRAIN_WORDS, "train") | {word: "test" if "test" in word else "val" for word in TEST_WORDS}
 _SPLIT_TITLE = re.compile(r"(data[ _]?)?(split|subset|set|part(ition)?|phase|usage)([ _]?name)?")
 _LABEL_TITLE = re.compile(r"(label|class|category|target)([ _]?name)?|name")
-_REMEDY = "List image paths under the lines `train` and `test`, as `path,split`, or in a train.txt and a test.txt."
+_SPLIT_REMEDY = "List image paths under the lines `train` and `test`, as `path,split`, or in train.txt and test.txt."
 
 
 def seeded_split(images: ImageSet, test_fraction: float, seed: int) -> ImageSet:
@@ -66,7 +73,7 @@ def file_split(images: ImageSet, *paths: Path) -> ImageSet:
             listed[named_side if by_name else side].append(_image_key(image, by_key))
     train, test, split = listed["train"], listed["test"] or listed["val"], f"The split in {some(paths)}"
     if not (train and test):
-        raise RapfError(f"{split} does not list both training and test images. {_REMEDY}")
+        raise RapfError(f"{split} does not list both training and test images. {_SPLIT_REMEDY}")
     if repeated := [key for key, times in Counter(train + test).items() if times > 1]:
         raise RapfError(f"{split} lists {some(repeated)} more than once. List each image once.")
     if absent := [key for key in train + test if key not in by_key]:
@@ -109,10 +116,10 @@ def _read_split_file(path: Path, keys: Container[str]) -> list[tuple[str, str]]:
             continue
         elif len(images) == 1 and len(sides) <= 1:
             if not (side := sides[0] if sides else heading or named):
-                raise RapfError(f"{path} has '{brief(line)}' under no heading and with no split. {_REMEDY}")
+                raise RapfError(f"{path} has '{brief(line)}' under no heading and with no split. {_SPLIT_REMEDY}")
             listed.append((side, images[0]))
         elif images or (heading and not re.search(r"[/\\]", line)):  # it may be a heading, of a part that is neither
-            raise RapfError(f"The line '{brief(line)}' of {path} is neither a heading nor one image. {_REMEDY}")
+            raise RapfError(f"The line '{brief(line)}' of {path} is neither a heading nor one image. {_SPLIT_REMEDY}")
         else:
             stray.append(line)
             if not listed:  # the columns' titles: a class may be called `train`, so a label never gives the side
@@ -141,22 +148,14 @@ def _from_json(text: str, path: Path) -> list[tuple[str, str]]:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise RapfError(f"The split file {path} is not JSON: {reason(error)}. {_REMEDY}") from error
+        raise RapfError(f"The split file {path} is not JSON: {reason(error)}. {_SPLIT_REMEDY}") from error
     content = content if isinstance(content, dict) else {_side_in_name(path): content}
     lists = {key: entries for key, entries in content.items() if key.lower() in _SIDES}
     if not lists or not all(isinstance(entries, list) for entries in lists.values()):
-        raise RapfError(f"The split file {path} does not hold a list under `train` or `test`. {_REMEDY}")
+        raise RapfError(f"The split file {path} does not hold a list under `train` or `test`. {_SPLIT_REMEDY}")
     log.info("Only the paths in %s are read. The folders give the classes, and --class-file their names.", path)
     pairs = [(_SIDES[key.lower()], entry) for key, entries in lists.items() for entry in entries]
     return [(side, composed(str(entry[0] if entry and isinstance(entry, list) else entry))) for side, entry in pairs]
-
-
-TABLE_ENDINGS = ".csv", ".tsv", ".txt"
-WORKBOOK_ENDINGS = ".xlsx", ".xls", ".ods", ".numbers"
-
-_TABLE_REMEDY = "Give a line for each image, under the heading `path,label`, with paths relative to the table."
-_LABEL_HEADING = re.compile(r"(label|class|category)([ _]?name)?", re.IGNORECASE)
-_NO_VALUE = re.compile(r"n/?a|nan|null|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)  # as programs and spreadsheets write it
 
 
 def read_table(path: Path) -> ImageSet:
@@ -187,23 +186,23 @@ def read_table(path: Path) -> ImageSet:
     if unread := [title for column, title in enumerate(heading) if title and column not in (paths, labels)]:
         log.warning("Every line of %s is used, and these columns are not read: %s.", path, some(unread))
     names = {line: whole_number(cells[labels]) for line, cells in body.items()}
-    _warn_of_slips(names, path)
+    _warn_of_typos(names, path)
     return labelled_images(((_locate(cells[paths], path), names[line]) for line, cells in body.items()), str(path))
 
 
-def _warn_of_slips(labels: dict[int, str], table: Path) -> None:
-    """Labels are taken as they are written, since `A` and `a` may be two classes. More often one is a slip."""
+def _warn_of_typos(labels: dict[int, str], table: Path) -> None:
+    """Labels are taken as they are written, since `A` and `a` may be two classes. More often one is a typo."""
     spellings: dict[str, str] = {}
-    doubts: dict[str, str] = {}
+    suspects: dict[str, str] = {}
     for line, label in labels.items():
         bare = re.sub(r"[\s\0]|\.$", "", normalize("NFKC", label).casefold())
         first = spellings.setdefault(bare, label)
         if normalize("NFC", first) != normalize("NFC", label):
-            doubts.setdefault(label, f"{label!r} on line {line} is much like {first!r}")
+            suspects.setdefault(label, f"{label!r} on line {line} is much like {first!r}")
         elif _NO_VALUE.fullmatch(label):
-            doubts.setdefault(label, f"{label!r} on line {line} may mean that the label is missing")
-    if doubts:
-        log.warning("In %s, %s. Each counts as a class of its own.", table, some(doubts.values(), 3))
+            suspects.setdefault(label, f"{label!r} on line {line} may mean that the label is missing")
+    if suspects:
+        log.warning("In %s, %s. Each counts as a class of its own.", table, some(suspects.values(), 3))
 
 
 def _label_column(heading: list[str], width: int, paths: int, table: Path) -> int:

@@ -17,20 +17,26 @@ import torch
 from filelock import Timeout
 from numpy.typing import NDArray
 
-from rapf import files
 from rapf.cache.embeddings import Floats
 from rapf.errors import RapfError
 from rapf.extract.encode import Encoder, Shard
 from rapf.extract.encoders import ImageEncoder
 from rapf.extract.images import DECODER_VERSION, Item, is_readable, warn_of_low_bits
 from rapf.extract.options import EncoderOptions
-from rapf.files import fingerprint
+from rapf.files import acquire, fingerprint, publish
 from rapf.parallel import Pool
 from rapf.terminal import log, progress
 
 _SECONDS_A_SHARD = 5  # the most work that a crash loses
 _BYTES_A_SHARD = 2**23
 _SECONDS_TO_WAIT = 10  # for a run that is ending
+_SAMPLES = 4  # images on which an automatic choice of half precision is tried
+_WORTH_RESUMING = 500  # images
+_BATCHES_A_CALL_ON_A_CPU = 4  # some seconds' work for a worker
+_BATCHES_A_CALL_ON_A_GPU = 64
+_REMEDY = "Put the images on a file system that every worker has at the same path."
+
+_loading = Lock()  # a worker's threads share one model
 
 States = NDArray[np.bytes_]  # [images]
 
@@ -78,7 +84,7 @@ class Shards:
         return [gap for gap in gaps if gap]
 
     def add(self, start: int, shard: Shard) -> None:
-        with files.publish(self._path(start)) as temporary, temporary.open("wb") as file:
+        with publish(self._path(start)) as temporary, temporary.open("wb") as file:
             np.savez(file, features=shard.features, faults=shard.faults, key=self._key(start, shard))
         self._note(start, shard)
 
@@ -124,12 +130,12 @@ class Shards:
 
 
 @contextmanager
-def partial_folder(parent: Path, key: str) -> Iterator[Path]:
+def _partial_folder(parent: Path, key: str) -> Iterator[Path]:
     """Yield the folder of shards for this key, to this process alone. It stays only if it holds unfinished work."""
     folder = parent / f".partial-{key[:32]}"
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = files.acquire(folder / "lock", "encoding these images", _SECONDS_TO_WAIT)
+        lock = acquire(folder / "lock", "encoding these images", _SECONDS_TO_WAIT)
     except Timeout as error:
         raise RapfError(
             "Another command is encoding these images with this model now. Wait for it to finish, or stop it."
@@ -147,15 +153,6 @@ def partial_folder(parent: Path, key: str) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-_SAMPLES = 4  # images on which an automatic choice of half precision is tried
-_WORTH_RESUMING = 500  # images
-_BATCHES_A_CALL_ON_A_CPU = 4  # some seconds' work for a worker
-_BATCHES_A_CALL_ON_A_GPU = 64
-_REMEDY = "Put the images on a file system that every worker has at the same path."
-
-_loading = Lock()  # a worker's threads share one model
-
-
 def samples(items: list[Item]) -> list[Item]:
     return items[:: -(-len(items) // _SAMPLES)]
 
@@ -166,7 +163,7 @@ def encode_batches(items: list[Item], encoder: Encoder) -> Iterator[Shard]:
     encoder.choose_precision(samples(items))
     with progress("Encoding", len(items), "images") as advance:
         for batch in encoder.encode(items):
-            yield _report(True, advance, batch)
+            yield _report(batch, advance, may_skip=True)
 
 
 def encode_to_memory(items: list[Item], encoder: Encoder, folder: Path | None) -> Shard:
@@ -186,7 +183,7 @@ def encode_to_shards(
     """Yield the features on disk, within `folder`. Unless the block succeeds they stay, and the same `job` resumes."""
     warn_of_low_bits(items)
     image, upright = encoder.image, encoder.upright
-    with partial_folder(folder, fingerprint([job, image.weights_sha256])) as place:
+    with _partial_folder(folder, fingerprint([job, image.weights_sha256])) as place:
         key = fingerprint([(*image.identity, encoder.precision), upright])
         shards = Shards(place, key, image_states(items), lambda n: may_skip and not is_readable(items[n], upright))
         how = f"with {image.name} on {encoder.device} in {encoder.precision}"
@@ -194,7 +191,7 @@ def encode_to_shards(
         if done := len(items) - sum(map(len, shards.gaps())):
             log.info("Resuming: %s were encoded before.", f"{done:,}")
         with progress("Encoding", len(items), "images", done) as advance:
-            report = partial(_report, may_skip, advance)
+            report = partial(_report, advance=advance, may_skip=may_skip)
             if workers is None:
                 for gap in shards.gaps():
                     shards.add_batches(gap.start, map(report, encoder.encode(items[gap.start : gap.stop])))
@@ -204,7 +201,7 @@ def encode_to_shards(
         yield shards
 
 
-def _report(may_skip: bool, advance: Callable[[int], None], batch: Shard) -> Shard:
+def _report(batch: Shard, advance: Callable[[int], None], may_skip: bool) -> Shard:
     """Count a batch as done, and warn of its unreadable images, or stop at the first."""
     for fault in filter(None, batch.faults):
         if not may_skip:

@@ -1,4 +1,4 @@
-"""The one reader of text tables, and the class files and order files that are read with it."""
+"""The one reader of text tables, the class files and order files that it reads, and a check of the paper's names."""
 
 import ast
 import csv
@@ -113,7 +113,7 @@ def read_class_file(path: Path, known: set[str]) -> ClassFile:
     file = _name_column(rows, known, is_key, path) if max(map(len, rows)) > 1 else _plain_list(rows, known, path)
     if not all(file.names):
         raise _refusal(path, f"has entries that lack a name, such as number {file.names.index('') + 1} of its list")
-    if _repeat(file.names):
+    if _many_repeat(file.names):
         log.warning("%s gives several classes the name '%s'.", path, brief(Counter(file.names).most_common(1)[0][0]))
     return file._replace(names=[" ".join(name.split()) for name in file.names])
 
@@ -122,7 +122,7 @@ def _refusal(path: Path, fault: str) -> RapfError:
     return RapfError(f"The class file {path} {fault}. Write each line as `folder<tab>name` or `number<tab>name`.")
 
 
-def _repeat(names: Collection[str]) -> bool:
+def _many_repeat(names: Collection[str]) -> bool:
     return len(set(names)) <= 0.9 * len(names)  # ImageNet repeats a few
 
 
@@ -154,7 +154,7 @@ def _rows_with_spaces(text: str, known: set[str], path: Path) -> list[list[str]]
     keyed = [row for row in rows if len(row) > 1 and _CODE.fullmatch(row[0])]
     codes = [row[0] for row in keyed]
     are_folders = any(code[0] == "n" and code in known for code in codes) or (bool(known) and known <= set(codes))
-    are_numbers = "0" in codes or (len(codes) in (len(rows), len(known)) and _count_up(sorted(codes, key=_padded)))
+    are_numbers = "0" in codes or (len(codes) in (len(rows), len(known)) and _count_up(sorted(codes, key=_natural_key)))
     if not (keyed and (are_folders or are_numbers)):
         if all(len(row) > 1 and row[0] in known for row in rows):
             raise _refusal(path, f"is ambiguous: '{rows[0][0]}' may be the class's folder or a part of its name")
@@ -164,10 +164,10 @@ def _rows_with_spaces(text: str, known: set[str], path: Path) -> list[list[str]]
         return None
     # A WordNet id may stand beside a number, as in ImageNet's map_clsloc.txt.
     has_both = all(len(row) > 2 and re.fullmatch(r"n\d+ \d+|\d+ n\d+", " ".join(row[:2])) for row in keyed)
-    keys = 2 if has_both and not _repeat([row[1] for row in keyed]) else 1
+    keys = 2 if has_both and not _many_repeat([row[1] for row in keyed]) else 1
     if keys == 1 and all(len(row) > 2 and row[1] in known for row in keyed):
         raise _refusal(path, f"is ambiguous: '{keyed[0][1]}' may be the class's folder or a part of its name")
-    if are_numbers and _repeat([" ".join(row[keys:]) for row in keyed]):
+    if are_numbers and _many_repeat([" ".join(row[keys:]) for row in keyed]):
         raise _refusal(path, f"is ambiguous: the number in '{brief(' '.join(keyed[0]))}' may be a part of the name")
     if are_numbers and "0" not in codes and keyed[0][1] not in known:
         log.warning("In %s, the number in '%s' is taken for the class's number.", path, brief(" ".join(keyed[0])))
@@ -214,7 +214,7 @@ def _by_key(file: ClassFile, ids: tuple[str, ...], path: Path, spare: bool) -> t
     lacking = [class_id for class_id in ids if class_id not in times]
     are_folders = not lacking or (len(lacking) < len(ids) and (spare or len(file.keys) != len(ids)))
     if not are_folders and all(key.isdecimal() for key in times):
-        if not _count_up(numbers := sorted(file.keys, key=_padded)):
+        if not _count_up(numbers := sorted(file.keys, key=_natural_key)):
             raise _refusal(path, f"has the numbers {some(numbers)}, which do not count from 0 or 1")
         return _by_position([names[number] for number in numbers], ids, path)
     faults = {"repeats": [class_id for class_id in ids if times[class_id] > 1], "lacks": lacking}
@@ -227,13 +227,13 @@ def _by_key(file: ClassFile, ids: tuple[str, ...], path: Path, spare: bool) -> t
     return tuple(names[class_id] for class_id in ids)
 
 
-def _padded(text: str) -> str:
+def _natural_key(text: str) -> str:
     """Return a key that sorts as a file manager does: 2 before 10, and in any letter case."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text.casefold())
 
 
 def _count_up(numbers: list[str]) -> bool:
-    padded = list(map(_padded, numbers))
+    padded = list(map(_natural_key, numbers))
     return any(padded == [f"{start + n:020}" for n in range(len(numbers))] for start in (0, 1))
 
 
@@ -246,7 +246,7 @@ def _by_position(names: Sequence[str], ids: tuple[str, ...], path: Path) -> tupl
     if swapped := [f"{key} would be '{name}'" for name, key in renamed if _names_another(name, key, folders)]:
         fault = f"{some(swapped, 3)}. Only `rapf run --order-file` sets the order of learning"
         raise _refusal(path, f"lists the dataset's own classes in another order: {fault}")
-    disputed = [(ours, shown) for ours, shown in zip(ids, sorted(ids, key=_padded), strict=True) if ours != shown]
+    disputed = [(ours, shown) for ours, shown in zip(ids, sorted(ids, key=_natural_key), strict=True) if ours != shown]
     if renamed and disputed:
         fault = f"{disputed[0][0]} comes before {disputed[0][1]} as text, but after it in a file manager"
         raise _refusal(path, f"is ambiguous: it does not name the folders, and they sort in two ways ({fault})")
@@ -313,5 +313,5 @@ _DIGESTS = {
 
 
 def has_papers_names(dataset: str, names: Iterable[str]) -> bool:
-    """CLIP's tokenizer ignores case, but tells an underscore from a space."""
+    """Compare names as CLIP's tokenizer does: it ignores case, but tells an underscore from a space."""
     return fingerprint([name.lower() for name in names]).startswith(_DIGESTS[dataset])

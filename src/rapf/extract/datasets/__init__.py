@@ -39,13 +39,12 @@ BENCHMARKS = {
 def list_images(
     dataset: str,
     root: Path,
-    split_file: Path | Sequence[Path] | None,
+    split_files: Sequence[Path],
     class_file: Path | None,
     test_fraction: float,
     split_seed: int,
 ) -> ImageSet:
     """Find the dataset, downloading it if need be, and choose its split and class names."""
-    split_files = [split_file] if isinstance(split_file, Path) else split_file or []
     files = [path for path in (*split_files, class_file) if path is not None]
     if absent := [path for path in files if not path.is_file()]:  # before a long download, not after it
         raise RapfError(f"There is no file at {absent[0]}. Check the path.")

@@ -7,14 +7,12 @@ import re
 import shutil
 import tarfile
 from dataclasses import dataclass, replace
-from http.client import HTTPException
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rapf import files
 from rapf.cache import limits
 from rapf.cache.sources import image_files, is_image, subfolders
 from rapf.errors import RapfError, missing_extra, reason, some
@@ -22,7 +20,7 @@ from rapf.extract.folders import class_items, read_folder
 from rapf.extract.images import ImageSet, Item, Member
 from rapf.extract.imports.stored import PICKLE_FAULTS, as_text, unpickle
 from rapf.extract.text_tables import has_papers_names
-from rapf.files import file_hash, read_text
+from rapf.files import acquire, file_hash, read_text
 from rapf.terminal import log
 
 
@@ -61,6 +59,7 @@ _OTHER_NAMES = (
     "These names of ImageNet-R's classes are not the paper's, so its accuracies are not comparable with the paper's. "
     "Give the authors' imagenet_R_classes.txt with --class-file."
 )
+_SPLITS = "train", "test"
 _WNID = re.compile(r"n\d{8}")
 _HOMES = "imagenet(1k|2012)?|ilsvrc(2012|12)|imagenetobjectlocalizationchallenge"
 _BELOW_HOME = ".", "ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC"
@@ -85,7 +84,7 @@ def fetch(dataset: str, root: Path) -> Path:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise RapfError(f"{folder} does not hold the dataset in a known layout. Move it away, and it will be fetched.")
     root.mkdir(parents=True, exist_ok=True)
-    with files.acquire(root / f".{file.name}.lock", f"fetching {file.name}"):
+    with acquire(root / f".{file.name}.lock", f"fetching {file.name}"):
         if folder.is_dir() and any(folder.iterdir()):  # another process fetched it meanwhile
             return folder
         if not file.exists():
@@ -98,20 +97,21 @@ def fetch(dataset: str, root: Path) -> Path:
 
 
 def _download(archive: Archive, file: Path) -> None:
-    from torchvision.datasets.utils import download_url
+    from huggingface_hub.file_download import http_get  # for any address: it times out, retries and resumes
 
     remedy = f"Try again, or put {file.name} in {file.parent} yourself (--root names another folder)."
     part = file.with_name(f"{file.name}.part")
     log.info("Downloading %s to %s.", archive.url, file.parent)
     try:
-        download_url(archive.url, part.parent, part.name, archive.md5)
-        part.replace(file)
-    except (OSError, HTTPException) as error:
-        raise RapfError(f"Could not download {archive.url}: {reason(error)}. {remedy}") from error
-    except RuntimeError as error:
-        raise RapfError(f"{archive.url} was cut short, or does not have the published MD5. {remedy}") from error
-    finally:
-        part.unlink(missing_ok=True)
+        with part.open("ab") as stream:
+            http_get(archive.url, stream, resume_size=stream.tell(), headers={"Accept-Encoding": "identity"})
+    except Exception as error:  # the kinds depend on the release of huggingface_hub
+        kept = f"The next run resumes from {part.name}, unless you delete it."
+        raise RapfError(f"Could not download {archive.url}: {reason(error)}. {remedy} {kept}") from error
+    part.replace(file)
+    if file_hash(file, "md5") != archive.md5:
+        file.unlink()
+        raise RapfError(f"What came from {archive.url} does not have the published MD5. {remedy}")
 
 
 def _unpack(file: Path, folder: Path) -> Path:
@@ -208,7 +208,7 @@ def _wnids(folder: Path) -> list[str]:
 
 
 def read_imagenet(root: Path, dataset: str, classes: int) -> ImageSet:
-    """Read the first so many ids in sorted order. The paper's ImageNet-100 is the first hundred."""
+    """Read the first `classes` ids in sorted order. The paper's ImageNet-100 is the first hundred."""
     home, train, archives = _find_training_images(root, dataset)
     names = _clip_names()
     ids, caveats = tuple(sorted({*_wnids(train), *archives})[:classes]), {}
@@ -332,9 +332,6 @@ def _devkit_labels(contents: dict[str, bytes]) -> dict[str, str]:
         synsets = loadmat(io.BytesIO(contents[ids]), squeeze_me=True)["synsets"]
         wnids = {int(synset[0]): str(synset["WNID"]) for synset in synsets}
     return {f"ILSVRC2012_val_{n:08}": wnids[int(word)] for n, word in enumerate(contents[truth].split(), start=1)}
-
-
-_SPLITS = "train", "test"
 
 
 def read_cifar100(root: Path) -> ImageSet:

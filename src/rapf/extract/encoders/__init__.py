@@ -94,7 +94,7 @@ def loading(name: str, remedy: str) -> Iterator[None]:
 
 
 class _Ignored:
-    """Stands in for every class and function that a checkpoint names beyond torch's own."""
+    """Replaces every class and function that a checkpoint names beyond torch's own."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -104,7 +104,7 @@ class _Ignored:
 
 
 class _IgnoredDict:
-    """Stands in for defaultdict, EasyDict and their like, since torch fills only plain dictionaries."""
+    """Replaces defaultdict, EasyDict and their like, since torch fills only plain dictionaries."""
 
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
@@ -119,6 +119,6 @@ def only_weights(place: Path | None) -> Iterator[None]:
         with suppress(Exception):  # it is no checkpoint, or its loader will say what is wrong with it
             if file.is_file() and zipfile.is_zipfile(file):
                 names.update(torch.serialization.get_unsafe_globals_in_checkpoint(file))
-    stand_ins: list[Any] = [(_IgnoredDict if name.lower().endswith("dict") else _Ignored, name) for name in names]
-    with torch.serialization.safe_globals(stand_ins):
+    replacements: list[Any] = [(_IgnoredDict if name.lower().endswith("dict") else _Ignored, name) for name in names]
+    with torch.serialization.safe_globals(replacements):
         yield

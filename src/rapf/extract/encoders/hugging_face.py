@@ -11,8 +11,16 @@ from torch import Tensor
 
 from rapf.cache.embeddings import Backbone
 from rapf.errors import RapfError, missing_extra, reason, some
-from rapf.extract.encoders import ImageEncoder, TextEncoder, TokenLimit, check_tokenizer, loading, weights_hash
-from rapf.extract.options import ModelSpec
+from rapf.extract.encoders import (
+    ImageEncoder,
+    TextEncoder,
+    TokenLimit,
+    check_tokenizer,
+    loading,
+    only_weights,
+    weights_hash,
+)
+from rapf.extract.options import ModelSpec, local_path
 
 try:
     import transformers
@@ -61,10 +69,11 @@ def load(spec: ModelSpec, device: torch.device, recorded: Backbone | None) -> Im
     )
 
 
-def load_text(spec: ModelSpec, device: torch.device) -> TextEncoder:
+def load_text(given: str, device: torch.device) -> TextEncoder:
     """Load a sentence encoder, which pools tokens as its publisher says, or else by their mean."""
-    name, location = spec.name, str(spec.folder or spec.name)
-    with loading(location, _REMEDY):
+    folder = local_path(given)
+    name, location = (folder.name, str(folder)) if folder else (given, given)
+    with only_weights(folder), loading(location, _REMEDY):
         transformers.logging.disable_progress_bar()
         model = SentenceTransformer(location, device=str(device))
         # sentence-transformers fills gaps in a checkpoint with random numbers, so look for gaps.

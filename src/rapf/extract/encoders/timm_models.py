@@ -73,4 +73,4 @@ def _check_preprocessing_is_known(spec: ModelSpec) -> None:
 def _needs_quick_gelu(config: dict[str, object]) -> bool:
     """timm lists such weights a second time, under an architecture that has `quickgelu` in its name."""
     name = f"{config.get('architecture')}.{config.get('tag')}"
-    return name in {twin.replace("_quickgelu", "") for twin in timm.list_pretrained("*_quickgelu_*")}
+    return name in {other.replace("_quickgelu", "") for other in timm.list_pretrained("*_quickgelu_*")}

@@ -43,9 +43,9 @@ def import_arrays(
     keys: Mapping[str, str],
     test_fraction: float | None,
 ) -> Path:
-    """Return the path of a cache of `source`: `out`, or else a name in `folder` that is these contents' own.
+    """Return the path of a cache of `source`: `out`, or else a file in `folder` named by the contents' hash.
 
-    Unless `aligned` says, whether text shares the images' space is measured.
+    If `aligned` is None, it is measured whether the text shares the images' space.
     """
     if out is not None:
         check_replaceable(out)
@@ -100,7 +100,7 @@ def _checked_splits(
     )
     if untested := [test.names[c] for c in np.flatnonzero(test.counts() == 0)]:
         log.warning("These classes have no test rows, so no accuracy will count them: %s.", some(untested))
-    text = _upright_text(train)
+    text = _oriented_text(train)
     if aligned is None:
         backbone = Backbone("imported", aligned=_looks_aligned(train, text))
     if text is not None:
@@ -149,7 +149,7 @@ def _zero_shot_accuracy(train: Embeddings, text: Floats) -> float:
     return float(np.mean(scores.argmax(axis=1) == train.labels[rows]))
 
 
-def _upright_text(train: Embeddings) -> Floats | None:
+def _oriented_text(train: Embeddings) -> Floats | None:
     """With as many classes as dimensions, only the images can show that the text has a column for each class."""
     text = train.text
     if text is None or text.shape != (train.features.shape[1],) * 2:
@@ -182,7 +182,7 @@ def _looks_aligned(train: Embeddings, text: Floats | None) -> bool:
 
 
 def _describe_misfit(train: Embeddings, test: Embeddings) -> str | None:
-    """Say so if the nearest class mean labels test rows far worse than training rows that are left out of their mean.
+    """Return a warning if the nearest class mean labels test rows far worse than training rows (leave-one-out).
 
     A hard set is as hard in both parts, and a few rows prove nothing, so neither is reported.
     """

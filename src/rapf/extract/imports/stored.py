@@ -107,7 +107,7 @@ def _torch(file: Path) -> Loaders:
     if b"\nbytearray\n" in (pickled if is_zip else file.read_bytes()):  # torch lets a file call it, with any size
         raise ValueError("it asks for bytearray, and rapf runs no code from a file")
     try:
-        with torch.serialization.safe_globals([(stand_in, name) for name, stand_in in _NUMPY_STAND_INS.items()]):
+        with torch.serialization.safe_globals([(build, name) for name, build in _SAFE_NUMPY.items()]):
             content = torch.load(file, "cpu", weights_only=True, mmap=is_zip)
     except pickle.UnpicklingError as error:
         asked = re.search(r"GLOBAL ([\w.]+)", str(error))  # torch's message advises turning the safeguard off
@@ -204,7 +204,7 @@ def as_text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-# A pickle gets these stand-ins for NumPy's constructors, which would allocate any size and build any dtype.
+# A pickle gets these in place of NumPy's constructors, which would allocate any size and build any dtype.
 
 
 class _PickledDtype:
@@ -238,14 +238,14 @@ def _scalar(dtype: _PickledDtype, content: bytes) -> Any:
     return np.frombuffer(content, dtype.build()).item() if content else ""
 
 
-_NUMPY_STAND_INS: dict[str, Any] = {"numpy.ndarray": _PickledArray, "numpy.dtype": _PickledDtype}
+_SAFE_NUMPY: dict[str, Any] = {"numpy.ndarray": _PickledArray, "numpy.dtype": _PickledDtype}
 for _module in "numpy.core.multiarray", "numpy._core.multiarray":
-    _NUMPY_STAND_INS |= {f"{_module}._reconstruct": lambda *declared: _PickledArray(), f"{_module}.scalar": _scalar}
+    _SAFE_NUMPY |= {f"{_module}._reconstruct": lambda *declared: _PickledArray(), f"{_module}.scalar": _scalar}
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        allowed = _NUMPY_STAND_INS | {"_codecs.encode": lambda text, _: text.encode("latin-1")}
+        allowed = _SAFE_NUMPY | {"_codecs.encode": lambda text, _: text.encode("latin-1")}
         if f"{module}.{name}" not in allowed:
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, and rapf runs no code from a file")
         return allowed[f"{module}.{name}"]
