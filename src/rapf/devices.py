@@ -1,4 +1,4 @@
-"""Which device to compute on, in what precision, on how many threads, and its quickest matrix product."""
+"""Which device to compute on, in what precision, on how many threads, and by which matrix product."""
 
 import platform
 import re
@@ -183,7 +183,7 @@ _LONG_SUM = 1024
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """Return a @ b."""
+    """Return a @ b: by oneDNN where that is quicker, which is on AMD's processors with AVX-512."""
     if a.is_cpu and a.dtype == torch.bfloat16 and a.shape[-1] > _LONG_SUM:
         a = a.contiguous()  # or threads would share each sum, and their number would change its rounding
     if not _suits_onednn(a, b):

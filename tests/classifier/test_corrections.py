@@ -307,7 +307,7 @@ def test_a_model_of_the_release_is_corrected(method, caplog):
     with pytest.raises(RapfError, match="nothing to undo"):
         classifier.undo()
     assert classifier.forget(replace(first, train=first.train.select([0]), test=first.test.select([0]))).removed
-    assert ("did not record in which lesson" in caplog.text) == (method in ("auto", "gda"))
+    assert ("did not record in which task" in caplog.text) == (method in ("auto", "gda"))
     classifier.save(MODEL)
     classifier = Classifier.load(MODEL)
     assert classifier.labels == labels[1:]

@@ -106,3 +106,23 @@ def test_tensors_count_as_arrays_and_text_needs_its_labels():
     assert np.array_equal(found, expected)
     with pytest.raises(rapf.RapfError, match="Give a dict"):
         rapf.Estimator(text=TRAIN.text).fit(TRAIN.features, TRAIN.labels)
+
+
+def test_labels_with_one_text_feature_are_refused():
+    with pytest.raises(rapf.RapfError, match=r"apart.*0, 5"):
+        rapf.Estimator("rapf", text=dict(enumerate(TRAIN.text[[0, 1, 2, 3, 4, 0]]))).fit(TRAIN.features, TRAIN.labels)
+
+
+def test_a_method_that_learns_many_runs_together_gets_the_weights():
+    given = []
+
+    class Together(rapf.Learner):
+        takes_weights = learns_together = True
+        learn = scores = None
+
+        @classmethod
+        def learn_many(cls, runs):
+            given.append(runs[0].task.weights)
+
+    rapf.Estimator(Together).fit(TRAIN.features, TRAIN.labels, np.full(len(TRAIN.labels), 0.5))
+    assert given[0].tolist() == [0.5] * len(TRAIN.labels)

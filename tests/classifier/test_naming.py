@@ -14,10 +14,12 @@ TRAIN, TEST = splits(width=64)
 NAMED = {"class 5": TRAIN.text[5]}
 
 
-def cache(classes, aligned=True):
+def cache(classes, aligned=True, text=None):
     train, test = TRAIN.select(classes), TEST.select(classes)
     arrays = train.features, train.labels, test.features, test.labels
-    return rapf.cache_from_arrays(*arrays, names=train.names, text=train.text, aligned=aligned)
+    return rapf.cache_from_arrays(
+        *arrays, names=train.names, text=train.text if text is None else text, aligned=aligned
+    )
 
 
 def rows():
@@ -69,7 +71,9 @@ def test_learn_makes_a_model_of_names_and_adds_to_it(cli, tiny_clip):
         ("auto", True, {"classes": "fox"}, "no encoder"),
         ("auto", True, {"classes": [" "]}, "without a name"),
         ("auto", True, {"classes": {"fox": [1.0, 2.0]}}, "64 numbers"),
-        ("auto", True, {"classes": NAMED, "source": "photos"}, "lesson of their own"),
+        ("auto", True, {"classes": {"fox": TRAIN.text[5], "hen": 2 * TRAIN.text[5]}}, "apart.*fox, hen"),
+        ("auto", True, {"classes": {"fox": TRAIN.text[1]}}, "apart.*class 1, fox"),
+        ("auto", True, {"classes": NAMED, "source": "photos"}, "task of their own"),
         ("auto", True, {}, "nothing to learn"),
     ],
 )
@@ -79,3 +83,13 @@ def test_a_name_that_cannot_be_added_changes_nothing(method, aligned, given, mes
     with pytest.raises(RapfError, match=message):
         rapf.learn("m.h5", **given)
     assert Path("m.h5").read_bytes() == before
+
+
+@pytest.mark.parametrize("method", ["rapf", "zero-shot"])
+def test_a_new_class_needs_other_text_than_an_old_one_unless_that_was_renamed(method):
+    classifier, alike = Classifier(method=method), cache([2, 3], text=TRAIN.text[[1, 3]])
+    classifier.learn(cache([0, 1]))
+    with pytest.raises(RapfError, match=r"apart.*class 1, class 2"):
+        classifier.learn(alike)
+    classifier.rename("class 1", "rose")
+    assert len(classifier.learn(alike).labels) == 4

@@ -203,3 +203,13 @@ def test_another_process_reuses_all_but_what_an_edit_of_rapf_changed(make_cache,
     out = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=True).stdout
     near, flipped, correct = map(int, out.split())
     assert (near, flipped) == (1, 0) and correct < sum(before[1])
+
+
+def test_a_patch_of_a_function_below_a_built_in_class_is_other_code(make_cache):
+    program = f"""if True:
+        import rapf, rapf.incremental.baselines.joint as joint
+        joint.fit_logistic = lambda x, labels, c, start: start
+        rapf.sweep({str(cache := make_cache())!r}, method="joint", increment=2)
+    """
+    subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert swept(cache, "joint") == (0, [20, 20, 20])

@@ -110,7 +110,7 @@ class Classifier:
         from rapf.classifier.sources import read_source, training_data
 
         live, read = self._live(), read_source(source, labels)
-        if not isinstance(read, Path | Cache):
+        if not isinstance(read, Cache):
             read = replace(read, train=read.test or read.train, test=[])
         return live.score(training_data(read, live.model, self._options, class_file))
 
@@ -129,9 +129,7 @@ class Classifier:
             raise RapfError("There is nothing to forget. Give the images, or name a class with --class.")
         if source is not None:
             read = read_unlabelled(source)
-            data = training_data(
-                read if isinstance(read, Path | Cache) else replace(read, test=[]), model, self._options
-            )
+            data = training_data(read if isinstance(read, Cache) else replace(read, test=[]), model, self._options)
         self._model, forgotten = forget(model, data, labels, self._options)
         return forgotten
 
@@ -157,7 +155,7 @@ class Classifier:
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the model atomically. It takes `overwrite` to replace a model other than the one that this read."""
         file, model = user_path(path), self._learned()
-        stored_revision(file)
+        stored_revision(file)  # which refuses a file that is no model, before a lock is put beside it
         check_writable(file)
         with locked(file):
             stored, read = stored_revision(file), self._revisions.get(real_path(file))

@@ -168,7 +168,7 @@ def _discount_tasks(trainer: Trainer, seen: Seen, mistaken: NDArray[np.bool_]) -
     for task in np.unique(seen["task"][mistaken]).tolist():
         if task == UNKNOWN_TASK:
             log.warning(
-                "An older rapf taught some of these images, and did not record in which lesson. What the method "
+                "An older rapf taught some of these images, and did not record in which task. What the method "
                 "tuned on them stays, and may cost accuracy: check with `rapf evaluate`."
             )
             continue

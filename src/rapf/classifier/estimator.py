@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from rapf.cache.embeddings import Backbone, Embeddings, Floats, Integers, check_finite
-from rapf.classifier.learners import first_trainer, log_confidences
+from rapf.cache.embeddings import Backbone, Embeddings, Floats, Integers
+from rapf.classifier.learners import first_trainer, given_text, log_confidences
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions, explaining_memory
 from rapf.errors import RapfError, is_out_of_memory, missing_extra, some
 from rapf.extract.imports.stored import as_array
@@ -149,18 +149,11 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             )
         if missing := [label for label in labels if label not in known]:
             raise RapfError(f"There is no text feature for {some(missing)}. Give text={{label: feature, ...}}.")
-        features = [as_array(known[label]) for label in labels]
-        if len({feature.shape for feature in features}) > 1 or any(f.dtype.kind not in "fiu" for f in features):
-            raise RapfError("The text features are not all numbers of one shape. Give each label one vector.")
-        text = np.array(features, np.float32)
-        check_finite(text, "text features")
-        if text.ndim != 2 or (self.aligned and text.shape[1] != self.n_features_in_):
-            raise RapfError(f"The text features have the shape {text.shape}. Aligned, each is as wide as a row of X.")
-        return text
+        return given_text({label: known[label] for label in labels}, self.n_features_in_ if self.aligned else None)
 
 
 def _backup(trainer: Trainer) -> Trainer:
-    """Return a copy, since a method may learn in place. A user's own that cannot be copied goes without."""
+    """Return a copy, since a method may learn in place. If it cannot be copied, return the trainer itself."""
     try:
         return deepcopy(trainer)
     except (TypeError, RuntimeError) as error:

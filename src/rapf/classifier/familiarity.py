@@ -1,4 +1,4 @@
-"""What the statistics of a model's classes tell, once their images are gone.
+"""Familiarity and harm, from the statistics of a model's classes, since their images are gone.
 
 Familiarity is the fraction of the known classes' own images that resemble them less than a row does. Harm is the
 recall that a task takes from old classes, on rows sampled from Gaussians. docs/methods.md has the equations.
@@ -32,7 +32,7 @@ from rapf.incremental.statistics import (
 from rapf.incremental.trainer import Trainer
 
 _DISTANCE_WEIGHT = 0.1
-_USUAL_SPREAD = 0.15  # of the margins. It orders rows between two held-out ones, and stands in where there is none
+_USUAL_SPREAD = 0.15  # of the margins. It orders rows between two held-out ones, and all rows if none was held out
 _TEXT_SPREAD = 0.175  # of a row's cosine to its own text, as a fraction of the usual lead over the other texts
 
 _MOST_CLASSES = 50
@@ -143,7 +143,7 @@ class Familiarity:
         return Familiarity(model, statistics, learner) if statistics and statistics.counts.any() else None
 
     def __call__(self, x: Tensor, confidences: Tensor) -> Tensor:
-        """With no images of the likeliest class to compare a row with, that class's text stands in."""
+        """A row whose likeliest class has no images is compared with that class's text."""
         u, likeliest = normalize(x), confidences.argmax(dim=1)
         scores = self._resemblance(u)
         between = torch.special.ndtr((scores - self._usual).double() / _USUAL_SPREAD)

@@ -1,17 +1,20 @@
-"""Between a saved model and a live learner."""
+"""A model's learner: made new, restored from the model's arrays, and saved into them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Backbone, Embeddings, Floats
+from rapf.cache.embeddings import Backbone, Embeddings, Floats, check_finite, check_told_apart
 from rapf.classifier.model import KnownClass, Model, ModelHeader, Seen, blank_model
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.devices import pick_device
 from rapf.errors import RapfError, is_out_of_memory, reason, some
+from rapf.extract.imports.stored import as_array
 from rapf.extract.options import EncoderOptions
 from rapf.incremental.learner import DataProfile, Learner
 from rapf.incremental.methods import METHODS, Method, find_method
@@ -20,6 +23,7 @@ from rapf.incremental.trainer import Trainer
 from rapf.terminal import log
 
 _ROWS_AT_ONCE = 2048
+_LATER_ROWS = 100  # a class: defaults never count on more, since a model's later tasks may be smaller than its first
 
 
 def method_of(header: ModelHeader | None, options: ClassifierOptions) -> Method:
@@ -50,6 +54,19 @@ def uses_text(options: ClassifierOptions, aligned: bool, at_hand: bool) -> bool:
     return {"always": True, "optional": aligned or at_hand, "aligned": aligned, "never": False}[wanted]
 
 
+def given_text(features: Mapping[Any, Any], width: int | None) -> Floats:
+    """Return the text features that a user gives for each class. Without a `width`, the first one sets it."""
+    rows = [as_array(feature) for feature in features.values()]
+    width = width or rows[0].size
+    if any(row.shape != (width,) or row.dtype.kind not in "fiu" or not row.any() for row in rows):
+        raise RapfError(f"A text feature must be {width} numbers, not all 0. Give each class such a row.")
+    text = np.array(rows, np.float32)
+    check_finite(text, "text features")
+    unit = normalize(torch.tensor(text)).numpy()
+    check_told_apart(tuple(map(str, features)), unit, "The method", "Give each class its own.")
+    return text
+
+
 def check_mergeable(method: Method, classes: Iterable[KnownClass]) -> None:
     """Refuse more rows of known classes if the method cannot take them."""
     if not method.load().merges and (known := [c.label for c in classes if c.rows]):
@@ -73,7 +90,8 @@ def first_trainer(options: ClassifierOptions, task: Embeddings | None = None) ->
     params = _given_params(method, options)
     if task is not None:
         counts = task.counts()
-        if defaults := method.defaults(DataProfile.of(task, float(np.median(counts[counts > 0]))), params):
+        rows = min(float(np.median(counts[counts > 0])), _LATER_ROWS)
+        if defaults := method.defaults(DataProfile.of(task, rows), params):
             log.info("Defaults that follow the data: %s.", ", ".join(f"{k}={v}" for k, v in defaults.items()))
         params = defaults | params
     return Trainer(method, params, options.seed or 0, pick_device(options.device))

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Embeddings, Floats, check_finite
+from rapf.cache.embeddings import Embeddings, Floats, check_told_apart
 from rapf.classifier.corrections import without
 from rapf.classifier.encoders import check_features, check_text
 from rapf.classifier.familiarity import sample_old_rows, with_familiarity
@@ -19,6 +20,7 @@ from rapf.classifier.learners import (
     check_mergeable,
     first_model,
     first_trainer,
+    given_text,
     log_confidences,
     method_of,
     restored_trainer,
@@ -40,7 +42,6 @@ from rapf.classifier.sources import (
     warn_of_additions,
 )
 from rapf.errors import RapfError, some
-from rapf.extract.imports.stored import as_array
 from rapf.files import PathLike, canonical
 from rapf.incremental.scenario import held_out_rows
 from rapf.incremental.trainer import Trainer
@@ -52,6 +53,7 @@ _HELD_OUT = 0.2
 _ON_A_COPY = "on a fifth of the new images, held out from a trial copy; the model itself learns them all"
 _MOST_RIVALS = 3
 _LEAST_CONFIDENCE = 0.01
+_NEARLY_EQUAL = 0.9999  # a cosine
 
 
 def read_task(
@@ -72,7 +74,7 @@ def read_task(
         _check_templates(model.header, options)
     if names is not None:
         if source is not None or labels is not None or class_file or relabel:
-            raise RapfError("--class adds a class by its name alone. Give the images in a lesson of their own.")
+            raise RapfError("--class adds a class by its name alone. Give the images in a task of their own.")
         return names
     if source is None:
         raise RapfError("There is nothing to learn. Give a folder, a table or a cache, or a name with --class.")
@@ -214,6 +216,8 @@ def _train(
     )
     if header.text_width is not None:
         task = replace(task, text=_text_features(header, data, present, task.names, options))
+    if method_of(header, options).load().uses_text == "always":  # the other methods tell classes apart by their rows
+        _check_told_from_old(model, task)
     after = _with_rows(header.classes, [classes[c] for c in present], task.counts().tolist())
 
     trial = None if len(test.labels) else _evaluate_a_copy(model, after, task, options)
@@ -263,7 +267,7 @@ def _check_classes(
 def _text_features(
     header: ModelHeader, data: TrainingData, positions: list[int], names: tuple[str, ...], options: ClassifierOptions
 ) -> Floats:
-    """Return those of the data's classes at these positions, which the model knows by these names."""
+    """Return the text features of the data's classes at these positions. `names` are the model's names for them."""
     if data.cache is None:
         return _encoded(header, names, options)
     backbone = data.cache.train.backbone
@@ -276,6 +280,18 @@ def _text_features(
     if header.backbone.aligned and not backbone.aligned:
         log.warning("This cache's text does not fit its images as the model's does. Check that one CLIP made both.")
     return text[positions]
+
+
+def _check_told_from_old(model: Model, task: Embeddings) -> None:
+    """Refuse a new class with an old one's text feature, if the learner saves those. A renamed class frees its text."""
+    old, old_text = model.header.classes, model.state.get("text")
+    if old_text is None or task.text is None or old_text.shape != (len(old), task.text.shape[1]):
+        return
+    old_ids, text = {c.id for c in old}, normalize(torch.tensor(task.text, dtype=torch.float32)).numpy()
+    for new, known in np.argwhere(text @ old_text.T > _NEARLY_EQUAL).tolist():
+        if task.ids[new] not in old_ids and not old[known].renamed:
+            names, pair = (old[known].name, task.names[new]), np.stack([old_text[known], text[new]])
+            check_told_apart(names, pair, "The model", f"Give {names[1]} a name in other words.")
 
 
 def _with_rows(old: Sequence[KnownClass], taught: Sequence[KnownClass], rows: list[int]) -> tuple[KnownClass, ...]:
@@ -299,7 +315,7 @@ def _next_model(model: Model, trainer: Trainer, classes: tuple[KnownClass, ...],
     return with_familiarity(after, model, trainer.learner, rows.features, rows.labels)
 
 
-# How the task went.
+# Measuring the task.
 
 
 def _evaluate(
@@ -337,14 +353,14 @@ def _rivals(confidences: Floats, own: int, old: Sequence[KnownClass]) -> dict[st
 def _warn_of_harms(harms: Sequence[Harm]) -> None:
     if falls := [f"{h.label} from {h.before:.0f}% to {h.after:.0f}% (mostly to {h.lost_to})" for h in harms]:
         log.warning(
-            "This lesson harms old classes. By an estimate on made-up rows, recall falls for %s. Check its labels, "
-            "and measure with `rapf evaluate`. `rapf undo` takes a lesson back, and `rapf rename` merges classes.",
+            "This task harms old classes. By an estimate on made-up rows, recall falls for %s. Check its labels, "
+            "and measure with `rapf evaluate`. `rapf undo` takes a task back, and `rapf rename` merges classes.",
             some(falls),
         )
 
 
 def _warn_if_unlearned(scores: Collection[ClassScore], method: str) -> None:
-    """A method that trains by steps takes too few of them on few images."""
+    """Warn if the model gets half of its own training rows wrong, as gradient steps on few images may leave it."""
     correct, rows = sum(c.correct for c in scores), sum(c.rows for c in scores)
     if 2 * correct <= rows:
         remedy = (
@@ -404,11 +420,15 @@ def _learn_names(model: Model | None, given: Names, options: ClassifierOptions) 
     warn_of_additions(header.classes, added)
 
     ids, names = tuple(c.id for c in added), tuple(c.name for c in added)
-    is_given = isinstance(given, Mapping)
-    text = _checked(header, [features[name] for name in names]) if is_given else _encoded(header, names, options)
+    if isinstance(given, Mapping):
+        text = given_text({name: features[name] for name in names}, header.width)
+    else:
+        text = _encoded(header, names, options)
     no_rows = HashedRows(np.empty((0, header.width), np.float32), np.empty(0, np.int64), np.empty((0, 2), np.int64))
+    task = Embeddings(no_rows.features, no_rows.labels, ids, names, text, header.backbone)
+    _check_told_from_old(model, task)
     trainer = restored_trainer(model, options)
-    trainer.learn(Embeddings(no_rows.features, no_rows.labels, ids, names, text, header.backbone))
+    trainer.learn(task)
     after = _next_model(model, trainer, (*header.classes, *added), no_rows)
     if header.classes:
         after = after.with_undo(model, f"adding {some(c.label for c in added)} by name")
@@ -423,12 +443,3 @@ def _encoded(header: ModelHeader, names: tuple[str, ...], options: ClassifierOpt
         )
     encoders = options.loader.checked(header)
     return check_text(header, encoders.backbone(with_text=True), encoders.encode_names(names))
-
-
-def _checked(header: ModelHeader, features: list[Any]) -> Floats:
-    rows = [as_array(feature) for feature in features]
-    if any(row.shape != (header.width,) or row.dtype.kind not in "fiu" or not row.any() for row in rows):
-        raise RapfError(f"The model's text features are {header.width} numbers, not all 0. Give each name such a row.")
-    text = np.array(rows, np.float32)
-    check_finite(text, "text features")
-    return text

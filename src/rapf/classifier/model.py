@@ -1,4 +1,4 @@
-"""A model: its header, its record of learned images, its way back over the last change, and its file."""
+"""A model: its header, its record of learned images, what undoes its last change, and its file."""
 
 import json
 import os
@@ -137,7 +137,7 @@ class Model:
         """Return the model from before its last change, bit for bit. It keeps the place of an encoder that moved."""
         if self.previous is None:
             raise RapfError(
-                "There is nothing to undo. A model keeps only its last change, and none from its first lesson, from an "
+                "There is nothing to undo. A model keeps only its last change, and none from its first task, from an "
                 "undo or from rapf 0.1. Use `rapf forget`, or make the model anew."
             )
         before = self.previous() if callable(self.previous) else self.previous
@@ -246,7 +246,7 @@ def _rebuilt(header: ModelHeader, stored: Arrays, stored_as: int) -> Model:
 
 
 def stored_revision(path: Path) -> bytes | None:
-    """Return what differs between any two saved models, or None if nothing is at `path`. Other files are refused."""
+    """Return the file's header, which changes with every update, or None if there is no file. Refuse a non-model."""
     if not path.exists():
         return None
     with container.opened(path, MODEL) as file:

@@ -80,7 +80,7 @@ class Predictor:
 
     def _check_rejection(self, fraction: float) -> None:
         if not 0 <= fraction < 1:
-            raise RapfError(f"--reject cannot be {fraction:g}. Give a share from 0 to below 1, such as 0.05 for 5%.")
+            raise RapfError(f"--reject cannot be {fraction:g}. Give a fraction from 0 to below 1, such as 0.05 for 5%.")
         if not fraction:
             return
         if self._familiarity is None:
@@ -90,8 +90,8 @@ class Predictor:
             )
         if (held_out := self._familiarity.held_out_rows) < (needed := math.ceil(1 / fraction) - 1):
             log.warning(
-                "The model has scores of %s held-out images, and --reject %g needs %s, so the share that is turned "
-                "away may be far off. Teach it more images.",
+                "The model has scores of %s held-out images, and --reject %g needs %s, so the fraction that is "
+                "rejected may be far off. Teach it more images.",
                 *(held_out, fraction, needed),
             )
 

@@ -62,8 +62,8 @@ class TrainingData:
     unreadable: tuple[str, ...] = ()
 
 
-def read_source(source: Source, labels: Iterable[Any] | None = None) -> ImageSet | Cache | Path:
-    """List the images of a folder, of a table, or of a list, with `labels` or as pairs. A cache is left as it is."""
+def read_source(source: Source, labels: Iterable[Any] | None = None) -> ImageSet | Cache:
+    """Read a cache, or list the images of a folder, of a table, or of a list, with `labels` or as pairs."""
     if labels is not None:
         if isinstance(source, (*IMAGE_TYPES, Cache)) or isinstance(labels, str) or not isinstance(labels, Iterable):
             raise RapfError("Labels go with a list of images. Give two lists, or a folder, table or cache alone.")
@@ -72,29 +72,38 @@ def read_source(source: Source, labels: Iterable[Any] | None = None) -> ImageSet
             raise RapfError(f"There are {len(images):,} images and {len(labels):,} labels. Give one for each image.")
         return labelled_images(zip(images, labels, strict=True), "The list")  # type: ignore[arg-type]
     if isinstance(source, Cache):
-        return source
+        return source.identified()
     if not isinstance(source, str | os.PathLike):
         return labelled_images(source if isinstance(source, Iterable) else [source], "The list")  # type: ignore[arg-type]
     path = user_path(source)
     if path.is_dir():
         return read_folder(path, adding=True)
-    is_table = path.suffix.lower() in (*TABLE_ENDINGS, *WORKBOOK_ENDINGS) and not has_format(path, CACHE)
-    return read_table(path) if is_table else path
+    if _is_table(path):
+        return read_table(path)
+    if not path.exists():
+        raise RapfError(f"There is no folder or cache at {path}. Check the path.")
+    return read_cache(path)
 
 
-def read_unlabelled(source: Source | GivenImage) -> ImageSet | Cache | Path:
+def _is_table(path: Path) -> bool:
+    return path.suffix.lower() in (*TABLE_ENDINGS, *WORKBOOK_ENDINGS) and not has_format(path, CACHE)
+
+
+def read_unlabelled(source: Source | GivenImage) -> ImageSet | Cache:
     """Read a source whose labels do not matter, which may then be one image, or a list of images alone."""
-    if isinstance(source, Cache | str | os.PathLike):
-        read = read_source(source)
-        if not isinstance(read, Path) or not read.is_file() or has_format(read, CACHE):
-            return read
+    if isinstance(source, Cache):
+        return read_source(source)
+    if isinstance(source, str | os.PathLike):
+        path = user_path(source)
+        if not path.is_file() or _is_table(path) or has_format(path, CACHE):
+            return read_source(path)
     given = [source] if isinstance(source, IMAGE_TYPES) or not isinstance(source, Iterable) else source
     pairs: list[Any] = [(each, "image") if isinstance(each, IMAGE_TYPES) else each for each in given]
     return labelled_images(pairs, "The list")
 
 
 def training_data(
-    read: ImageSet | Cache | Path,
+    read: ImageSet | Cache,
     model: Model | None,
     options: ClassifierOptions,
     class_file: PathLike | None = None,
@@ -102,19 +111,15 @@ def training_data(
     only_new: bool = False,
     scratch: Path | None = None,
 ) -> TrainingData:
-    """Read a cache or encode images: all, or `only_new` ones. An interrupted encoding resumes from `scratch`."""
-    names = user_path(class_file) if class_file else None
-    if isinstance(read, Path | Cache):
-        return _from_cache(read, names)
-    return _from_images(read, names, model, options, scratch, only_new)
-
-
-def _from_cache(source: Path | Cache, class_file: Path | None) -> TrainingData:
-    if isinstance(source, Path) and not source.exists():
-        raise RapfError(f"There is no folder or cache at {source}. Check the path.")
-    if class_file is not None:
+    """Take a cache's rows, or encode images: all, or `only_new` ones. An encoding resumes from `scratch`."""
+    if not isinstance(read, Cache):
+        return _from_images(read, class_file, model, options, scratch, only_new)
+    if class_file:
         raise RapfError("A cache has its own class names. Leave out --class-file.")
-    cache = source.identified() if isinstance(source, Cache) else read_cache(source)
+    return _from_cache(read)
+
+
+def _from_cache(cache: Cache) -> TrainingData:
     train, backbone = cache.train, cache.train.backbone
     imported = backbone.weights_sha256 is None
     of_folders = cache.provenance.source is not None
@@ -139,7 +144,7 @@ def _from_cache(source: Path | Cache, class_file: Path | None) -> TrainingData:
 
 def _from_images(
     images: ImageSet,
-    class_file: Path | None,
+    class_file: PathLike | None,
     model: Model | None,
     options: ClassifierOptions,
     scratch: Path | None,
@@ -147,7 +152,7 @@ def _from_images(
 ) -> TrainingData:
     """Whatever can be refused is refused before the encoding."""
     encoders = options.loader.get(model.header if model else None)
-    names = read_class_names(class_file, images.ids, spare=True) if class_file else images.names
+    names = read_class_names(user_path(class_file), images.ids, spare=True) if class_file else images.names
     classes = identify(images.ids, names, folders=True)
     seen = set(model.seen["digests"].ravel().tolist() if model and only_new else ())
     hashed = [(item, _file_digest(item)) for item in images.train]

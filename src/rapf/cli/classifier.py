@@ -69,7 +69,7 @@ def learn(
     ] = None,
     class_file: ClassFile = None,
     relabel: Annotated[bool, Option("--relabel", help="Move images that are known under another class.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show what the lesson would do, and save nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what the task would do, and save nothing.")] = False,
     device: Device = "auto",
     precision: Precision = "auto",
     batch_size: BatchSize = None,
@@ -105,7 +105,7 @@ def predict(
     ],
     top: Annotated[int, Option(metavar="K", help="How many classes to give for each image.")] = 1,
     reject: Annotated[
-        float | None, Option(metavar="SHARE", help="Give no label to images as unfamiliar as this share of known ones.")
+        float | None, Option(metavar="P", help="Give no label to images as unfamiliar as this fraction of known ones.")
     ] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write a .csv or .jsonl file, and print nothing.")] = None,
     method: OwnMethod = None,
@@ -229,9 +229,9 @@ def undo(
 
 
 def export(
-    file: Annotated[Path, Argument(metavar="MODEL", help="A model file that `rapf learn` made.")],
+    file: ModelFile,
     out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
-    method: Annotated[str | None, Option(metavar="M", help="Your own class, if it made the model.")] = None,
+    method: OwnMethod = None,
     model: Encoder = None,
     weights: Weights = None,
 ) -> None:

@@ -83,7 +83,14 @@ def note_definition(kind: type) -> None:
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("rapf.incremental.")]
     owners: list[type | ModuleType] = [kind, *modules]
     for owner in owners:
-        _as_defined[owner] = dict(vars(owner)) | _as_defined.get(owner, {})
+        now = {name: value for name, value in vars(owner).items() if not _is_late_patch(owner, name, value)}
+        _as_defined[owner] = now | _as_defined.get(owner, {})
+
+
+def _is_late_patch(owner: type | ModuleType, name: str, value: object) -> bool:
+    """A module is noted when its class is made. So the functions below that are told from patches by their module."""
+    is_late = owner in _as_defined and name not in _as_defined[owner]
+    return is_late and inspect.isfunction(value) and not str(value.__module__).startswith("rapf.")
 
 
 def patched_names() -> list[str]:
@@ -92,8 +99,8 @@ def patched_names() -> list[str]:
         f"{owner.__name__}.{name}"
         for owner, defined in _as_defined.items()
         for name, value in vars(owner).items()
-        if name not in _SET_BY_PYTHON and (name in defined or isinstance(owner, type))
-        if value is not defined.get(name)
+        if name not in _SET_BY_PYTHON and value is not defined.get(name)
+        if name in defined or isinstance(owner, type) or _is_late_patch(owner, name, value)
     ]
 
 

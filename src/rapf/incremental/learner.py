@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Embeddings, Floats
 from rapf.errors import RapfError
@@ -64,7 +65,7 @@ class Task:
 class DataProfile:
     """What a method's defaults may follow."""
 
-    rows: float  # training rows a class
+    rows: float  # training rows a class, in the task with the fewest
     width: int  # of the image features
     text_distances: Floats  # [pairs of classes], between unit text features. Empty without text
     zero_shot_error: float | None  # the fraction of training rows that the text mislabels. None unless it is aligned
@@ -74,7 +75,7 @@ class DataProfile:
         width = train.features.shape[1]
         if train.text is None:
             return cls(rows, width, np.empty(0, np.float32), None)
-        text, error = _unit(train.text), None
+        text, error = normalize(torch.tensor(train.text, dtype=torch.float32)).numpy(), None
         some_text = text[:: len(text) // _SAMPLE + 1]
         distances = np.sqrt((2 - 2 * some_text @ some_text.T)[np.triu_indices(len(some_text), k=1)].clip(min=0))
         if train.backbone.aligned:
@@ -82,12 +83,6 @@ class DataProfile:
             is_wrong = (train.features[sample].astype(np.float32) @ text.T).argmax(axis=1) != train.labels[sample]
             error = float(is_wrong.sum() + 1) / (len(is_wrong) + 2)  # Laplace's rule, so never 0
         return cls(rows, width, distances, error)
-
-
-def _unit(text: Floats) -> Floats:
-    rows = text.astype(np.float32)
-    unit: Floats = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
-    return unit
 
 
 def random_stream(seed: int, task_number: int, purpose: str) -> np.random.Generator:
@@ -109,7 +104,7 @@ History = Sequence[Mapping[str, float]]  # each task's metrics
 class Diagnosis:
     """What a learner has to say of its own training."""
 
-    warnings: dict[str, str] = field(default_factory=dict)  # reasons to doubt the result, each under a short name
+    warnings: dict[str, str] = field(default_factory=dict)  # why the result may be poor, each under a short name
     neighbours: list[tuple[int, int, float]] = field(default_factory=list)  # (old, new, text distance)
     text_distances: list[int] = field(default_factory=list)  # a histogram over all (old, new) pairs
     remedy: str = "Try --method auto, which needs few rows."  # for a poor result. Empty if it is not meant to learn
@@ -174,8 +169,8 @@ class Learner(metaclass=LearnerType):
     is_reference: ClassVar[bool] = False  # it is not incremental, so tables show it but never rank it
     machine_parameters: ClassVar[tuple[str, ...]] = ()  # those that a model chooses anew wherever it is opened
     stored_arrays: ClassVar[tuple[str, ...]] = ()  # if set, a model saves just these attributes. It is not inherited
-    # Exact settings, by name. One called `DATASET-bBASE-incINCREMENT` applies unasked there, and `paper` elsewhere
-    # if the dataset is asked for.
+    # Exact settings, by name. `DATASET-bBASE-incINCREMENT` is the default in that scenario. `--preset DATASET` takes
+    # it too or, in a scenario that has none, `paper`.
     presets: ClassVar[Mapping[str, Mapping[str, object]]] = {}
 
     def __init__(self) -> None:

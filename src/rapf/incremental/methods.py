@@ -10,8 +10,9 @@ import marshal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, dataclass, field, replace
 from functools import _lru_cache_wrapper, cached_property, lru_cache
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -105,15 +106,14 @@ class Method:
 
     def defaults(self, data: "DataProfile", given: Mapping[str, object]) -> dict[str, object]:
         """Return the defaults that follow this data away from the fields' own values."""
-        kind, given = self.load(), {**self.own_defaults(), **given}
-        chosen = kind.defaults_for(data, given)
-        return {name: value for name, value in chosen.items() if name not in given and value != getattr(kind, name)}
+        kind, given = self.load(), {**self.own_defaults("defaults_for"), **given}
+        chosen = {name: value for name, value in kind.defaults_for(data, given).items() if name not in given}
+        return {name: value for name, value in chosen.items() if value != getattr(kind, name, MISSING)}
 
-    def own_defaults(self) -> dict[str, Any]:
-        """Return what a user's class sets in place of its parents'. Their presets and defaults leave that alone."""
-        own = [kind for kind in reversed(self._classes()) if not kind.__module__.startswith(_PACKAGE)]
-        own = [kind for kind in own if not {"presets", "defaults_for"} & vars(kind).keys()]
-        return {name: value for kind in own for name, value in vars(kind).items()}
+    def own_defaults(self, hook: str = "presets") -> dict[str, Any]:
+        """Return what a user's classes set after they inherit this hook. The hook must not change those values."""
+        own = list(takewhile(lambda kind: hook not in vars(kind), self._classes()))
+        return {name: value for kind in reversed(own) for name, value in vars(kind).items()}
 
     def built_in_code(self) -> list[str]:
         """Identify the part of its code that is rapf's, as this process has it. Workers have their own."""

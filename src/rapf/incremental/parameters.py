@@ -15,7 +15,9 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from rapf.errors import RapfError, nearest
 
 _adapter = cache(TypeAdapter)
-_RESERVED = "seed", "device", "merges", "keeps_rows", "uses_text", "logit_scale", "version"  # `Learner`'s own
+# `Learner`'s own fields, which are no parameters even if a subclass annotates them.
+_RESERVED = {"seed", "device", "merges", "keeps_rows", "uses_text", "logit_scale", "version"}
+_RESERVED |= {"is_reference", "machine_parameters", "stored_arrays", "presets"}
 
 
 class UnknownParameterError(RapfError):

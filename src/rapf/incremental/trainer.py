@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import replace
 from logging import Logger
 from pathlib import Path
@@ -41,7 +40,7 @@ class Trainer:
         with self.calling("__init__"):
             self.learner: Learner = method.load().with_checked(values, seed, device)
         self.params = parameters_of(self.learner)
-        self._first_values = {name: deepcopy(getattr(self.learner, name)) for name in self.params}
+        self._as_given = {name: repr(getattr(self.learner, name)) for name in self.params}
         self._tools = {  # `__init__` makes these again, so a model need not hold them
             name: value
             for name, value in vars(self.learner).items()
@@ -97,7 +96,7 @@ class Trainer:
         """Return what the learner has learned. A parameter is part of that only if learning has changed it."""
         state = {}
         for name, value in self.learner.state().items():
-            is_as_given = name in self._first_values and repr(value) == repr(self._first_values[name])
+            is_as_given = name in self._as_given and repr(value) == self._as_given[name]
             is_tool = name in self._tools and value is self._tools[name]
             if not is_as_given and not is_tool:
                 state[name] = value
@@ -198,7 +197,7 @@ def learn_together(
     for trainer, rows in rows_of.items():
         if trainer.learner.learns_together:
             shared = tasks[rows] = tasks.get(rows) or trainer.task_of(rows, copy=False)  # it only reads them
-            task = replace(shared, seed=trainer.seed, figures={}, precomputed=precomputed)
+            task = replace(shared, seed=trainer.seed, figures={}, weights=weights, precomputed=precomputed)
             together[trainer] = Learning(trainer.learner, task, trainer.calling)
         else:
             task = replace(trainer.task_of(rows), weights=weights, precomputed=precomputed)

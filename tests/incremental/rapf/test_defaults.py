@@ -92,3 +92,24 @@ def test_a_named_dataset_gets_the_authors_preset_only_with_all_its_rows():
     cache = replace(cache, provenance=replace(cache.provenance, benchmark="cifar100"))
     presets = [rapf.run(cache, epochs=1, shots=shots).runs[0].preset for shots in (None, 1)]
     assert presets == ["cifar100-b0-inc10", None]
+
+
+def test_small_tasks_are_learned_after_a_large_first_one():
+    with np.load(shared("data/cifar100-clip-b16.npz")) as data:
+        x, y, text, test_x, test_y = (data[name] for name in ("train_x", "train_y", "text", "test_x", "test_y"))
+    estimator = rapf.Estimator("rapf", text=dict(enumerate(text)), aligned=True)
+    for first, count in (0, 250), (10, 5), (20, 5):
+        rows = np.concatenate([np.flatnonzero(y == c)[:count] for c in range(first, first + 10)])
+        estimator.partial_fit(x[rows], y[rows])
+    last_task = test_y // 10 == 2
+    assert estimator.score(test_x[last_task], test_y[last_task]) > 0.6
+
+
+def test_a_subclass_with_presets_keeps_its_own_defaults(make_cache):
+    class Own(rapf.RAPF):
+        presets: dict = {"quick": {"lr": 0.05}}  # noqa: RUF012
+        lr = 0.02
+
+    (run,) = rapf.run(make_cache(), method=Own, epochs=1).runs
+    assert run.params["lr"] == 0.02 and "presets" not in run.params
+    assert values(make_cache(), method=Own, preset="quick")["lr"] == 0.05

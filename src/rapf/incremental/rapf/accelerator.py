@@ -1,6 +1,5 @@
 """Takes the place of `RAPF.learn` where it computes the same thing. What several runs have in common is done once."""
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
@@ -32,8 +31,6 @@ _SMALL |= {"alpha": 2, "lr": 0.01, "margin": 0.1, "fusion_bias": 0.6}
 _SMALL |= {"fusion": "plain"}  # an SVD would magnify rounding, and both ways call the same `fuse`
 _AS_GIVEN = "pairs", "replay_classes", "shrinkage", "hinge", "hinge_draws", "hinge_rows", "start", "exemplars"
 
-KernelFor = Callable[[RAPF], ctypes.CDLL | None]
-
 
 def applies(learner: RAPF) -> bool:
     """Say whether the learner has the definition's own steps, and a plain linear adapter."""
@@ -58,14 +55,14 @@ def learn(runs: Sequence[Learning]) -> None:
         else:
             with run.calling("learn"):
                 run.learner.learn(replace(run.task, x=run.task.x.clone()))
-    _learn(accelerated, kernel_for)
+    _learn(accelerated, compiled=True)
 
 
 @cache
 def _equals_definition(given: tuple[object, ...], patches: tuple[str, ...]) -> bool:
     """Learn two tiny tasks both ways, with these parameters, so that an edit of definition.py is not ignored.
 
-    The answer is kept until a program `patches` other names.
+    `patches` is only part of the cache's key: a new patch of rapf's code is checked again.
     """
     fast, slow, random = RAPF(**_SMALL), RAPF(**_SMALL), np.random.default_rng(0)
     for learner in fast, slow:
@@ -77,7 +74,7 @@ def _equals_definition(given: tuple[object, ...], patches: tuple[str, ...]) -> b
             slow.learn(task)
         losses = torch.tensor(task.figures.pop("losses"))
         if is_equal := type(slow.adapter) is Linear:
-            _learn([Learning(fast, task, lambda _: nullcontext())], lambda _: None)
+            _learn([Learning(fast, task, lambda _: nullcontext())], compiled=False)
             is_equal = torch.allclose(torch.tensor(task.figures["losses"]), losses, rtol=2e-5, atol=2e-5)
         if not is_equal or not torch.allclose(_weight(fast), _weight(slow), atol=2e-5):
             log.info("The accelerator does not compute what definition.py does, so RAPF trains by autograd.")
@@ -85,14 +82,14 @@ def _equals_definition(given: tuple[object, ...], patches: tuple[str, ...]) -> b
     return True
 
 
-def _learn(runs: Sequence[Learning], kernel_for: KernelFor) -> None:
+def _learn(runs: Sequence[Learning], compiled: bool) -> None:
     for run in runs:
         with run.calling("learn"):
             run.learner._start_task(run.task)
     # `precision` decides, and not a caller's autocast: the kernel counts on that.
     with torch.inference_mode(), torch.autocast("cpu", enabled=False):
         for group in _grouped(runs, _same_steps):
-            _train(group, kernel_for)
+            _train(group, compiled)
     for run in runs:
         with run.calling("fuse"):
             run.learner._fuse_adapter()
@@ -102,7 +99,7 @@ def _learn(runs: Sequence[Learning], kernel_for: KernelFor) -> None:
             learner.gaussians, learner._variances = list(first.learner.gaussians), first.learner._variances
 
 
-def _train(runs: Sequence[Learning], kernel_for: KernelFor) -> None:
+def _train(runs: Sequence[Learning], compiled: bool) -> None:
     """Make each epoch's rows once, and take every stack through them."""
     rows_of: dict[RAPF, TaskRows] = {}
     copies_of: dict[RAPF, list[Learning]] = {}  # of runs that would reach equal weights, only the first is trained
@@ -117,7 +114,7 @@ def _train(runs: Sequence[Learning], kernel_for: KernelFor) -> None:
         # On a CPU, runs in one stack would push each other's weights out of the cache, and round unlike one alone.
         is_alone = learner.device.type == "cpu" or learner._hinge_rows().fresh
         members[learner if is_alone else learner.hinge][learner] = rows
-    stacks = {Stack(each, kernel_for(next(iter(each)))): each for each in members.values()}
+    stacks = {Stack(each, kernel_for(next(iter(each))) if compiled else None): each for each in members.values()}
 
     epochs = {rows: rows.epochs() for rows in rows_of.values()}
     for current in zip(*epochs.values(), strict=True):

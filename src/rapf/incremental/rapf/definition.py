@@ -1,10 +1,11 @@
 """RAPF (Huang, Cao, Lu and Liu, ECCV 2024), step by step. Equation numbers are the paper's.
 
-To try an idea, derive a class from RAPF and override a step. docs/methods.md explains each parameter.
+To try an idea, derive a class from RAPF and override a step. docs/methods.md explains each parameter, and
+defaults.py has the presets.
 
-Stock RAPF trains on accelerator.py, in place of `learn`. That first learns two tiny tasks both ways, and steps aside if
-an edit of this file has changed the result or added a parameter. Set ACCELERATED to False for an edit that tiny tasks
-would not show.
+Stock RAPF trains on accelerator.py, in place of `learn`. The accelerator first learns two tiny tasks both ways, and is
+not used if an edit of this file has changed the result or added a parameter. Set ACCELERATED to False for an edit that
+tiny tasks would not show.
 """
 
 import math
@@ -149,12 +150,15 @@ class RAPF(Learner):
             self.adapter = self.make_adapter(task.x.shape[1], new_text.shape[1]).to(self.device).eval()
             return
         self.previous = deepcopy(self.adapter).requires_grad_(False)
-        if self.pairs != "none" and self.sampler not in ("pass", "napa"):  # Table 8's other samplers have no hinge
+        if self._has_hinge():
             pairs = listed_pairs(self.find_pairs(old_text, new_text), len(old_text), len(new_text))
             if self.pairs == "random":  # Table 5: as many pairs, chosen at random
                 pairs = random_pairs(len(old_text), len(new_text), len(pairs), task.random("pairs"))
             self.neighbours = (pairs + torch.tensor([0, len(old_text)])).to(self.device)
             self._all_neighbours = torch.cat([self._all_neighbours, self.neighbours])
+
+    def _has_hinge(self) -> bool:
+        return self.pairs != "none" and self.sampler not in ("pass", "napa")  # Table 8's other samplers have none
 
     def _train(self, task: Task) -> list[float]:
         """Return each epoch's mean loss."""

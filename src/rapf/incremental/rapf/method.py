@@ -1,4 +1,4 @@
-"""`rapf.RAPF`: the definition, with its presets, its defaults, its accelerator and what is reported of it."""
+"""`rapf.RAPF`: the definition, with the hooks by which it is accelerated, saved and reported."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from rapf.incremental.learner import DataProfile, Diagnosis, History, Learning, attributes_of
-from rapf.incremental.rapf import accelerator, definition
+from rapf.incremental.rapf import accelerator, defaults, definition
 from rapf.incremental.rapf.adapter import Linear
 from rapf.incremental.rapf.gaussians import Gaussian, known_gaussians
 from rapf.incremental.state import array_bytes
@@ -17,81 +17,16 @@ from rapf.incremental.statistics import ClassStatistics
 
 DISTANCE_BINS = 100  # equal bins from 0 to 2, the range of distances between unit vectors
 _MOST_LISTED_PAIRS = 1000
-_MOST_NEIGHBOURS = 0.5  # beyond this fraction of all pairs, "neighbour" singles nothing out
-_FEWEST_NEIGHBOURS = 5  # pairs. Fewer may all fall within tasks, where the hinge has no use for them
-_MANY_ROWS = 200  # a class
-_FEW_ROWS = 50
-
-_COLUMNS = "batch_size", "replay", "replay_classes", "hinge_draws", "fusion_bias", "alpha", "shrinkage"
-_SETTINGS = {
-    ("cifar100", 0, 10): (100, 2000, 2, 40, 0.6, 0.55, "off"),
-    ("cifar100", 50, 10): (100, 2000, 2, 40, 0.6, 0.55, "off"),
-    ("cifar100", 50, 5): (50, 4000, 4, 40, 0.6, 0.55, "off"),
-    ("imagenet100", 0, 10): (128, 2040, 2, 20, 0.5, 0.65, "off"),
-    ("imagenet100", 50, 10): (128, 2040, 2, 20, 0.5, 0.65, "off"),
-    ("imagenet100", 0, 5): (128, 1020, 2, 20, 0.5, 0.65, "off"),
-    ("imagenet100", 50, 5): (128, 1020, 2, 20, 0.5, 0.65, "off"),
-    ("imagenet100", 0, 20): (128, 2030, 2, 10, 0.5, 0.65, "off"),
-    ("imagenet-r", 0, 10): (60, 2000, 5, 40, 0.7, 0.60, "on"),
-    ("imagenet-r", 0, 20): (64, 1900, 5, 20, 0.7, 0.65, "on"),
-    ("imagenet-r", 100, 20): (64, 1900, 5, 20, 0.7, 0.65, "on"),
-    ("imagenet-r", 0, 40): (64, 1875, 5, 10, 0.7, 0.60, "on"),
-    ("imagenet-r", 100, 10): (64, 1900, 5, 40, 0.7, 0.65, "on"),
-    ("cub200", 0, 20): (32, 1900, 10, 20, 0.8, 0.65, "on"),
-}
-
-PRESETS: dict[str, Mapping[str, object]] = {
-    "paper": {},  # the fields of `RAPF` hold the paper's values
-    "few-rows": {"fusion_bias": 0.8},
-    **{
-        f"{dataset}-b{base}-inc{increment}": dict(zip(_COLUMNS, values, strict=True))
-        for (dataset, base, increment), values in _SETTINGS.items()
-    },
-}
-
-
-def _threshold_warning(text: Tensor, alpha: float, pairs: int, possible: int) -> str | None:
-    """Say so if alpha made neighbours of none of the `possible` pairs, or of too many."""
-    if possible == 0 or 0 < pairs <= _MOST_NEIGHBOURS * possible:
-        return None
-    low, high = np.quantile(torch.pdist(text.cpu()).numpy(), [0.03, 0.15])
-    found = (
-        f"{pairs / possible:.0%} of (old, new) pairs are neighbours, so the hinge singles out nothing"
-        if pairs
-        else "no (old, new) pair is a neighbour, so the hinge is never used"
-    )
-    return (
-        f"The threshold alpha={alpha:g} does not fit these text features: {found}. "
-        f"An alpha from {low:.2f} to {high:.2f} takes 3% to 15% of the pairs, and alpha=auto picks one."
-    )
 
 
 class RAPF(definition.RAPF):
     """The paper's method. Its parameters, and the steps to override, are in definition.py."""
 
-    presets = PRESETS
+    presets = defaults.PRESETS
 
     @classmethod
     def defaults_for(cls, data: DataProfile, given: Mapping[str, object]) -> dict[str, object]:
-        """Return values in place of those of the paper's that would not learn from this data.
-
-        `given` holds the values that the user has set, and the steps that a subclass overrides.
-        """
-        chosen: dict[str, object] = {}
-        if not _FEWEST_NEIGHBOURS <= (data.text_distances < 0.65).sum() <= _MOST_NEIGHBOURS * len(data.text_distances):
-            chosen["alpha"] = "auto"
-        if data.rows < _MANY_ROWS:
-            chosen["replay"] = "balanced"  # 2,000 draws would swamp the task's own rows
-            for_width = 512 / data.width  # Adam moves every weight alike, so a wider adapter turns further
-            if data.zero_shot_error and "make_adapter" not in given and given.get("start") != "random":
-                chosen["start"] = "identity"  # zero-shot, which only the rows that it gets wrong are a reason to leave
-                rate = min(1e-4 * data.rows * data.zero_shot_error * for_width, 1e-3)
-            else:  # a random start has far to go, in few steps
-                rate = min(3e-3 * for_width, 0.1)
-            chosen["lr"] = float(f"{rate:.0e}")
-        if data.rows < _FEW_ROWS:
-            chosen["fusion_bias"] = 0.8  # the authors' value for CUB-200: 0.6 undoes too much of a short task
-        return chosen
+        return defaults.following(data, given)
 
     # What runs can share.
 
@@ -217,22 +152,37 @@ class RAPF(definition.RAPF):
                 f"{history[-1]['old_classes']:g} old classes, so they will be forgotten. "
                 "Raise replay or replay_classes (`all` is safe), or lower batch_size."
             )
-        has_hinge = self.pairs != "none" and self.sampler not in ("pass", "napa")
-        if has_hinge and self.alpha != "auto" and not is_overridden("find_pairs"):
+        if self._has_hinge() and self.alpha != "auto" and not is_overridden("find_pairs"):
             misfit = _threshold_warning(self.text, self.alpha, total("pairs"), total("possible_pairs"))
             found |= {"misfit threshold": misfit} if misfit else {}
-        no_hinge = not has_hinge and ("pairs=none" if self.pairs == "none" else f"sampler={self.sampler}")
-        no_pairs = no_hinge or (len(history) > 1 and not total("pairs") and "The lack of neighbour pairs")
-        switches = {
-            "fuse": self.fusion == "none" and "fusion=none",
-            "find_pairs": no_hinge,
-            "hinge_loss": no_pairs,
-            "draw": no_pairs and not self.replay and "replay=0",
-        }
+        switched_off = {"fuse": "fusion=none"} if self.fusion == "none" else {}  # each step, and what does it
+        if not self._has_hinge():
+            switch = "pairs=none" if self.pairs == "none" else f"sampler={self.sampler}"
+            switched_off |= {"find_pairs": switch, "hinge_loss": switch}
+        elif len(history) > 1 and not total("pairs"):
+            switched_off["hinge_loss"] = "The lack of neighbour pairs"
+        if "hinge_loss" in switched_off and not self.replay:
+            switched_off["draw"] = "replay=0"
         name = type(self).__name__
-        for step, switch in switches.items():
-            if switch and is_overridden(step):
+        for step, switch in switched_off.items():
+            if is_overridden(step):
                 found[f"{step} is off"] = f"{switch} switches a step off, so {name}.{step} is not called."
-        if has_hinge and self.pairs == "random" and is_overridden("find_pairs"):
+        if self._has_hinge() and self.pairs == "random" and is_overridden("find_pairs"):
             found["random pairs"] = f"pairs=random keeps only the number of the pairs that {name}.find_pairs returns."
         return found
+
+
+def _threshold_warning(text: Tensor, alpha: float, pairs: int, possible: int) -> str | None:
+    """Say so if alpha made neighbours of none of the `possible` pairs, or of too many."""
+    if possible == 0 or 0 < pairs <= defaults.MOST_NEIGHBOURS * possible:
+        return None
+    low, high = np.quantile(torch.pdist(text.cpu()).numpy(), [0.03, 0.15])
+    found = (
+        f"{pairs / possible:.0%} of (old, new) pairs are neighbours, so the hinge singles out nothing"
+        if pairs
+        else "no (old, new) pair is a neighbour, so the hinge is never used"
+    )
+    return (
+        f"The threshold alpha={alpha:g} does not fit these text features: {found}. "
+        f"An alpha from {low:.2f} to {high:.2f} takes 3% to 15% of the pairs, and alpha=auto picks one."
+    )
