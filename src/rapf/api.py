@@ -1,8 +1,7 @@
 """The public functions. Each imports its heavy libraries only when it is called."""
 
-import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -12,16 +11,15 @@ from rapf.cache.embeddings import Cache, Floats
 from rapf.cluster import open_cluster
 from rapf.errors import RapfError, within
 from rapf.experiment.experiment_file import ENDINGS, contradiction, experiment_of, read_experiment
-from rapf.experiment.options import own_params, parse_list, parse_methods, parse_scenarios, parse_values, training_cache
+from rapf.experiment.options import grid_settings, one_setting, parse_list, split_keywords, training_cache
 from rapf.experiment.paper import PaperTable, ablation_settings
 from rapf.experiment.result import Result, Summary
-from rapf.experiment.spec import Experiment, Setting
-from rapf.experiment.store import read_result, runs_folder
+from rapf.experiment.spec import Experiment, OnTask, Setting
+from rapf.experiment.store import read_result
 from rapf.extract.imports import import_arrays, import_values
 from rapf.extract.options import DEFAULT_MODEL, EncoderOptions, given_options
 from rapf.files import PathLike, listed, user_path, user_paths
-from rapf.incremental.methods import find_method
-from rapf.incremental.scenario import OPTIONS, checked_option, scenario_options
+from rapf.incremental.scenario import checked_option
 from rapf.report.results import Results, check_destinations
 from rapf.terminal import log
 
@@ -32,7 +30,6 @@ Value = TypeVar("Value")
 Caches: TypeAlias = Cache | PathLike | Iterable[Cache | PathLike]
 Several: TypeAlias = Value | Iterable[Value] | str
 Params = Mapping[str, object]
-OnTask = Callable[[Any, dict[str, Any]], object]
 
 
 def extract_features(
@@ -150,6 +147,7 @@ def encode_with_papers_model(cache: Cache, template: str) -> Floats:
 def run(
     cache: Cache | PathLike | None = None,
     *,
+    dataset: str | None = None,
     method: "str | type[Learner]" = "rapf",
     orders: int | None = None,
     order_files: PathLike | Iterable[PathLike] = (),
@@ -161,6 +159,7 @@ def run(
     preset: str | None = None,
     label_noise: float = 0.0,
     device: str = "auto",
+    cache_dir: PathLike | None = None,
     runs_dir: PathLike | None = None,
     save: bool = True,
     workers: int | None = None,
@@ -173,27 +172,27 @@ def run(
 
     Other keywords are the scenario's further options, such as `shots`, and the method's parameters.
     """
+    from rapf.experiment.run import run_experiment
+
     keywords |= {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise}
-    setting = _setting(cache, method, orders, order_files, also_score, seed, preset, params, **keywords)
-    experiment = Experiment(settings=[setting], device=device, reuse="nothing", save=save, needs_all=True)
-    return _results(experiment, runs_dir, workers, scheduler, on_task).outcomes[0].summary
+    features = training_cache(cache, dataset, cache_dir)
+    setting = one_setting(features, method, orders, order_files, also_score, seed, preset, params, **keywords)
+    where: dict[str, Any] = {"device": device, "runs_dir": runs_dir, "workers": workers, "scheduler": scheduler}
+    experiment = Experiment(settings=[setting], reuse="nothing", save=save, needs_all=True, on_task=on_task, **where)
+    (outcome,), _, _ = run_experiment(experiment)
+    return outcome.summary
 
 
-def ablate(
-    reuse: bool, device: str, runs_dir: Path | None, workers: int | None, scheduler: str | None, **options: Any
-) -> Results:
-    """Run the paper's Table 5, as `rapf ablate` does. The other options are those of `run`."""
-    settings = ablation_settings(_setting(**options))
-    experiment = Experiment(settings=settings, device=device, reuse="all" if reuse else "built-in", needs_all=True)
-    return _results(experiment, runs_dir, workers, scheduler)
+def ablate(setting: Setting, reuse: bool, **where: Any) -> Results:
+    """Run the paper's Table 5 on a setting, as `rapf ablate` does."""
+    settings = ablation_settings(setting)
+    return _results(Experiment(settings=settings, reuse="all" if reuse else "built-in", needs_all=True, **where))
 
 
-def reproduce(
-    tables: list[PaperTable], device: str, runs_dir: Path | None, workers: int | None, scheduler: str | None
-) -> Results:
+def reproduce(tables: list[PaperTable], **where: Any) -> Results:
     """Run the rows of these tables that can run, as `rapf reproduce` does."""
     settings = [setting for table in tables for setting in table.settings.values() if isinstance(setting, Setting)]
-    return _results(Experiment(settings=settings, device=device), runs_dir, workers, scheduler)
+    return _results(Experiment(settings=settings, **where))
 
 
 def sweep(
@@ -234,9 +233,8 @@ def sweep(
     are as for `run`. By default, rapf runs with the seed 0, and Last on 0.1 of the training rows chooses.
     Stored runs of a method of your own are trained again, unless `reuse` trusts them.
     """
-    scenario: dict[str, object] = {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise}
-    scenario |= {name: keywords.pop(name, None) for name in OPTIONS if name not in scenario}
-    varied = _joined(params, keywords)
+    keywords |= {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise}
+    scenario, varied = split_keywords(keywords, params)
     repeats: dict[str, Any] = {  # these may also replace an experiment file's
         "orders": checked_option("orders", orders, int | None),
         "seeds": None if seed is None else parse_list("seed", seed, int),
@@ -246,6 +244,7 @@ def sweep(
     }
     repeats = {name: value for name, value in repeats.items() if value is not None}
     options: dict[str, Any] = {"device": device, "reuse": "all" if reuse else "built-in", "large": large}
+    options |= {"runs_dir": runs_dir, "workers": workers, "scheduler": scheduler, "on_task": on_task}
     outs, figures = user_paths(out), user_path(figures) if figures else None
 
     if isinstance(cache, str | os.PathLike) and (path := user_path(cache)).suffix.lower() in ENDINGS:
@@ -272,12 +271,12 @@ def sweep(
             for each in listed(cache) or [None]
             for name in parse_list("dataset", dataset)
         ]
-        settings = _grid(caches, scenario, "rapf" if method is None else method, preset, varied, common)
+        settings = grid_settings(caches, scenario, "rapf" if method is None else method, preset, varied, common)
         experiment = Experiment(settings=settings, choose=choose or "last", trials=trials, prune=prune, **options)
 
     for destination in outs or [None]:
         check_destinations(destination, figures)
-    results = _results(experiment, runs_dir, workers, scheduler, on_task, marks is not False)
+    results = _results(experiment, marks is not False)
     if not results.finished:
         raise RapfError(f"No setting finished. {results.failed[0].reason}")
     for failed in results.failed:
@@ -291,65 +290,12 @@ def sweep(
     return results
 
 
-def _grid(
-    caches: list[Cache], scenario: dict[str, object], method: Any, preset: Any, varied: Params, common: dict[str, Any]
-) -> list[Setting]:
-    """Return a setting for each cache, scenario, method and preset. Each has its parameters' values to try."""
-    methods = parse_methods(method)
-    values = {name: parse_values(name, given) for name, given in varied.items()}
-    with_presets = [each for each in methods if each.load().presets] or methods
-    return [
-        Setting(cache=its, scenario=tasks, method=each, preset=name, varied=own_params(each, values, methods), **common)
-        for its, tasks, each in itertools.product(caches, parse_scenarios(scenario), methods)
-        for name in (parse_list("preset", preset) if each in with_presets else [None])
-    ]
-
-
 def load_result(path: PathLike) -> Result:
     """Read and verify a result that `run` saved."""
     return read_result(user_path(path))
 
 
-def _setting(
-    cache: Cache | PathLike | None,
-    method: "str | type[Learner]",
-    orders: int | None,
-    order_files: PathLike | Iterable[PathLike],
-    also_score: Caches,
-    seed: int,
-    preset: str | None,
-    params: Params | None,
-    **keywords: object,
-) -> Setting:
-    found, scenario = find_method(method), {name: keywords.pop(name, None) for name in OPTIONS}
-    return Setting(
-        method=found,
-        params=own_params(found, _joined(params, keywords), [found]),
-        preset=preset,
-        scenario=scenario_options(scenario),
-        orders=checked_option("orders", orders, int | None),
-        order_files=user_paths(order_files),
-        seeds=(checked_option("seed", seed, int),),
-        cache=training_cache(cache),
-        also_score=tuple(map(training_cache, listed(also_score))),
-    )
-
-
-def _results(
-    experiment: Experiment,
-    runs_dir: PathLike | None,
-    workers: int | None,
-    scheduler: str | None,
-    on_task: OnTask | None = None,
-    marks: bool = True,
-) -> Results:
+def _results(experiment: Experiment, marks: bool = True) -> Results:
     from rapf.experiment.run import run_experiment
 
-    outcomes, trained, reused = run_experiment(experiment, runs_folder(runs_dir), workers, scheduler, on_task)
-    return Results.of(experiment, outcomes, trained, reused, marks)
-
-
-def _joined(params: Params | None, keywords: Params) -> dict[str, object]:
-    for name in keywords.keys() & (params or {}).keys():
-        raise RapfError(f"{name} is given both as a keyword and in params. Keep one.")
-    return {**keywords, **(params or {})}
+    return Results.of(experiment, *run_experiment(experiment), marks)

@@ -115,6 +115,7 @@ def test_a_value_comes_from_the_default_then_the_preset_then_the_user(as_cifar10
 
 
 def test_a_scenario_without_released_settings_uses_the_papers_values_and_says_so(as_cifar100, caplog):
+    caplog.set_level("INFO", "rapf")
     (result,) = rapf.run(as_cifar100, increment=20, preset="cifar100", epochs=1).runs
     assert (result.preset, result.params["alpha"]) == ("paper", 0.65)
     assert "no settings for cifar100 at B0 Inc20" in caplog.text

@@ -187,7 +187,7 @@ def test_datasets_as_tasks_are_not_taken_for_tasks_of_their_sizes(cache, other, 
     three = rapf.concat_caches([cache, other, make_cache("third", arrays=blobs(classes=2, seed=2))], "three.h5")
     rapf.sweep(three, method="ncm", tasks="by-dataset,6+4+2", validation=0)
     (main,) = rapf.load_results().main_tables()
-    assert sorted(scenario for scenario, name in main.columns if name == "Last") == ["6+4+2", "6+4+2 by dataset"]
+    assert {scenario for _, scenario, name in main.headings if name == "Last"} == {"6+4+2", "6+4+2 by dataset"}
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,22 @@ def test_where_workers_cannot_be_forked_a_script_still_needs_no_main_guard(cache
     assert done.stdout.splitlines() == ["once", "[True, True]"], done.stderr
 
 
+def test_where_workers_cannot_be_forked_a_search_keeps_one_set_of_them(cache, monkeypatch):
+    class Tuned(rapf.Learner):
+        unused: float = 0
+
+        def learn(self, task):
+            task.figures["process"], self.classes = os.getpid(), task.classes_so_far
+
+        def scores(self, x):
+            return x[:, : self.classes]
+
+    monkeypatch.setattr(dispatch, "can_fork", lambda: False)
+    results = rapf.sweep(cache, method=Tuned, unused="0:1", trials=2, orders=3, device="cpu")
+    used = set().union(*map(processes, results.summaries))
+    assert len(used) <= 2 and os.getpid() not in used
+
+
 def test_a_patch_of_a_built_in_method_reaches_every_run(cache, monkeypatch):
     stock = run(cache, **QUICK)
     monkeypatch.setattr(rapf.RAPF, "fuse", lambda self, old, new: old)

@@ -275,7 +275,7 @@ def test_pruning_is_optunas_median_rule_on_the_latest_accuracy():
             if trial.should_prune():
                 theirs = task
                 break
-        assert RunSpec(*[None] * 9, floors=search.median_floors(finished)).pruned_after(curve) == theirs
+        assert RunSpec(*[None] * 9, thresholds=search.median_thresholds(finished)).pruned_after(curve) == theirs
         stops.add(theirs)
         if theirs is None:
             finished.append(curve)
@@ -283,3 +283,51 @@ def test_pruning_is_optunas_median_rule_on_the_latest_accuracy():
         else:
             study.tell(trial, state=optuna.trial.TrialState.PRUNED)
     assert {None, 2, 3} <= stops
+
+
+SIGNED = NOISY.replace("-torch.cdist", "float(os.environ['SIGN']) * torch.cdist").replace(
+    "torch, rapf", "os, torch, rapf"
+)
+
+
+def test_reused_runs_are_trained_again_once_another_shows_them_to_be_stale(make_cache, monkeypatch):
+    Path("noisy.py").write_text(SIGNED)
+    cache = make_cache()
+    options = {"method": "noisy.py:Noisy", "validation": 0, "reuse": True, "workers": 1}
+    monkeypatch.setenv("SIGN", "-1")
+    rapf.sweep(cache, orders=2, **options)
+    rapf.sweep(cache, also_score=cache, **options)
+    monkeypatch.setenv("SIGN", "+1")
+    both = rapf.sweep(cache, orders=2, also_score=cache, **options).best  # only order 1 lacks the other cache's scores
+    assert [run.last for run in both.runs] == [0, 0]
+    assert all(path.exists() for path in both.files)
+
+
+def test_a_searchs_unfinished_trials_are_retired_too_and_it_names_reuse(cache, cli, monkeypatch):
+    Path("noisy.py").write_text(f"{SIGNED}\n    def __init__(self):\n        if self.seed: raise KeyboardInterrupt\n")
+    command = "sweep", "--method", "noisy.py:Noisy", "--trials", 1, "--seed", "0,1", "--workers", 1
+    said = []
+    for sign in "-1", "+1":
+        monkeypatch.setenv("SIGN", sign)
+        said.append(cli(*command).err)
+    assert ["give --reuse" in each for each in said] == [False, True]
+    assert len(list(Path("runs/.retired").iterdir())) == 1
+
+
+def test_output_names_no_preset_that_was_not_given(cache, cli):
+    for command in "run", "sweep":
+        assert "the method's defaults" in cli(command, "--method", "ncm").out
+
+
+def test_run_finds_a_dataset_in_a_cache_folder(make_cache):
+    make_cache("first"), make_cache("second")
+    Path("cache").rename("elsewhere")
+    assert rapf.run(dataset="first", cache_dir="elsewhere", method="ncm").runs[0].cache.dataset == "first"
+    with pytest.raises(rapf.RapfError, match="Both a cache and a dataset"):
+        rapf.run(rapf.load_cache(), dataset="first")
+
+
+def test_an_experiment_files_failure_names_its_values(cache, cli):
+    datasets = f"datasets: {{D: {{cache: {cache}, scenarios: {{S: {{increment: 3}}}}}}}}"
+    Path("e.yaml").write_text(datasets + "\nrows: {Ours: {method: rapf, set: {lr: [1e30, 0.01], epochs: 1}}}")
+    assert "Ours lr=1e30 epochs=1 on D, S failed" in cli("sweep", "e.yaml").err

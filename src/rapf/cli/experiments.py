@@ -10,6 +10,7 @@ from typer import Argument, Option
 from rapf import api
 from rapf.cache.catalog import cache_folder
 from rapf.cli.common import (
+    MARKS_HELP,
     METHOD_NAMES,
     CacheDir,
     Device,
@@ -22,10 +23,9 @@ from rapf.cli.common import (
     parse_settings,
     show,
 )
-from rapf.cli.report import MARKS_HELP
 from rapf.errors import RapfError
 from rapf.experiment.experiment_file import ENDINGS, contradiction
-from rapf.experiment.options import load_cache, training_cache
+from rapf.experiment.options import one_setting, training_cache
 from rapf.experiment.paper import TITLES, plan_tables
 from rapf.experiment.spec import MOST_RUNS
 from rapf.files import user_path, user_paths
@@ -53,7 +53,7 @@ def _places(
     """Declare the options that say where an experiment's files are, and where it runs."""
 
 
-def _one_setting(
+def _run_options(
     dataset: Annotated[str | None, Option(metavar="NAME", help="Use this dataset's latest cache.")] = None,
     cache: Annotated[Path | None, Option(metavar="FILE", help="Use this cache.  [default: the one made last]")] = None,
     alpha: Annotated[
@@ -72,9 +72,7 @@ def _one_setting(
 ) -> dict[str, Any]:
     """Declare the options that `run` and `ablate` share, and return them as the library's keywords."""
     others |= {"seed": seed, "preset": preset, "also_score": also_score or (), "order_files": order_file or ()}
-    others["params"] = parse_settings(settings, alpha)
-    others["cache"] = load_cache(cache, dataset=dataset, cache_dir=others.pop("cache_dir"))
-    return others
+    return others | {"cache": cache, "dataset": dataset, "params": parse_settings(settings, alpha)}
 
 
 def _with_options(*sources: Callable[..., object], scenario: bool = True) -> Callable[[Command], Command]:
@@ -94,7 +92,7 @@ def _with_options(*sources: Callable[..., object], scenario: bool = True) -> Cal
     return add
 
 
-@_with_options(_one_setting, _places)
+@_with_options(_run_options, _places)
 def run(
     method: Annotated[str, Option(metavar="M", help=f"{METHOD_NAMES}.")] = "rapf",
     orders: Orders = None,
@@ -102,11 +100,11 @@ def run(
     **options: Any,
 ) -> None:
     """Learn a cache's classes task by task, and report the accuracy."""
-    summary = api.run(method=method, orders=orders, **_one_setting(**options))
+    summary = api.run(method=method, orders=orders, **_run_options(**options))
     show(summary.to_dict() if as_json else printed.run_table(summary))
 
 
-@_with_options(_one_setting, _places)
+@_with_options(_run_options, _places)
 def ablate(
     method: Annotated[str, Option(metavar="M", help="rapf, or your subclass of it: FILE.py:Class.")] = "rapf",
     orders: Annotated[
@@ -118,7 +116,10 @@ def ablate(
 ) -> None:
     """Run the paper's Table 5 on any cache: RAPF's parts, added one at a time."""
     orders = 3 if orders is None and not options["order_file"] else orders
-    results = api.ablate(method=method, orders=orders, reuse=reuse, **_one_setting(**options))
+    options = _run_options(**options)
+    where = {name: options.pop(name) for name in ("device", "runs_dir", "workers", "scheduler")}
+    cache = training_cache(options.pop("cache"), options.pop("dataset"), options.pop("cache_dir"))
+    results = api.ablate(one_setting(cache, method, orders, **options), reuse, **where)
     show(printed.ablation_dict(results) if as_json else printed.ablation_table(results))
 
 
@@ -138,7 +139,7 @@ def reproduce(
     as_json: Json = False,
     **places: Any,
 ) -> None:
-    """Run a table of the paper, and show ours beside the published figures."""
+    """Run a table of the paper, and show ours beside the published accuracies."""
     repeats = {"orders": orders, "order_files": user_paths(order_file), "seeds": (seed,)}
     features, folder = training_cache(cache) if cache else None, cache_folder(places.pop("cache_dir"))
     tables = plan_tables(

@@ -1,19 +1,15 @@
 """The commands that lay out saved results."""
 
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from rapf.cli.common import Json, RunsDir, show
+from rapf.cli.common import MARKS_HELP, Json, RunsDir, show
 from rapf.experiment.store import runs_folder
 from rapf.files import user_path, user_paths
-from rapf.parallel import Calls, Forked, Workers, cores
 from rapf.report.compare import paired_test
 from rapf.report.results import check_destinations, read_results
-
-MARKS_HELP = "Put * on each gap to the best that the orders are too few to tell."
 
 
 def report(
@@ -45,7 +41,7 @@ def report(
     folder = runs_folder(runs_dir)
     only_logs = logs and not any(folder.glob("[!.]*.json"))
     places = runs or ([] if only_logs else [folder])
-    results = read_results(places, choose, marks, user_paths(logs), _side_by_side).comparing(compare)
+    results = read_results(places, choose, marks, user_paths(logs), may_fork=True).comparing(compare)
     show(results.save_report(out) if out else results.tables())
     if figures:
         results.save_figures(figures)
@@ -62,13 +58,6 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Test whether two settings differ, over the class orders and seeds that they share."""
-    results = read_results([runs_folder(runs_dir)], side_by_side=_side_by_side)
+    results = read_results([runs_folder(runs_dir)], may_fork=True)
     tested, record = paired_test(results.groups, a, b, table)
     show(record if as_json else tested)
-
-
-def _side_by_side(calls: Calls[Any]) -> list[Any]:
-    """Only forked processes start quickly enough to help, and each needs a few calls to repay its start."""
-    processes = min(len(calls) // 3, cores(), 8)
-    workers = Forked(processes) if processes > 1 and sys.platform == "linux" else Workers()
-    return [result for _, result in sorted(workers.map(calls))]

@@ -3,28 +3,28 @@
 import math
 import multiprocessing
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any
 
 from rapf.cache.embeddings import Cache
 from rapf.cluster import check_workers, open_cluster
 from rapf.devices import pick_device
 from rapf.errors import RapfError
 from rapf.experiment.result import Source
-from rapf.experiment.spec import Resolved, RunSpec
-from rapf.experiment.store import Ending
-from rapf.experiment.training import OnTask, precompute, resolve, train_group
+from rapf.experiment.selection import gather
+from rapf.experiment.spec import Ending, Experiment, RunSpec
+from rapf.experiment.training import precompute, train_group
 from rapf.incremental.methods import Method, has_users_code
-from rapf.parallel import Forked, Spawned, Workers, can_fork, cores, free_memory
+from rapf.parallel import Calls, Forked, Pool, Spawned, Workers, can_fork, cores, free_memory
 from rapf.terminal import log
 
 Caches = Mapping[Source, Cache]
 Advance = Callable[[int], None]  # counts finished tasks
 Group = list[RunSpec]  # runs that train together
+Endings = Iterator[tuple[RunSpec, Ending]]
 
 # Runs that train together finish together, so this also bounds the work that an interruption loses.
 _MOST_TOGETHER_ON_A_GPU = 128
@@ -32,77 +32,92 @@ _MOST_TOGETHER_ON_A_CPU = 12
 _BYTES_OF_A_WORKER = 400_000_000
 
 
-class Dispatcher(ExitStack):
-    """Trains on a scheduler's workers, on a process for each GPU, or on as many of this machine's cores as fit."""
+def remote_workers(experiment: Experiment) -> AbstractContextManager[Pool | None]:
+    """Open a scheduler's workers, or a process for each GPU, if the experiment asks for either."""
+    workers, scheduler, device = experiment.workers, experiment.scheduler, experiment.device
+    check_workers(workers, scheduler, device)
+    is_for_gpus = (workers or 1) > 1 and pick_device(device).type != "cpu"
+    return open_cluster(workers if is_for_gpus else None, scheduler, device)
 
-    def __init__(self, device: str, workers: int | None, scheduler: str | None, on_task: OnTask | None) -> None:
-        super().__init__()
-        check_workers(workers, scheduler, device)
-        self._device, self._most, self.on_task = device, workers, on_task
-        is_for_gpus = (workers or 1) > 1 and pick_device(device).type != "cpu"
-        self._cluster = self.enter_context(open_cluster(workers if is_for_gpus else None, scheduler, device))
 
-    def resolve(self, method: Method, params: Mapping[str, object]) -> Resolved:
-        """Workers have their own device and precision."""
-        if self._cluster and method.is_altered:
-            raise RapfError(f"This program has patched {method}, and workers would not. Derive a class in its place.")
-        return (self._cluster or Workers()).call(partial(resolve, method, params, self._device))
+class Dispatcher:
+    """Trains on the `cluster` if there is one, and else on as many of this machine's cores as fit."""
 
-    def train(self, specs: Sequence[RunSpec], caches: Caches, advance: Advance) -> Iterator[tuple[RunSpec, Ending]]:
+    def __init__(self, experiment: Experiment, cluster: Pool | None) -> None:
+        self._cluster, self._most, self._on_task = cluster, experiment.workers or cores(), experiment.on_task
+        self._spawned: Spawned | None = None  # slow to start, so kept for a search's next batch
+
+    def train(self, specs: Sequence[RunSpec], caches: Caches, advance: Advance) -> Endings:
         """Yield each run with its ending, as soon as it has one."""
         if self._cluster:
             yield from self._train_on(self._cluster, _groups(specs, self._cluster.size), caches, advance)
-        elif self.on_task:  # it is given each live learner, which it may change, so nothing is shared
+        elif self._on_task:  # it is given each live learner, which it may change, so nothing is shared
             yield from self._train_on(Workers(), [[spec] for spec in specs], caches, advance)
         else:
-            size = _fit_in_memory(specs, caches, self._most or cores()) if specs[0].resolved.device == "cpu" else 1
-            for fresh in True, False:
-                if some := [spec for spec in specs if _needs_fresh_process(spec) == fresh]:
-                    yield from self._train_here(_groups(some, size), size, caches, advance)
+            most = _fit_in_memory(specs, caches, self._most) if specs[0].resolved.device == "cpu" else 1
+            for alike in gather(specs, _needs_fresh_process):
+                yield from self._train_here(_groups(alike, most), most, caches, advance)
 
-    def _train_here(
-        self, groups: list[Group], size: int, caches: Caches, advance: Advance
-    ) -> Iterator[tuple[RunSpec, Ending]]:
-        workers, size, finished = Workers(), min(size, len(groups)), set()
-        if _needs_fresh_process(groups[0][0]):
-            workers = Spawned(size, warm=True)
-        elif size > 1 and not multiprocessing.current_process().daemon:  # a daemon may not have children
-            if can_fork():
-                workers = Forked(size)
-            elif not any(group[0].method.is_altered for group in groups):  # a new process would lack the patch
-                workers = self.enter_context(closing(Spawned(size)))
+    def _train_here(self, groups: list[Group], most: int, caches: Caches, advance: Advance) -> Endings:
+        """Train on this machine. If a worker is killed, go on with half as many."""
+        workers, finished = self._local_workers(groups, most), set()
         try:
             for spec, ending in self._train_on(workers, groups, caches, advance):
                 finished.add(spec)
                 yield spec, ending
         except BrokenExecutor as error:
-            if size == 1:
+            if not (fewer := workers.size // 2):
                 raise RapfError("Training was killed, most likely for lack of memory. Use a larger machine.") from error
-            log.warning("A worker was killed, most likely for lack of memory. Going on with %d.", size // 2)
-            yield from self._train_here([g for g in groups if g[0] not in finished], size // 2, caches, advance)
+            log.warning("A worker was killed, most likely for lack of memory. Going on with %d.", fewer)
+            self.close()
+            yield from self._train_here([g for g in groups if g[0] not in finished], fewer, caches, advance)
 
-    def _train_on(
-        self, workers: Workers, groups: list[Group], caches: Caches, advance: Advance
-    ) -> Iterator[tuple[RunSpec, Ending]]:
-        sources = dict.fromkeys(group[0].source for group in groups)
-        if len(sources) > 1 and not workers.shares_memory:  # a worker is sent one cache at a time
-            for source in sources:
-                yield from self._train_on(workers, [g for g in groups if g[0].source == source], caches, advance)
-            return
-        progress, calls, built_in_code = _Progress(len(groups), advance), [], cache(Method.built_in_code)
-        precomputed = _precomputed(groups, caches) if workers.shares_memory and not self.on_task else {}
+    def _local_workers(self, groups: list[Group], most: int) -> Workers:
+        size = min(most, len(groups))
+        if _needs_fresh_process(groups[0][0]):
+            return Spawned(size, warm=True)
+        if size <= 1 or multiprocessing.current_process().daemon:  # a daemon may not have children
+            return Workers()
+        if can_fork():
+            return Forked(size)
+        if any(group[0].method.is_altered for group in groups):  # a new process would lack the patch
+            return Workers()
+        if self._spawned is None or not size <= self._spawned.size <= most:
+            self.close()
+            self._spawned = Spawned(size)
+        return self._spawned
+
+    def _train_on(self, workers: Workers, groups: list[Group], caches: Caches, advance: Advance) -> Endings:
+        by_cache = gather(groups, lambda group: group[0].source)
+        for batch in [groups] if workers.shares_memory else by_cache:  # other workers are sent one cache at a time
+            progress = _Progress(len(batch), advance)
+            needed = {group[0].source: caches[group[0].source] for group in batch}
+            for number, endings in workers.map(self._calls(workers, batch, caches, progress), [needed], progress.show):
+                progress.count(number, sum(len(spec.tasks) for spec in batch[number]))
+                yield from zip(batch[number], endings, strict=True)
+
+    def _calls(
+        self, workers: Workers, groups: list[Group], caches: Caches, progress: "_Progress"
+    ) -> Calls[list[Ending]]:
+        """Return a call for each group, which trains it when it is given the caches."""
+        if self._cluster:
+            built_in_code = cache(Method.built_in_code)
+            return [partial(_train_on_cluster, group, built_in_code(group[0].method)) for group in groups]
+        precomputed = _precomputed(groups, caches) if workers.shares_memory and not self._on_task else {}
+        calls = []
         for number, group in enumerate(groups):
-            beside = min(workers.size, len(groups) - number // workers.size * workers.size)  # the last share the cores
-            call = partial(_train, group, max(cores() // beside, 1))
-            if self._cluster:
-                call = partial(_train_on_cluster, group, built_in_code(group[0].method))
-            elif workers.shares_memory:
+            at_once = min(workers.size, len(groups) - number // workers.size * workers.size)  # fewer in the last round
+            call = partial(train_group, group, max(cores() // at_once, 1))
+            if workers.shares_memory:
                 shared = precomputed.get(_sharing_key(group[0]))
-                call = partial(call, count=partial(progress.count, number), on_task=self.on_task, precomputed=shared)
+                call = partial(call, count=partial(progress.count, number), on_task=self._on_task, precomputed=shared)
             calls.append(call)
-        for number, endings in workers.map(calls, [{source: caches[source] for source in sources}], progress.show):
-            progress.count(number, sum(len(spec.tasks) for spec in groups[number]))
-            yield from zip(groups[number], endings, strict=True)
+        return calls
+
+    def close(self) -> None:
+        if self._spawned:
+            self._spawned.close()
+            self._spawned = None
 
 
 class _Progress:
@@ -124,20 +139,16 @@ class _Progress:
 
 
 def _needs_fresh_process(spec: RunSpec) -> bool:
-    """A stock method never trains where a user's code may have changed what it rests on."""
+    """A stock method never trains in a process that has loaded a user's code, which may have patched it."""
     return spec.method.is_stock and has_users_code()
 
 
-def _train(group: Group, threads: int, caches: Caches, **options: Any) -> list[Ending]:
-    return train_group(group, caches[group[0].source], threads, **options)
-
-
 def _train_on_cluster(group: Group, built_in_code: list[str], caches: Caches) -> list[Ending]:
-    """This worker may have another rapf than the caller, or have run a user's method before."""
+    """Train on a worker, which may have another rapf than the caller, or have run a user's method before."""
     if built_in_code != (method := group[0].method).built_in_code():
         raise RapfError(f"The workers' rapf has other code for {method} than this one. Install the same rapf on both.")
     workers = Spawned(1, warm=True) if _needs_fresh_process(group[0]) else Workers()
-    return workers.call(partial(_train, group, cores(), caches))
+    return workers.call(partial(train_group, group, cores(), caches))
 
 
 def _groups(specs: Sequence[RunSpec], workers: int) -> list[Group]:
@@ -180,15 +191,13 @@ def _sharing_key(spec: RunSpec) -> tuple[Source, Method, object]:
 
 
 def _precomputed(groups: Sequence[Group], caches: Caches) -> dict[object, object]:
-    """For each cache, let the method that would most often work on the same rows do that once, beforehand."""
-    distinct = {
-        (_sharing_key(spec), spec.task_key) for group in groups for spec in group if spec.resolved.learns_together
-    }
+    """For each cache, find the method and rows that most task sequences share, and do their common work once."""
+
+    def sequences(specs: list[RunSpec]) -> int:
+        return len({spec.task_key for spec in specs if spec.resolved.learns_together})
+
     found: dict[object, object] = {}
-    for source in dict.fromkeys(key[0] for key, _ in distinct):
-        ((key, times),) = Counter(key for key, _ in distinct if key[0] == source).most_common(1)
-        if times > 1:
-            found[key] = precompute(
-                [spec for group in groups for spec in group if _sharing_key(spec) == key], caches[source]
-            )
+    for specs in gather((spec for group in groups for spec in group), lambda spec: spec.source):
+        if sequences(sharing := max(gather(specs, _sharing_key), key=sequences)) > 1:
+            found[_sharing_key(sharing[0])] = precompute(sharing, caches[sharing[0].source])
     return found

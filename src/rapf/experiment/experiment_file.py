@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from rapf.cache.embeddings import Cache
 from rapf.errors import RapfError, nearest, reason, within
@@ -34,7 +34,7 @@ class _TextLoader(yaml.SafeLoader):
         return node
 
 
-def check_names(given: Iterable[str], known: Collection[str], what: str = "key") -> None:
+def _check_names(given: Iterable[str], known: Collection[str], what: str = "key") -> None:
     for name in given:
         if name not in known:
             raise RapfError(f"There is no {what} '{name}'.{nearest(name, known)} Choose from: {', '.join(known)}.")
@@ -44,27 +44,28 @@ def contradiction(flag: str, path: Path) -> RapfError:
     return RapfError(f"{flag} cannot go with {path}, which says what to run. Leave it out, or edit the file.")
 
 
-def _as_fault(given: Any, known: Collection[str]) -> Any:
+def _with_known_keys(given: Any, known: Collection[str]) -> Any:
     """Check a mapping's keys with a ValueError, to which pydantic adds the place."""
     try:
-        check_names(given if isinstance(given, dict) else (), known)
+        _check_names(given if isinstance(given, dict) else (), known)
     except RapfError as error:
         raise ValueError(str(error)) from error
     return given or {}
 
 
 _one_or_more = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
+_once_each = AfterValidator(lambda values: list(dict.fromkeys(values)))
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], _one_or_more]
 Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9:._-]+$")]
-Scenario = Annotated[dict[str, Text], BeforeValidator(lambda given: _as_fault(given, OPTIONS))]
+Scenario = Annotated[dict[str, Text], BeforeValidator(lambda given: _with_known_keys(given, OPTIONS))]
 
 
 class _Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, given: Any) -> Any:
-        return _as_fault(given, cls.model_fields)
+        return _with_known_keys(given, cls.model_fields)
 
 
 class FileRow(_Part):
@@ -100,7 +101,7 @@ class ExperimentFile(_Part):
     rows: Rows
     ablation: FileAblation | None = None
     orders: int | None = None
-    seeds: Annotated[list[int], _one_or_more, Field(min_length=1)] = [0]
+    seeds: Annotated[list[int], _one_or_more, Field(min_length=1), _once_each] = [0]
     validation: float = 0.1
     choose: str = "last"
     caption: str = MAIN_CAPTION
@@ -108,11 +109,6 @@ class ExperimentFile(_Part):
     out: Texts = []
     figures: Text | None = None
     marks: bool = True
-
-    @field_validator("seeds")
-    @classmethod
-    def _once_each(cls, seeds: list[int]) -> list[int]:
-        return list(dict.fromkeys(seeds))
 
 
 def read_experiment(path: Path) -> ExperimentFile:
@@ -160,9 +156,9 @@ def experiment_of(file: ExperimentFile, folder: Path, cache_dir: PathLike | None
     if ablation := file.ablation:
         datasets = ablation.datasets or list(file.datasets)
         with within("ablation"):
-            check_names(datasets, file.datasets, "dataset")
+            _check_names(datasets, file.datasets, "dataset")
             scenarios = dict.fromkeys(scenario for dataset, scenario in columns if dataset in datasets)
-            check_names(ablation.scenarios, scenarios, "scenario")
+            _check_names(ablation.scenarios, scenarios, "scenario")
         shown = [each for each in columns if each[0] in datasets and each[1] in (ablation.scenarios or scenarios)]
         tables["ablation"] = ablation, shown
 

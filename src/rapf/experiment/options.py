@@ -1,4 +1,4 @@
-"""Reading a command's options: caches, methods, and lists and ranges of values as they are typed."""
+"""From a command's options to its settings: caches, methods, and lists and ranges of values as they are typed."""
 
 import itertools
 import re
@@ -11,10 +11,10 @@ from rapf.cache.copies import without_copies
 from rapf.cache.embeddings import Cache
 from rapf.cache.hdf5 import read_cache
 from rapf.errors import RapfError
-from rapf.experiment.spec import Range, Values
-from rapf.files import PathLike, listed, user_path
+from rapf.experiment.spec import Range, Setting, Values
+from rapf.files import PathLike, listed, user_path, user_paths
 from rapf.incremental.methods import Method, find_method
-from rapf.incremental.scenario import checked_option, scenario_options
+from rapf.incremental.scenario import OPTIONS, checked_option, scenario_options
 
 _FORMS = "Write a list A,B,C, steps LOW:HIGH:STEP or, with --trials, a range LOW:HIGH or LOW:HIGH:log."
 _MOST_STEPS = 1_000_000
@@ -31,8 +31,66 @@ def training_cache(
     given: Cache | PathLike | None, dataset: str | None = None, cache_dir: PathLike | None = None
 ) -> Cache:
     """Return the cache under the hash of what it holds now, and with no test row among its training rows."""
+    if isinstance(given, Cache) and dataset is not None:
+        raise RapfError("Both a cache and a dataset were given. Keep one.")
     cache = given.identified() if isinstance(given, Cache) else load_cache(given, dataset=dataset, cache_dir=cache_dir)
     return without_copies(cache)
+
+
+def one_setting(
+    cache: Cache,
+    method: Any,
+    orders: int | None,
+    order_files: PathLike | Iterable[PathLike],
+    also_score: Any,
+    seed: int,
+    preset: str | None,
+    params: Mapping[str, object] | None,
+    **keywords: object,
+) -> Setting:
+    """Return the setting of `rapf.run`'s options."""
+    found, (scenario, params) = find_method(method), split_keywords(keywords, params)
+    return Setting(
+        cache=cache,
+        method=found,
+        params=_own_params(found, params, [found]),
+        preset=preset,
+        scenario=scenario_options(scenario),
+        orders=checked_option("orders", orders, int | None),
+        order_files=user_paths(order_files),
+        seeds=(checked_option("seed", seed, int),),
+        also_score=tuple(map(training_cache, listed(also_score))),
+    )
+
+
+def grid_settings(
+    caches: list[Cache],
+    scenario: dict[str, object],
+    method: Any,
+    preset: Any,
+    varied: Mapping[str, object],
+    common: dict[str, Any],
+) -> list[Setting]:
+    """Return a setting for each cache, scenario, method and preset. Each has its parameters' values to try."""
+    methods = _parse_methods(method)
+    values = {name: parse_values(name, given) for name, given in varied.items()}
+    with_presets = [each for each in methods if each.load().presets] or methods
+    settings = []
+    for cache, tasks, each in itertools.product(caches, _parse_scenarios(scenario), methods):
+        own = _own_params(each, values, methods)
+        for name in parse_list("preset", preset) if each in with_presets else [None]:
+            settings.append(Setting(cache=cache, scenario=tasks, method=each, preset=name, varied=own, **common))
+    return settings
+
+
+def split_keywords(
+    keywords: Mapping[str, object], params: Mapping[str, object] | None
+) -> tuple[dict[str, object], dict[str, object]]:
+    """Return the scenario's options, and the method's parameters: the other keywords, and `params`."""
+    others = {name: value for name, value in keywords.items() if name not in OPTIONS}
+    for name in others.keys() & (params or {}).keys():
+        raise RapfError(f"{name} is given both as a keyword and in params. Keep one.")
+    return {name: keywords.get(name) for name in OPTIONS}, {**others, **(params or {})}
 
 
 def parse_values(name: str, given: object) -> Values:
@@ -64,7 +122,7 @@ def parse_list(name: str, given: object, kind: type | None = None) -> list[Any]:
     return values if kind is None else list(dict.fromkeys(checked_option(name, value, kind) for value in values))
 
 
-def parse_scenarios(options: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _parse_scenarios(options: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Return every combination of the values of these scenario options."""
     lists = {name: parse_list(name, given) for name, given in options.items() if given is not None}
     for name, values in lists.items():
@@ -75,7 +133,7 @@ def parse_scenarios(options: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [scenario_options(dict(zip(lists, values, strict=True))) for values in itertools.product(*lists.values())]
 
 
-def parse_methods(given: Any) -> list[Method]:
+def _parse_methods(given: Any) -> list[Method]:
     several = given.split(",") if isinstance(given, str) else listed(given)
     methods = list(dict.fromkeys(find_method(each.strip() if isinstance(each, str) else each) for each in several))
     names = [method.name for method in methods]
@@ -84,7 +142,7 @@ def parse_methods(given: Any) -> list[Method]:
     return methods
 
 
-def own_params(method: Method, params: Mapping[str, Any], methods: Sequence[Method]) -> dict[str, Any]:
+def _own_params(method: Method, params: Mapping[str, Any], methods: Sequence[Method]) -> dict[str, Any]:
     """Return the parameters for one of the methods. One that is written `Method.name` is for that method alone."""
     own = {}
     for key, value in params.items():

@@ -1,4 +1,4 @@
-"""The paper's own experiments: its ablation on any cache, and its tables beside their published figures."""
+"""The paper's own experiments: its ablation on any cache, and its tables beside their published accuracies."""
 
 import csv
 from collections.abc import Callable, Mapping, Sequence
@@ -74,7 +74,7 @@ class Published:
 
     @property
     def template(self) -> str | None:
-        """The prompt that its published figures match, where that is known to be another than RAPF's."""
+        """The prompt that its published accuracies match, where that is known to differ from RAPF's."""
         return "a bad photo of a {}." if (self.dataset, self.name) == ("cifar100", "Continual-CLIP") else None
 
 
@@ -126,7 +126,7 @@ def plan_tables(
         if cache is not None:
             datasets = [name for name in datasets if name == cache.provenance.benchmark] or datasets[:1]
         tables += [PaperTable(table, name, [row for row in rows if row.dataset == name]) for name in datasets]
-    caches = {name: cache or _fittest(folder, name) for name in dict.fromkeys(table.dataset for table in tables)}
+    caches = {name: cache or _best_cache(folder, name) for name in dict.fromkeys(table.dataset for table in tables)}
     if repeats["order_files"] and len({its for its in caches.values() if its}) > 1:
         raise RapfError("An order file is for one dataset, and several are to be run. Name one with --dataset.")
     return [_planned(table, its, repeats, encode) if (its := caches[table.dataset]) else table for table in tables]
@@ -140,7 +140,7 @@ def _cells(
         raise RapfError(f"The paper has no dataset '{dataset}'. Choose from: {', '.join(CLASSES)}; or give --cache.")
     found = [(key, row) for key in keys for row in published(key) if dataset in (None, row.dataset)]
     if not found:
-        raise RapfError(f"That table has no figures for {dataset}. Leave out --dataset, or name another table.")
+        raise RapfError(f"That table has no rows for {dataset}. Leave out --dataset, or name another table.")
     scenarios = ", ".join(dict.fromkeys(f"B{row.base} Inc{row.increment}" for _, row in found))
     found = [(key, row) for key, row in found if base in (None, row.base, row.base or row.increment)]
     if not (found := [(key, row) for key, row in found if increment in (None, row.increment)]):
@@ -154,7 +154,7 @@ def _cells(
     return {key: [row for its, row in found if its == key] for key in keys}
 
 
-def _fittest(folder: Path, dataset: str) -> Cache | None:
+def _best_cache(folder: Path, dataset: str) -> Cache | None:
     """Return the dataset's cache that differs least from the paper's, and of those the latest."""
     faults = {
         path: len(differences(dataset, header.names, header.backbone, header.provenance))
@@ -189,13 +189,8 @@ def _planned(table: PaperTable, cache: Cache, repeats: Mapping[str, Any], encode
             scenario, preset = {"label_noise": row.label_noise}, "paper"  # never the defaults that follow the data
             if classes == CLASSES[dataset]:
                 scenario, preset = scenario | {"base": row.base, "increment": row.increment}, dataset
-            options = {
-                "params": params,
-                "scenario": scenario,
-                "preset": preset if method.load().presets else None,
-                **repeats,
-            }
-            settings[row] = Setting(cache=its, method=method, table=table.key, row=str(row), **options)
+            options = {"params": params, "scenario": scenario, "preset": preset if method.load().presets else None}
+            settings[row] = Setting(cache=its, method=method, table=table.key, row=str(row), **options, **repeats)
     return replace(table, cache=cache.path, settings=settings, differences=found, notes=notes)
 
 
@@ -211,7 +206,7 @@ def _with_template(cache: Cache, template: str, encode: EncodeNames) -> Cache | 
 
 
 def published(table: str) -> list[Published]:
-    """Return a table's rows. Figure 6 is a plot, so it has no figures to quote."""
+    """Return a table's rows. Figure 6 is a plot, so it has no accuracies to quote."""
     if table == "fig6":
         return [Published("imagenet100", 0, 10, f"alpha {alpha}") for alpha in _THRESHOLDS]
     with Path(__file__).with_name("paper-results.csv").open(encoding="utf-8", newline="") as file:

@@ -2,37 +2,51 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache as memoised
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from rapf.cache.embeddings import Cache, Integers, check_same_encoders
-from rapf.errors import RapfError, some
+from rapf.devices import pick_device
+from rapf.errors import RapfError, some, within
 from rapf.experiment.result import Source, distinct_names
-from rapf.experiment.spec import OtherTest, Resolved, RunSpec, Setting
+from rapf.experiment.spec import Experiment, OtherTest, Resolved, RunSpec, Setting
 from rapf.extract.text_tables import read_order
 from rapf.incremental.learner import DataProfile
 from rapf.incremental.methods import Method
+from rapf.incremental.parameters import UnknownParameterError
 from rapf.incremental.scenario import USUAL_INCREMENT, Order, Scenario, divide_rows, seeded_order
+from rapf.incremental.trainer import Trainer
+from rapf.parallel import Pool
 from rapf.terminal import log
-
-Resolve = Callable[[Method, Mapping[str, object]], Resolved]
 
 
 class Planner:
     """Expands settings. What they have in common is worked out, and warned of, once."""
 
-    def __init__(self, resolve: Resolve, has_callback: bool) -> None:
-        self._resolve, self._has_callback = resolve, has_callback
+    def __init__(self, experiment: Experiment, cluster: Pool | None) -> None:
+        self._experiment, self._cluster = experiment, cluster
         self.caches: dict[Source, Cache] = {}
         self._orders, self._profile = memoised(_orders), memoised(_profile)
         self._other_tests, self._note = memoised(_other_tests), memoised(log.info)
 
     def expand(self, setting: Setting) -> list[RunSpec]:
         """Return a run for each order and seed, or refuse the setting."""
-        cache, method = setting.cache, setting.method.as_run_here(self._has_callback)
+        try:
+            with within(setting if setting.column[0] else None):
+                return self._expand(setting)
+        except UnknownParameterError as error:
+            if len({each.method for each in self._experiment.settings}) == 1:
+                raise
+            raise RapfError(f"{error} To set it for one method alone, write --set METHOD.NAME=VALUES.") from error
+
+    def _expand(self, setting: Setting) -> list[RunSpec]:
+        cache, method = setting.cache, setting.method.as_run_here(self._experiment.on_task is not None)
+        if self._cluster and method.is_altered:
+            raise RapfError(f"This program has patched {method}, and workers would not. Derive a class in its place.")
         if (source := Source.of(cache)) not in self.caches:
             self.caches[source] = cache
             for caveat in cache.provenance.caveats.values():
@@ -47,7 +61,8 @@ class Planner:
         elif setting.preset != "none":
             params = method.defaults(self._profile(cache, scenario), setting.params)
         paper_values = {} if preset else {name: getattr(kind, name) for name in params}
-        resolved = self._resolve(method, {**params, **setting.params})
+        resolve = partial(_resolve, method, {**params, **setting.params}, self._experiment.device)
+        resolved = self._cluster.call(resolve) if self._cluster else resolve()  # workers have their own hardware
 
         also_score = self._other_tests(cache, setting.also_score)
         return [
@@ -79,15 +94,21 @@ class Planner:
         return "paper"
 
 
+def _resolve(method: Method, params: Mapping[str, object], device: str) -> Resolved:
+    """Check the parameters, and fill in the rest as this machine would."""
+    trainer = Trainer(method, params, 0, pick_device(device))
+    learner, name = trainer.learner, device if ":" in device else trainer.device.type  # a worker numbers its cards anew
+    return Resolved(
+        trainer.params, learner.version, name, learner.learns_together, learner.keeps_rows, learner.working_bytes()
+    )
+
+
 def _scenario(setting: Setting) -> Scenario:
     """A preset's name can supply the scenario, or the dataset whose usual increment applies."""
     options, provenance = dict(setting.scenario), setting.cache.provenance
     named = re.fullmatch(r".*-b(\d+)-inc(\d+)", setting.preset or "")
-    if (
-        named
-        and setting.preset in setting.method.load().presets
-        and not options.keys() & {"base", "increment", "tasks"}
-    ):
+    is_given = options.keys() & {"base", "increment", "tasks"}
+    if named and not is_given and setting.preset in setting.method.load().presets:
         options |= {"base": int(named[1]), "increment": int(named[2])}
     usual = USUAL_INCREMENT.get(setting.preset or "") or USUAL_INCREMENT.get(provenance.benchmark or "")
     return Scenario.of(options, len(setting.cache.train.ids), [size for _, size in provenance.parts], usual)

@@ -184,8 +184,8 @@ class Result:
 
     @property
     def preset_name(self) -> str:
-        """What --preset takes to give its values."""
-        return self.preset or ("data" if self.paper_values else "none")
+        """Where its defaults came from, as tables say it."""
+        return self.preset or ("data" if self.paper_values else "the method's defaults")
 
     @property
     def defaults_note(self) -> str | None:

@@ -1,114 +1,85 @@
-"""Running an experiment: the one place that reuses stored runs, and has the others trained and stored."""
+"""Running an experiment: plan its runs, reuse those that are stored, and have the others trained and stored."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
-from pathlib import Path
 
-from rapf.errors import RapfError, within
-from rapf.experiment.dispatch import Dispatcher
+from rapf.errors import RapfError
+from rapf.experiment.dispatch import Dispatcher, remote_workers
 from rapf.experiment.plan import Planner
 from rapf.experiment.result import Result, Summary, distinct_names
-from rapf.experiment.selection import rank
-from rapf.experiment.spec import Experiment, Outcome, RunSpec, Setting
-from rapf.experiment.store import Ending, Store
-from rapf.experiment.training import OnTask
-from rapf.incremental.parameters import UnknownParameterError
+from rapf.experiment.selection import gather, rank
+from rapf.experiment.spec import Ending, Experiment, Outcome, RunSpec, Setting
+from rapf.experiment.store import Store, runs_folder
 from rapf.terminal import log, progress
 
 
-def run_experiment(
-    experiment: Experiment, folder: Path, workers: int | None, scheduler: str | None, on_task: OnTask | None = None
-) -> tuple[list[Outcome], int, int]:
+def run_experiment(experiment: Experiment) -> tuple[list[Outcome], int, int]:
     """Check every setting, and then run them. Return their outcomes, and how many runs were trained and reused."""
-    if on_task and (scheduler is not None or (workers or 1) > 1):
-        raise RapfError("on_task is called in this process, where no worker trains. Leave out one of the two.")
-    with Dispatcher(experiment.device, workers, scheduler, on_task) as dispatcher:
-        runner = Runner(experiment, Store(folder, experiment.reuse), dispatcher)
+    store = Store(runs_folder(experiment.runs_dir), experiment.reuse)
+    with remote_workers(experiment) as cluster, closing(Dispatcher(experiment, cluster)) as dispatcher:
+        runner = Runner(experiment, Planner(experiment, cluster), dispatcher, store)
         if experiment.trials:
             from rapf.experiment.search import search  # needs Optuna
 
-            outcomes = search(experiment, runner.expand, runner.run_all, runner.store)
+            outcomes = search(experiment, runner.planner.expand, runner.run_specs, store)
         else:
-            outcomes = runner.refit() if experiment.refit else runner.run(experiment.settings)
+            outcomes = runner.run_settings(experiment.settings)
+            if experiment.refit:
+                outcomes = runner.refit(outcomes)
     _warn(outcomes)
-    return outcomes, runner.store.trained, runner.store.reused
+    return outcomes, store.trained, store.reused
 
 
 class Runner:
-    def __init__(self, experiment: Experiment, store: Store, dispatcher: Dispatcher) -> None:
-        self.experiment, self.store, self._dispatcher = experiment, store, dispatcher
-        self._planner = Planner(dispatcher.resolve, has_callback=dispatcher.on_task is not None)
+    """Takes settings to their runs, and runs to their results."""
 
-    def expand(self, setting: Setting) -> list[RunSpec]:
-        try:
-            with within(setting if setting.column[0] else None):
-                return self._planner.expand(setting)
-        except UnknownParameterError as error:
-            if len({each.method for each in self.experiment.settings}) == 1:
-                raise
-            raise RapfError(f"{error} To set it for one method alone, write --set METHOD.NAME=VALUES.") from error
+    def __init__(self, experiment: Experiment, planner: Planner, dispatcher: Dispatcher, store: Store) -> None:
+        self.experiment, self.planner, self.dispatcher, self.store = experiment, planner, dispatcher, store
 
-    def run(self, settings: Sequence[Setting]) -> list[Outcome]:
+    def run_settings(self, grids: Sequence[Setting]) -> list[Outcome]:
         """Run every setting of these grids. Two that come to the same runs, as 0.5 and 0.50 do, are one."""
         plans: dict[object, tuple[Setting, list[RunSpec]]] = {}
-        for setting in (each for grid in settings for each in grid.grid()):
-            specs = self.expand(setting)
+        for setting in (each for grid in grids for each in grid.grid()):
+            specs = self.planner.expand(setting)
             plans.setdefault((setting.place, specs[0].name), (setting, specs))
-        endings = iter(self.run_all([spec for _, specs in plans.values() for spec in specs]))
+        endings = iter(self.run_specs([spec for _, specs in plans.values() for spec in specs]))
         outcomes = []
         for setting, specs in plans.values():
             ended = [next(endings) for _ in specs]
             if failures := [each for each in ended if isinstance(each, RapfError)]:
                 outcomes.append(Outcome.stopped(setting, failures[0]))
             else:
+                runs = tuple(each for each in ended if isinstance(each, Result))
                 files = tuple(map(self.store.path, specs)) if self.experiment.save else ()
-                outcomes.append(
-                    Outcome(setting, Summary(tuple(run for run in ended if isinstance(run, Result)), files))
-                )
+                outcomes.append(Outcome(setting, Summary(runs, files)))
         return outcomes
 
-    def refit(self) -> list[Outcome]:
-        """Where a setting has validation rows, they choose among its values. The best are then trained on all rows."""
-        tried, best, outcomes = self.run(self.experiment.settings), {}, []
-        for setting in self.experiment.settings:
-            rivals = [each for each in tried if each.setting.place == setting.place and not each.reason]
-            if setting.validation and rivals:
-                best[setting.place] = replace(rank(rivals, self.experiment.choose)[0][0].setting, validation=0.0)
-        refitted = self.run(list(best.values()))
-        for setting in self.experiment.settings:
-            own = [each for each in tried if each.setting.place == setting.place]
-            outcomes += [each for each in own if each.reason or not setting.validation]
-            for final in (each for each in refitted if each.setting.place == setting.place):
-                params = final.summary.runs[0].params if final.summary.runs else {}
-                chosen = {name: value for name, value in params.items() if len(setting.varied.get(name, ())) > 1}
-                outcomes.append(replace(final, tried=[each.summary for each in own if not each.reason], chosen=chosen))
-        return outcomes
-
-    def run_all(self, specs: Sequence[RunSpec]) -> list[Ending]:
+    def run_specs(self, specs: Sequence[RunSpec]) -> list[Ending]:
         """Return how each run ended: as it is stored where that is trusted, and else as it is trained now."""
         names, distinct = [spec.name for spec in specs], dict[str, RunSpec]()
         for name, spec in zip(names, specs, strict=True):
             distinct[name] = _scoring_for_both(distinct[name], spec) if name in distinct else spec
-        endings: dict[str, Ending] = {
-            name: found for name, spec in distinct.items() if (found := self.store.find(spec))
-        }
-        if missing := [spec for name, spec in distinct.items() if name not in endings]:
-            if self.experiment.reuse != "nothing" and not self.experiment.trials:
-                log.info("%s runs are stored already, and %s are to do.", f"{len(endings):,}", f"{len(missing):,}")
-                self.store.say_what_is_not_trusted(missing)
-            endings |= self._train(missing)
+        stored = {name: found for name, spec in distinct.items() if (found := self.store.find(spec))}
+        missing = [spec for name, spec in distinct.items() if name not in stored]
+        if missing and self.experiment.reuse != "nothing" and not self.experiment.trials:
+            log.info("%s runs are stored already, and %s are to do.", f"{len(stored):,}", f"{len(missing):,}")
+        endings = stored | self._train(missing)
+        # A run that came out differently has shown its setting's stored runs to be stale.
+        endings |= self._train([distinct[name] for name in stored if name in self.store.retired])
         return [endings[name] for name in names]
 
     def _train(self, specs: Sequence[RunSpec]) -> dict[str, Ending]:
-        """A result is stored as soon as it is there."""
+        """Train runs, and store each as soon as it ends."""
+        if not specs:
+            return {}
         experiment, endings = self.experiment, dict[str, Ending]()
         if experiment.save:
             self.store.check_writable()
         tasks = sum(len(spec.tasks) for spec in specs)
         try:
             with nullcontext(lambda _: None) if experiment.trials else progress("Learning", tasks, "tasks") as advance:
-                for spec, ending in self._dispatcher.train(specs, self._planner.caches, advance):
+                for spec, ending in self.dispatcher.train(specs, self.planner.caches, advance):
                     if isinstance(ending, RapfError) and experiment.needs_all:
                         raise ending
                     if not isinstance(ending, RapfError) and experiment.save:
@@ -118,6 +89,20 @@ class Runner:
             self.store.say_how_to_resume()
             raise
         return endings
+
+    def refit(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        """Replace the settings of each grid that had validation rows by its best one, trained again on all rows."""
+        grids = {grid.place: grid for grid in self.experiment.settings}
+        final = [each for each in outcomes if each.reason or not each.setting.validation]
+        validated = [each for each in outcomes if each.setting.validation and not each.reason]
+        contests = gather(validated, lambda each: each.setting.place)
+        winners = [replace(rank(rivals, self.experiment.choose)[0][0].setting, validation=0.0) for rivals in contests]
+        for rivals, winner in zip(contests, self.run_settings(winners), strict=True):
+            varied = grids[winner.setting.place].varied
+            params = {} if winner.reason else winner.summary.runs[0].params
+            chosen = {name: value for name, value in params.items() if len(varied.get(name, ())) > 1}
+            final.append(replace(winner, tried=[each.summary for each in rivals], chosen=chosen))
+        return sorted(final, key=lambda each: list(grids).index(each.setting.place))
 
 
 def _scoring_for_both(spec: RunSpec, other: RunSpec) -> RunSpec:

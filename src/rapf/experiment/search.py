@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from rapf.errors import RapfError, missing_extra
 from rapf.experiment.result import Result, Summary
-from rapf.experiment.spec import Experiment, Outcome, Range, RunSpec, Setting
-from rapf.experiment.store import Ending, Pruned, Store
+from rapf.experiment.spec import Ending, Experiment, Outcome, Pruned, Range, RunSpec, Setting
+from rapf.experiment.store import Store
 from rapf.terminal import progress
 
 try:
@@ -27,7 +27,7 @@ TASKS_BEFORE_PRUNING = 2  # early tasks are easy, and many parameters have no ef
 
 
 Expand = Callable[[Setting], list[RunSpec]]
-RunAll = Callable[[Sequence[RunSpec]], list[Ending]]
+RunSpecs = Callable[[Sequence[RunSpec]], list[Ending]]
 
 
 @dataclass(eq=False)
@@ -40,14 +40,14 @@ class Trial:
     stop: Pruned | RapfError | None = None
 
 
-def search(experiment: Experiment, expand: Expand, run_all: RunAll, store: Store) -> list[Outcome]:
+def search(experiment: Experiment, expand: Expand, run_specs: RunSpecs, store: Store) -> list[Outcome]:
     """Search each setting's varied values, and return what came of the trials."""
     searches = {setting: _distributions(setting, expand) for setting in experiment.settings}
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     outcomes: list[Outcome] = []
     with progress("Searching", (experiment.trials or 0) * len(searches), "trials") as advance:
         for setting, distributions in searches.items():
-            for trial in _trials(experiment, setting, distributions, expand, run_all):
+            for trial in _trials(experiment, setting, distributions, expand, run_specs):
                 if isinstance(trial.stop, Pruned):
                     where = f"task {len(trial.stop.curve)} of {len(trial.specs[0].tasks)} in run {len(trial.runs) + 1}"
                     outcomes.append(Outcome.stopped(trial.setting, f"Pruned after {where}.", pruned=True))
@@ -64,8 +64,9 @@ def _trials(
     setting: Setting,
     distributions: dict[str, BaseDistribution],
     expand: Expand,
-    run_all: RunAll,
+    run_specs: RunSpecs,
 ) -> Iterator[Trial]:
+    """Yield one setting's trials as they end. A batch goes through its orders and seeds one at a time."""
     sampler = optuna.samplers.TPESampler(seed=setting.seeds[0] % 2**32)
     study, done, finished = optuna.create_study(direction="maximize", sampler=sampler), 0, list[Trial]()
     while (left := (experiment.trials or 0) - done) > 0:
@@ -73,9 +74,9 @@ def _trials(
         batch = [_planned(setting, proposal.params, expand) for proposal in proposals]
         for number in range(max(len(trial.specs) for trial in batch)):
             earlier = [trial.runs[number].validation for trial in finished if experiment.prune]
-            floors = median_floors([scores.accuracy for scores in earlier if scores])
+            thresholds = median_thresholds([scores.accuracy for scores in earlier if scores])
             going = [trial for trial in batch if not trial.stop]
-            endings = run_all([replace(trial.specs[number], floors=floors) for trial in going])
+            endings = run_specs([replace(trial.specs[number], thresholds=thresholds) for trial in going])
             for trial, ending in zip(going, endings, strict=True):
                 if isinstance(ending, Result):
                     trial.runs.append(ending)
@@ -83,9 +84,8 @@ def _trials(
                     trial.stop = ending
         for proposal, trial in zip(proposals, batch, strict=True):
             if isinstance(trial.stop, Pruned):  # the sampler ranks pruned trials by how far they came
-                proposal.report(
-                    trial.stop.curve[-1], len(trial.runs) * len(trial.specs[0].tasks) + len(trial.stop.curve)
-                )
+                tasks_done = len(trial.runs) * len(trial.specs[0].tasks) + len(trial.stop.curve)
+                proposal.report(trial.stop.curve[-1], tasks_done)
                 study.tell(proposal, state=optuna.trial.TrialState.PRUNED)
             elif trial.stop:
                 study.tell(proposal, state=optuna.trial.TrialState.FAIL)
@@ -96,7 +96,7 @@ def _trials(
         done += len(batch)
 
 
-def median_floors(curves: Sequence[Sequence[float]]) -> tuple[float, ...]:
+def median_thresholds(curves: Sequence[Sequence[float]]) -> tuple[float, ...]:
     """Return, for each task but the last, the median validation accuracy that finished trials had after it.
 
     This is Optuna's MedianPruner on the latest accuracy. On the best so far, as Optuna has it, the first task would

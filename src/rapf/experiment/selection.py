@@ -119,10 +119,8 @@ def tied_with_best(summaries: Sequence[Summary], metric: str = "last", validatio
 
 def on_shared_orders(summaries: Sequence[Summary]) -> list[Summary]:
     """Return each summary with only its runs on the class orders that all have, or nothing if they share none."""
-    shared = {run.order for summary in summaries for run in summary.runs}
-    for summary in summaries:
-        shared &= {run.order for run in summary.runs}
-    if not shared:
+    orders = [{run.order for run in summary.runs} for summary in summaries]
+    if not orders or not (shared := set.intersection(*orders)):
         return []
     restricted = []
     for summary in summaries:

@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from rapf.cache.embeddings import Cache, Embeddings
 from rapf.errors import RapfError
-from rapf.experiment.result import Source, Summary
+from rapf.experiment.result import Result, Source, Summary
 from rapf.experiment.selection import check_metric
-from rapf.files import fingerprint
+from rapf.files import PathLike, fingerprint
 from rapf.incremental.methods import Method
 from rapf.incremental.scenario import Order, Scenario
 
@@ -29,6 +29,7 @@ class Range(NamedTuple):
 
 
 Values = list[Any] | Range
+OnTask = Callable[[Any, dict[str, Any]], object]  # is given the learner and the task's metrics, after each task
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -75,9 +76,10 @@ class Setting:
         return self.table, self.row, self.column
 
     def __str__(self) -> str:
+        values = [f"{name}={value}" for name, value in self.params.items()]
         if self.column[0]:
-            return f"{self.row} on {', '.join(self.column)}"
-        return " ".join([self.method.name, *(f"{name}={value}" for name, value in self.params.items())])
+            return " ".join([self.row, *values, "on", ", ".join(self.column)])
+        return " ".join([self.method.name, *values])
 
     def with_values(self, values: Mapping[str, object]) -> "Setting":
         return replace(self, params={**self.params, **values}, varied={}) if self.varied else self
@@ -90,15 +92,19 @@ class Setting:
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """What a command is asked to run."""
+    """What a command is asked to run, and where."""
 
     settings: Sequence[Setting]
     device: str = "auto"
+    workers: int | None = None
+    scheduler: str | None = None
+    on_task: OnTask | None = None
+    runs_dir: PathLike | None = None
     reuse: Literal["nothing", "built-in", "all"] = "built-in"  # whose stored runs are trusted
     save: bool = True
     needs_all: bool = False  # one setting's failure ends the command
     choose: str = "last"  # the validation metric that ranks settings
-    refit: bool = False  # of a setting's varied values, the best are trained again on all rows, and stand for it
+    refit: bool = False  # each grid's best setting is trained again on all rows, and stands for the grid
     trials: int | None = None  # search each setting's varied values, in place of trying their grid
     prune: bool = True
     large: bool = False  # it may have more than MOST_RUNS
@@ -106,6 +112,8 @@ class Experiment:
 
     def __post_init__(self) -> None:
         check_metric(self.choose)
+        if self.on_task and (self.scheduler is not None or (self.workers or 1) > 1):
+            raise RapfError("on_task is called in this process, where no worker trains. Leave out one of the two.")
         runs = 0
         for setting in self.settings:
             if self.trials is not None and (self.trials < 1 or not setting.validation):
@@ -144,7 +152,7 @@ class Outcome:
 
 
 class Resolved(NamedTuple):
-    """What a learner says of itself, on the machine that is to train it."""
+    """A learner's parameters and traits, on the machine that is to train it."""
 
     params: dict[str, Any]  # every one, checked
     version: int
@@ -176,7 +184,7 @@ class RunSpec:
     seed: int
     validation: float
     also_score: tuple[OtherTest, ...] = ()
-    floors: tuple[float, ...] | None = None  # in a search: after each task, the validation accuracy that prunes it
+    thresholds: tuple[float, ...] | None = None  # in a search: each task's pruning threshold, on validation rows
 
     @property
     def name(self) -> str:
@@ -199,10 +207,21 @@ class RunSpec:
     def rows_key(self) -> Hashable:
         """Equal for runs in which each class trains on the same rows."""
         scenario = self.scenario
-        chosen = (self.validation or scenario.protocol) and (self.validation, scenario, self.order)
-        return chosen or None, scenario.label_noise and (scenario.label_noise, self.seed)
+        subset = (self.validation, scenario, self.order) if self.validation or scenario.protocol else None
+        noise = (scenario.label_noise, self.seed) if scenario.label_noise else None
+        return subset, noise
 
     def pruned_after(self, curve: Iterable[float]) -> int | None:
-        """Return the first task after which these validation accuracies are below the floor, if there is one."""
-        pairs = zip(curve, self.floors or (), strict=False)
-        return next((task for task, (accuracy, floor) in enumerate(pairs) if accuracy < floor), None)
+        """Return the first task after which these validation accuracies are below the threshold, if there is one."""
+        pairs = zip(curve, self.thresholds or (), strict=False)
+        return next((task for task, (accuracy, threshold) in enumerate(pairs) if accuracy < threshold), None)
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """A run of a search that was stopped below its pruning threshold."""
+
+    curve: list[float]  # its validation accuracy after each task until then
+
+
+Ending = Result | Pruned | RapfError  # of a run

@@ -5,7 +5,8 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from pydantic import TypeAdapter
 from rapf import upgrade
 from rapf.errors import RapfError, reason, some
 from rapf.experiment.result import Result, named_alike
-from rapf.experiment.spec import RunSpec
+from rapf.experiment.spec import Pruned, RunSpec
 from rapf.files import PathLike, fingerprint, publish, user_path
 from rapf.terminal import log
 
@@ -25,16 +26,6 @@ _TRIALS = ".trials"  # a search's runs wait here until their trial ends, so that
 _RETIRED = ".retired"  # runs of a setting that has since come out differently
 _RESULT = TypeAdapter(Result)
 _BEFORE_CONTENT = b', "result": '
-
-
-@dataclass(frozen=True)
-class Pruned:
-    """A run of a search that was stopped below its pruning threshold."""
-
-    curve: list[float]  # its validation accuracy after each task until then
-
-
-Ending = Result | Pruned | RapfError
 
 
 def runs_folder(folder: PathLike | None) -> Path:
@@ -48,6 +39,8 @@ class Store:
         self.folder, self._reuse = folder, reuse
         self.trained = self.reused = 0
         self._ended: dict[str, RunSpec] = {}  # the runs of this command, by name
+        self.retired: set[str] = set()  # the names of the runs that it has found stale, and not yet replaced
+        self._say_once = cache(log.info)
 
     def path(self, spec: RunSpec) -> Path:
         return self.folder / f"{spec.name}.json"
@@ -70,20 +63,22 @@ class Store:
     def find(self, spec: RunSpec) -> Result | Pruned | None:
         """Return how the run ended before, if that is stored whole and is trusted."""
         if not self._trusts(spec):
+            if self._reuse != "nothing" and (self.path(spec).exists() or self._trial_path(spec).exists()):
+                self._say_once(
+                    f"{spec.method} is trained again, since your code may read what has changed. "
+                    "To trust its stored runs, as after an interruption, give --reuse."
+                )
             return None
         result = self._read(spec, self.path(spec))
-        if spec.floors is None:
+        if spec.thresholds is None:
             return result
         result = result or self._read(spec, self._trial_path(spec))
-        curve = (
-            result.validation.accuracy
-            if result and result.validation
-            else _read_curve(self._trial_path(spec, "pruned"))
-        )
+        validation = result.validation if result else None
+        curve = validation.accuracy if validation else _read_curve(self._trial_path(spec, "pruned"))
         return result if (task := spec.pruned_after(curve)) is None else Pruned(curve[: task + 1])
 
     def _read(self, spec: RunSpec, path: Path) -> Result | None:
-        """Return the result under the names that it is asked for by."""
+        """Return a stored result, with the paths and names that this command gives its cache, method and preset."""
         if not path.exists():
             return None
         try:
@@ -95,19 +90,20 @@ class Store:
         if any(test.sha256 not in scored for test in spec.also_score):  # only a live learner can score another cache
             return None
         self.reused += 1
-        result = replace(result, retention={test.name: scored[test.sha256] for test in spec.also_score})
+        retention = {test.name: scored[test.sha256] for test in spec.also_score}
         result = replace(result, params=spec.resolved.params, preset=spec.preset, paper_values=spec.paper_values)
-        return replace(result, cache=spec.source, method_source=spec.method.source)
+        return replace(result, cache=spec.source, method_source=spec.method.source, retention=retention)
 
     def save(self, spec: RunSpec, ending: Result | Pruned) -> None:
         """Store a run. If it came out differently before, its setting's older runs are stale, and are moved away."""
         earlier = None
         with suppress(RapfError):  # absent or damaged
-            earlier = read_result(self.path(spec))
+            earlier = read_result(self.path(spec) if self.path(spec).exists() else self._trial_path(spec))
         if earlier and not _comes_out_alike(earlier, ending):
             self._retire(spec)
             earlier = None
         self._ended[spec.name] = spec
+        self.retired.discard(spec.name)
         if isinstance(ending, Pruned):
             with publish(self._trial_path(spec, "pruned")) as temporary:
                 temporary.write_text(json.dumps([fingerprint(ending.curve), ending.curve]))
@@ -115,7 +111,7 @@ class Store:
         if earlier:  # keep the other caches that it scored then
             earlier, ending = named_alike([earlier, ending])
             ending = replace(ending, retention=earlier.retention | ending.retention)
-        save_result(ending, self.path(spec) if spec.floors is None else self._trial_path(spec))
+        save_result(ending, self.path(spec) if spec.thresholds is None else self._trial_path(spec))
         self.trained += 1
 
     def _retire(self, spec: RunSpec) -> None:
@@ -123,6 +119,7 @@ class Store:
         files = [*self.folder.glob(pattern), *(self.folder / _TRIALS).glob(pattern)]
         retired.mkdir(exist_ok=True)
         for file in (file for file in files if file.stem not in self._ended):
+            self.retired.add(file.stem)
             with suppress(FileNotFoundError):  # another command has moved it
                 file.replace(retired / f"{file.stem}-{file.stat().st_mtime_ns}{file.suffix}")
         log.info(
@@ -135,11 +132,6 @@ class Store:
             with suppress(FileNotFoundError):  # it was in place already
                 self._trial_path(spec).replace(self.path(spec))
         return tuple(map(self.path, specs))
-
-    def say_what_is_not_trusted(self, specs: Sequence[RunSpec]) -> None:
-        if again := [spec.method.name for spec in specs if not self._trusts(spec) and self.path(spec).exists()]:
-            remedy = f"To trust its {len(again):,} stored runs, as after an interruption, give --reuse."
-            log.info("%s is trained again, since your code may read what has changed. %s", some(set(again)), remedy)
 
     def say_how_to_resume(self) -> None:
         own = {spec.method.name for spec in self._ended.values() if not spec.method.is_stock}
@@ -198,8 +190,9 @@ def read_result(path: Path) -> Result:
 def _read_as_written(data: bytes) -> Result | None:
     """Read a file that is byte for byte as rapf wrote it. pydantic's own parser halves the time of a large report."""
     head, _, content = data.removesuffix(b"}").partition(_BEFORE_CONTENT)
-    with suppress(ValueError, KeyError):  # it is damaged or laid out anew, or has a path that is not valid Unicode
+    with suppress(ValueError, KeyError):  # it is damaged or reformatted, or has a path that is not valid Unicode
         envelope = json.loads(head + b"}")
-        if envelope["sha256"] == sha256(content).hexdigest() and envelope["format_version"] <= VERSION:
+        is_known = envelope["format"] == FORMAT and envelope["format_version"] <= VERSION
+        if is_known and envelope["sha256"] == sha256(content).hexdigest():
             return Result(**upgrade.result(vars(_RESULT.validate_json(content)), envelope["format_version"]))
     return None

@@ -9,48 +9,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Cache, Embeddings
+from rapf.cache.embeddings import Cache, Embeddings, Integers
 from rapf.devices import limited_threads, pick_device
 from rapf.errors import RapfError, is_out_of_memory, reason
-from rapf.experiment.result import Result, Retention, Validation
-from rapf.experiment.scoring import ScoredRows, accuracy, result_warnings, zero_shot_accuracy
-from rapf.experiment.spec import Resolved, RunSpec
-from rapf.experiment.store import Ending, Pruned
+from rapf.experiment.result import Result, Retention, Source, Validation
+from rapf.experiment.spec import Ending, OnTask, Pruned, RunSpec
 from rapf.incremental.learner import Learner
 from rapf.incremental.methods import Method
-from rapf.incremental.scenario import DividedRows, divide_rows
+from rapf.incremental.scenario import DividedRows, Order, divide_rows
 from rapf.incremental.trainer import Trainer, learn_together
 from rapf.terminal import log
 
-OnTask = Callable[[Any, dict[str, Any]], object]  # is given the learner and the task's metrics, after each task
-
-
-def resolve(method: Method, params: Mapping[str, object], device: str) -> Resolved:
-    """Check the parameters, and fill in the rest as this machine would."""
-    trainer = Trainer(method, params, 0, pick_device(device))
-    learner, name = trainer.learner, device if ":" in device else trainer.device.type  # a worker numbers its cards anew
-    return Resolved(
-        trainer.params, learner.version, name, learner.learns_together, learner.keeps_rows, learner.working_bytes()
-    )
-
-
-def precompute(specs: Sequence[RunSpec], cache: Cache) -> object:
-    """Let a method do once what these runs, which train on the same rows, have in common."""
-    divided, device = _divided_rows(cache.train, specs[0]), pick_device(specs[0].resolved.device)
-    labels = np.where(divided.learned, divided.labels, -1)
-
-    def rows_of(number: int) -> torch.Tensor:
-        return torch.as_tensor(cache.train.features[labels == number], device=device).float()
-
-    settings = [spec.resolved.params for spec in specs]
-    return specs[0].method.load().precompute(rows_of, len(cache.train.ids), settings, device)
+_LEAST_EXPECTED = 5  # right answers. With fewer, none may be right by bad luck
+_ROWS_AT_ONCE = 8192
 
 
 def train_group(
     specs: Sequence[RunSpec],
-    cache: Cache,
     threads: int,
+    caches: Mapping[Source, Cache],
     count: Callable[[int], None] = lambda _: None,
     on_task: OnTask | None = None,
     precomputed: object = None,
@@ -58,7 +37,7 @@ def train_group(
     """Train runs together. If that fails, halve the group until the failure is one run's own, or memory suffices."""
     try:
         with limited_threads(threads):
-            return list(_train_in_step(specs, cache, count, on_task, precomputed))
+            return list(_train_in_step(specs, caches[specs[0].source], count, on_task, precomputed))
     except Exception as error:
         if (failure := _as_failure(error, specs[0].method)) is None:
             raise
@@ -66,7 +45,7 @@ def train_group(
         return [failure]
     log.info("%d runs failed together, so they are tried in halves. %s", len(specs), failure)
     half = len(specs) // 2
-    return [*train_group(specs[:half], cache, threads), *train_group(specs[half:], cache, threads)]
+    return [*train_group(specs[:half], threads, caches), *train_group(specs[half:], threads, caches)]
 
 
 def _train_in_step(
@@ -92,9 +71,49 @@ def _train_in_step(
     return [Pruned(run.curve) if run.is_pruned else run.result(cache, seconds * run.work, len(runs)) for run in runs]
 
 
+def precompute(specs: Sequence[RunSpec], cache: Cache) -> object:
+    """Let a method do once what these runs, which train on the same rows, have in common."""
+    divided, device = _divided_rows(cache.train, specs[0]), pick_device(specs[0].resolved.device)
+    labels = np.where(divided.learned, divided.labels, -1)
+
+    def rows_of(number: int) -> torch.Tensor:
+        return torch.as_tensor(cache.train.features[labels == number], device=device).float()
+
+    settings = [spec.resolved.params for spec in specs]
+    return specs[0].method.load().precompute(rows_of, len(cache.train.ids), settings, device)
+
+
 def _divided_rows(train: Embeddings, spec: RunSpec) -> DividedRows:
     kept = spec.scenario.rows_kept(train.counts(), spec.order)
     return divide_rows(train.labels, kept, spec.validation, spec.order, spec.scenario.label_noise, spec.seed)
+
+
+class ScoredRows:
+    """Rows to be scored. They go to the device once, sorted by arrival, so the classes so far are the first rows."""
+
+    def __init__(self, split: Embeddings, tasks: list[Order], device: torch.device) -> None:
+        self._order, sizes = np.concatenate(tasks), [len(classes) for classes in tasks]
+        arrival = self._order.argsort()[split.labels]
+        self._sort = arrival.argsort(kind="stable")
+        self._x, self._labels = torch.as_tensor(split.features[self._sort], device=device), arrival[self._sort]
+        self._task_of_row = np.repeat(np.arange(len(sizes)), sizes)[self._labels]
+        self.rows: list[int] = np.bincount(self._task_of_row, minlength=len(sizes)).tolist()  # [task]
+        self.correct: dict[Trainer, list[list[int]]] = {}  # [t][s]: rows of task s that were right after task t
+        self._answers: dict[Trainer, Any] = {}
+
+    def score(self, trainer: Trainer) -> float:
+        """Score the rows of the tasks that the learner has had, and return its accuracy."""
+        tasks = len(trainer.history)
+        rows = sum(self.rows[:tasks])
+        answers = self._answers[trainer] = trainer.predict(self._x[:rows]).cpu().numpy()
+        right = np.bincount(self._task_of_row[:rows][answers == self._labels[:rows]], minlength=tasks).tolist()
+        self.correct.setdefault(trainer, []).append(right)
+        return float(100 * sum(right) / rows)
+
+    def predictions(self, trainer: Trainer) -> list[int]:
+        """Return the answers after the last task, in the split's own order and numbering."""
+        classes: list[int] = self._order[self._answers[trainer]][self._sort.argsort()].tolist()
+        return classes
 
 
 class TaskSequence:
@@ -103,7 +122,7 @@ class TaskSequence:
     def __init__(self, cache: Cache, spec: RunSpec, device: torch.device) -> None:
         labels, self._learned, held, self.kept = _divided_rows(cache.train, spec)
         self._train, self.train_rows = replace(cache.train, labels=labels), list[int]()
-        self.zero_shot = zero_shot_accuracy(cache.test)
+        self.zero_shot = _zero_shot_accuracy(cache.test)
         self._tasks = spec.tasks
         self.test = ScoredRows(cache.test, self._tasks, device)
         held_out = cache.train.select(range(len(cache.train.ids)), among=held)
@@ -137,7 +156,7 @@ class Run:
         trainer, spec, validation = self.trainer, self.spec, self.sequence.validation
         on_test = self.sequence.test.score(trainer)
         for other in self.spec.also_score:
-            self.also_scored[other.name].append(accuracy(trainer.label_by_text(other.rows), other.rows.labels))
+            self.also_scored[other.name].append(_accuracy(trainer.label_by_text(other.rows), other.rows.labels))
         if validation:
             self.curve.append(validation.score(trainer))
         return {
@@ -159,9 +178,9 @@ class Run:
         predictions, groups = test.predictions(trainer), {}
         for name, classes in scenario.class_groups(self.sequence.kept).items():
             if (rows := np.isin(cache.test.labels, classes)).any():
-                groups[name] = accuracy(np.array(predictions)[rows], cache.test.labels[rows])
+                groups[name] = _accuracy(np.array(predictions)[rows], cache.test.labels[rows])
         retention = {
-            other.name: Retention(other.sha256, zero_shot_accuracy(other.rows), self.also_scored[other.name])
+            other.name: Retention(other.sha256, _zero_shot_accuracy(other.rows), self.also_scored[other.name])
             for other in spec.also_score
         }
         result = Result(
@@ -204,13 +223,56 @@ class Run:
             zero_shot=self.sequence.zero_shot,
             retention=retention,
         )
-        warnings = result.warnings | (result_warnings(result, diagnosis.remedy) if diagnosis.remedy else {})
+        warnings = result.warnings | (_result_warnings(result, diagnosis.remedy) if diagnosis.remedy else {})
         if retention and spec.method.source and type(learner).text_scores is Learner.text_scores:
             warnings["no text scores"] = (
                 f"{spec.method} has no text_scores, so --also-score shows zero-shot accuracy, whatever it has learned. "
                 "If it maps features or text, define text_scores(x, text)."
             )
         return replace(result, warnings=warnings)
+
+
+def _accuracy(answers: Integers, labels: Integers) -> float:
+    return float(100 * np.mean(answers == labels))
+
+
+def _zero_shot_accuracy(rows: Embeddings) -> float | None:
+    """Return the accuracy of the frozen features, if their text shares their space."""
+    if rows.text is None or not rows.backbone.aligned:
+        return None
+    text, answers = normalize(torch.tensor(rows.text, dtype=torch.float32)), []
+    for start in range(0, len(rows.labels), _ROWS_AT_ONCE):
+        x = torch.tensor(rows.features[start : start + _ROWS_AT_ONCE], dtype=torch.float32)
+        answers.append((normalize(x) @ text.T).argmax(dim=1))
+    return _accuracy(torch.cat(answers).numpy(), rows.labels)
+
+
+def _result_warnings(result: Result, remedy: str) -> dict[str, str]:
+    """Return warnings, each under a short name, for a run that ended with no error but learned poorly."""
+    found = {}
+    if unlearned := [task for task in range(len(result.correct)) if _is_unlearned(result, task)]:
+        task = unlearned[-1]
+        others = f", and {len(unlearned) - 1} more" if len(unlearned) > 1 else ""
+        found["unlearned task"] = (
+            f"{result.method} did not learn task {task + 1}{others}: just after it, {result.correct[task][task]} "
+            f"of its {result.test_rows[task]} test rows were right. {remedy}"
+        )
+    if result.zero_shot is not None and result.last < result.zero_shot - 1e-9:
+        found["below zero-shot"] = (
+            f"{result.method} ends at {result.last:.1f}, below the {result.zero_shot:.1f} of zero-shot, which learns "
+            f"nothing. {remedy}"
+        )
+    return found
+
+
+def _is_unlearned(result: Result, task: int) -> bool:
+    """Say whether a task had under a quarter of the older classes' accuracy or, for the first, no more than chance."""
+    right, rows = result.correct[task], result.test_rows
+    if task == 0:
+        by_chance = rows[0] / result.classes[0]
+        return result.classes[0] > 1 and by_chance >= _LEAST_EXPECTED and right[0] <= by_chance
+    expected = rows[task] * sum(right[:task]) / sum(rows[:task])
+    return expected >= _LEAST_EXPECTED and right[task] < expected / 4
 
 
 def _as_failure(error: Exception, method: Method) -> RapfError | None:

@@ -45,9 +45,9 @@ def checked_option(name: str, value: object, kind: Any) -> Any:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
         wanted = error.errors()[0]["msg"].removeprefix("Input should be ").split(",")[0]
-        wanted = (
-            "from 0 to below 1: 0.1 is 10%" if kind is Fraction else wanted.replace("valid integer", "whole number")
-        )
+        wanted = wanted.replace("valid integer", "whole number")
+        if kind is Fraction:
+            wanted = "from 0 to below 1: 0.1 is 10%"
         raise RapfError(f"--{name.replace('_', '-')} cannot be '{value}'. It should be {wanted}.") from error
 
 
@@ -95,10 +95,8 @@ class Scenario:
             sizes = _read_sizes(options["tasks"], classes)
             base, increment = sizes[0], sizes[min(1, len(sizes) - 1)]
         else:
-            sizes, (base, increment) = (
-                (),
-                _regular(classes, options.get("base"), options.get("increment"), usual_increment),
-            )
+            sizes = ()
+            base, increment = _regular(classes, options.get("base"), options.get("increment"), usual_increment)
         if base == increment and "shots" not in options:  # B10 Inc10 is B0 Inc10, unless the base keeps more rows
             base = 0
         if len(set(sizes[1:])) > 1:
@@ -141,9 +139,8 @@ class Scenario:
 
     def tasks(self, order: Order) -> list[Order]:
         """Return each task's classes."""
-        ends = (
-            accumulate(self.sizes) if self.sizes else range(self.base or self.increment, len(order) + 1, self.increment)
-        )
+        regular_ends = range(self.base or self.increment, len(order) + 1, self.increment)
+        ends = accumulate(self.sizes) if self.sizes else regular_ends
         return [order[start:end] for start, end in pairwise([0, *ends])]
 
     def rows_kept(self, counts: Integers, order: Order) -> Integers:

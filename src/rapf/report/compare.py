@@ -149,6 +149,7 @@ def with_asked(groups: list[Group], names: Sequence[str]) -> list[Group]:
             asked[group] = _named_rows(group, names)
         except RapfError as error:
             faults.append(f"--compare: {error}")
+    faults = list(dict.fromkeys(faults))
     if not asked:
         raise RapfError(" ".join(faults[:3]) or "Logs hold no predictions to compare. Leave out --compare.")
     for fault in faults:
@@ -169,12 +170,12 @@ def _has_neighbours(run: Result) -> bool:
 
 
 def hinge_rows(group: Group) -> list[Row]:
-    """Return a setting that pairs no classes and its twin that pairs neighbours, if the group has both."""
+    """Return two settings that differ only in that the first pairs no classes, if the group has such."""
     unpaired = {row.apart_from(PAIRING): row for row in group.rows if row.first.pairing == "none"}
     for row in (*group.asked, *group.rows) if unpaired else ():
-        twin = unpaired.get(row.apart_from(PAIRING))
-        if twin and any(_has_neighbours(run) for key, run in row.runs.items() if key in twin.runs):
-            return [twin, row]
+        without = unpaired.get(row.apart_from(PAIRING))
+        if without and any(_has_neighbours(run) for key, run in row.runs.items() if key in without.runs):
+            return [without, row]
     return []
 
 

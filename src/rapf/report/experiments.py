@@ -264,7 +264,7 @@ def _paper_part(part: PaperTable, ours: dict[Published, Summary], failures: dict
     if runs:
         presets = dict.fromkeys(run.preset for run in runs if run.preset)
         facts += [("Weights", describe_weights(runs[0].cache.backbone))]
-        facts += [("Orders", len(next(iter(ours.values())).runs)), ("Preset", ", ".join(presets) or "none")]
+        facts += [("Orders", len(next(iter(ours.values())).runs)), ("Preset", ", ".join(presets))]
     facts += [("Differs", text) for text in part.differences]
     quotable = any(row.last is not None for row in part.rows)
 
@@ -272,7 +272,7 @@ def _paper_part(part: PaperTable, ours: dict[Published, Summary], failures: dict
     if part.comparable:
         blocks += [_paper_rows(part.rows, ours, quotable)]
     elif part.cache:
-        blocks += ["", "Ours, on this cache's test rows. These cannot be compared with the paper's figures."]
+        blocks += ["", "Ours, on this cache's test rows. These cannot be compared with the paper's accuracies."]
         blocks += [_paper_rows([row for row in part.rows if row.recipe], ours, quoted=False)]
     if quotable and not part.comparable:
         blocks += ["", "Quoted from the paper, on its own features.", _paper_rows(part.rows, None, quoted=True)]
@@ -283,7 +283,7 @@ def _paper_part(part: PaperTable, ours: dict[Published, Summary], failures: dict
     if runs:
         notes.append("Avg is weighted, as in the paper: each task counts by the classes that it brought.")
     if not quotable:
-        notes.append("The paper plots this curve, so no figure is quoted.")
+        notes.append("The paper plots this curve, so no accuracy is quoted.")
     return [*blocks, *dict.fromkeys(notes), ""]
 
 

@@ -92,7 +92,7 @@ def _file_name(group: Group, plot: Plot) -> str:
 
 @dataclass(frozen=True)
 class _Series:
-    """One entry of the legend: a setting that is named, or a method's crowd of others."""
+    """One entry of the legend: a setting that is named, or all of a method's other settings."""
 
     settings: list[Row]
     named: bool
@@ -124,9 +124,9 @@ def _series(group: Group, colours: dict[str, str]) -> tuple[list[_Series], str]:
         marker = MARKERS[(list(colours).index(setting.series) + place) % len(MARKERS)]
         series.append(_Series([setting], True, _legend_label(group, setting), colour, marker))
     for own in methods:
-        if crowd := [setting for setting in own if setting not in named]:
-            label = f"{own[0].method}: {counted(len(crowd), 'setting' if crowd == own else 'other setting')}"
-            series.append(_Series(crowd, False, label, tint(colours[own[0].series]), "."))
+        if rest := [setting for setting in own if setting not in named]:
+            label = f"{own[0].method}: {counted(len(rest), 'setting' if rest == own else 'other setting')}"
+            series.append(_Series(rest, False, label, tint(colours[own[0].series]), "."))
     return series, choice
 
 
@@ -248,7 +248,9 @@ def _confusion_plot(compared: Sequence[Row]) -> Plot:
     labels = zip(["A: ", "B: "] if two else [""], compared, strict=True)
     titles = [textwrap.fill(drawable(letter + setting.label, 100), 28) for letter, setting in labels]
     height = (3.3 if two else 4.2) + 0.14 * max(title.count("\n") for title in titles)
-    figure = new_figure(height + 0.4 * (two and len(first.order) <= _MOST_NAMES), WIDTH if two else WIDTH / 2)
+    if two and len(first.order) <= _MOST_NAMES:  # room for the classes' names
+        height += 0.4
+    figure = new_figure(height, WIDTH if two else WIDTH / 2)
     panels = figure.subplots(1, 3 if two else 1, sharey=True, squeeze=False)[0]
     layout = {"extent": (0, side, side, 0), "interpolation": "none", "aspect": "auto"}
     for axes, title, matrix in zip(panels, titles, matrices, strict=False):

@@ -1,7 +1,8 @@
 """`Results`: the settings of an experiment or of a folder, and every report that is made of them."""
 
+import sys
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from rapf.experiment.selection import check_metric
 from rapf.experiment.spec import Experiment, Outcome
 from rapf.experiment.store import read_result, runs_folder
 from rapf.files import PathLike, publish, user_path
+from rapf.parallel import Forked, cores
 from rapf.report import formats
 from rapf.report.compare import class_tables, compared_rows, with_asked
 from rapf.report.groups import Group, Row, make_groups, summarise
@@ -34,7 +36,7 @@ class Results:
     """Several settings, each over its class orders and seeds. `rapf.sweep` and `rapf.load_results` make them."""
 
     groups: list[Group]
-    marks: bool = True  # put * on the gaps that the orders are too few to tell
+    marks: bool = True  # put * on each gap to the best that the orders are too few to tell
     trained: int = 0  # runs
     reused: int = 0
     experiment: Experiment = field(default_factory=lambda: Experiment(settings=[]))
@@ -199,22 +201,17 @@ def read_results(
     choose: str = "last",
     marks: bool = True,
     logs: Sequence[Path] = (),
-    side_by_side: Callable[[Sequence[Callable[[], Any]]], list[Any]] | None = None,
+    may_fork: bool = False,
 ) -> Results:
-    """Read saved results and other toolboxes' logs. A damaged file is named and left out.
-
-    Parsing is most of a large report's time. `side_by_side` makes those calls, which then return no test rows.
-    """
+    """Read saved results and other toolboxes' logs. A damaged file is named and left out."""
     check_metric(choose)
     files = sorted(_result_files(places), key=_age)
-    batches = [files[start : start + _FILES_A_CALL] for start in range(0, len(files), _FILES_A_CALL)]
     found: dict[Path, Result] = {}
-    for read in side_by_side([partial(_read, batch, False) for batch in batches]) if side_by_side else [_read(files)]:
-        for path, result in read.items():
-            if isinstance(result, Result):
-                found[path] = result
-            else:
-                log.warning("%s It is left out.", result)
+    for path, result in (_read_side_by_side(files) if may_fork else _read(files)).items():
+        if isinstance(result, Result):
+            found[path] = result
+        else:
+            log.warning("%s It is left out.", result)
     if places and not found:
         raise RapfError(
             f"There is no {'readable result' if files else 'result'} in {some(places)}. "
@@ -228,8 +225,18 @@ def read_results(
     return Results(groups, marks, reused=reused, unreadable=unreadable, log_notes=log_notes)
 
 
+def _read_side_by_side(files: list[Path]) -> dict[Path, Result | RapfError]:
+    """Parsing is most of a large report's time. Only forked processes start quickly enough to help."""
+    batches = [files[start : start + _FILES_A_CALL] for start in range(0, len(files), _FILES_A_CALL)]
+    processes = min(len(batches) // 3, cores(), 8)  # each needs a few batches to repay its start
+    if processes < 2 or sys.platform != "linux":
+        return _read(files, whole=False)
+    read = sorted(Forked(processes).map([partial(_read, batch, whole=False) for batch in batches]))
+    return {path: result for _, batch in read for path, result in batch.items()}
+
+
 def _read(files: list[Path], whole: bool = True) -> dict[Path, Result | RapfError]:
-    """Test rows and neighbours are most of a result. Only a few runs need them, and `shared_runs` reads those again."""
+    """Unless `whole`, drop the test rows and neighbours, which are most of a result. `shared_runs` reads them again."""
     found: dict[Path, Result | RapfError] = {}
     for path in files:
         try:

@@ -54,7 +54,7 @@ def _find_sweeps(group: Group) -> list[SweptMethod]:
     for own in gather(group.rows, lambda setting: setting.method):
         settings = max(gather(own, comparable_key), key=len)
         varied = dict.fromkeys(name for setting in settings for name in setting.varied)
-        company, names = dict.fromkeys(settings, 0), []
+        in_line_with, names = dict.fromkeys(settings, 0), []  # how many settings share a line with each
         for name in varied:
             having = [setting for setting in settings if name in setting.params]
             lines = SweptMethod(having, [], settings[0]).lines(name)
@@ -62,9 +62,10 @@ def _find_sweeps(group: Group) -> list[SweptMethod]:
             if len(lines) < len(having) or (len(having) >= _FEWEST_SEARCHED and len(values) > 1):
                 names.append(name)
             for line in lines:
-                company.update({setting: company[setting] + len(line) for setting in line})
+                for setting in line:
+                    in_line_with[setting] += len(line)
         if names:
-            anchor = settings[0] if group.validation else max(company, key=company.__getitem__)
+            anchor = settings[0] if group.validation else max(in_line_with, key=in_line_with.__getitem__)
             sweeps.append(SweptMethod(settings, names, anchor))
     return sweeps
 
