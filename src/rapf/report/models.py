@@ -1,4 +1,4 @@
-"""Caches and models, and what a model learned, scored, forgot and predicted, as tables."""
+"""What `rapf info` and the classifier's commands print, and the files of `rapf predict --out`."""
 
 import json
 from collections import defaultdict
@@ -18,7 +18,8 @@ from rapf.terminal import plain
 UNCALIBRATED = "uncalibrated: they rank the classes, and are not probabilities"
 
 _MOST_CLASSES = 50
-_LIKELY = 0.01
+_LIKELY = 0.01  # the least confidence that is listed as a confusion
+_WIDEST = 60  # characters of a path. A longer one pushes its own line along, and no other
 
 
 def model_table(path: Path, header: ModelHeader) -> Table:
@@ -32,7 +33,7 @@ def model_table(path: Path, header: ModelHeader) -> Table:
         ("Method", f"{header.method} ({settings})"),
         ("Classes", f"{len(rows):,}: {some((c.label for c in header.classes), _MOST_CLASSES)}"),
         ("Learned", f"{sum(rows):,} images, {min(rows):,} to {max(rows):,} a class"),
-        ("Lessons", len(header.history)),
+        ("Tasks", len(header.history)),
         ("Can undo", header.last_change.what if header.last_change else "nothing"),
         ("Keeps", "features of single images" if header.keeps_rows else "statistics, and a hash of each image"),
         ("Confidences", "calibrated on held-out images" if header.calibrated else UNCALIBRATED),
@@ -56,7 +57,7 @@ def lesson_tables(path: Path, lesson: Lesson, dry_run: bool) -> Table:
     )
     facts: list[tuple[str, object]] = [
         ("Model", f"{path} ({lesson.method}, {_classes(len(lesson.labels))})"),
-        ("Dry run", dry_run and "nothing was saved; this is what the lesson would do"),
+        ("Dry run", dry_run and "nothing was saved; this is what learning would do"),
         ("Learned", learned if lesson.classes else "nothing: there was no new image, so the classes are unchanged"),
         ("Repeats", lesson.repeats and f"{lesson.repeats:,} left out, as they were already learned"),
         ("Conflicts", lesson.conflicts and f"{lesson.conflicts:,} of those stay in another class; see --relabel"),
@@ -184,9 +185,6 @@ def catalog_table(paths: list[Path]) -> Table:
         dataset = origin.source if origin.source and len(sources[origin.dataset]) > 1 else origin.dataset
         rows.append([path, dataset, header.backbone.model, *(f"{count:,}" for count in counts)])
     return Table("", ["Cache", "Dataset", "Model", "Classes", "Train", "Test"], rows, words=(0, 1, 2))
-
-
-_WIDEST = 60  # a longer path pushes its own line along, and no other
 
 
 def prediction_lines(predictions: Sequence[Prediction]) -> Iterator[str]:

@@ -86,7 +86,8 @@ def group_tables(group: Group, marks: bool, paths: bool = True) -> list[Table]:
         labels = [row.label for row in group.ranked if row in idle]
         notes.append(f"Learned too little for low forgetting to count: {some(labels)}.")
     notes += [*group.log_notes, *(_provenance(group, paths) if group.settings else [])]
-    tables = [replace(table, notes=notes), _shared_orders_table(group, marks), _measures_table(group)]
+    measures = _measures_table(group) if group.settings else None
+    tables = [replace(table, notes=notes), _shared_orders_table(group, marks), measures]
     return [table for table in tables if table]
 
 
@@ -125,7 +126,7 @@ def _shared_orders_table(group: Group, marks: bool) -> Table | None:
     return replace(table, title=f"{group.title}, on shared orders", notes=[note, *table.notes])
 
 
-def _measures_table(group: Group) -> Table | None:
+def _measures_table(group: Group) -> Table:
     measured = {row: row.summary.measures() for row in group.rows}
     names = list(dict.fromkeys(name for measures in measured.values() for name in measures))
     body = []
@@ -138,9 +139,7 @@ def _measures_table(group: Group) -> Table | None:
     ]
     others = {name: kept.zero_shot for row in group.rows for name, kept in row.first.retention.items()}
     notes += [f"Zero-shot accuracy on {name} is {score:.2f}." for name, score in others.items() if score is not None]
-    return (
-        Table(f"Further measures of {group.title}", ["Setting", *names, "State bytes"], body, notes) if body else None
-    )
+    return Table(f"Further measures of {group.title}", ["Setting", *names, "State bytes"], body, notes)
 
 
 def matrix_table(group: Group, row: Row) -> Table:
@@ -160,6 +159,7 @@ def matrix_table(group: Group, row: Row) -> Table:
 
 
 def _choice(group: Group) -> str:
+    """Say which setting won on validation rows, or why none is named."""
     if not group.validation:
         return (
             "Every score is on test rows, so no winner is named. "
@@ -205,6 +205,7 @@ def method_notes(runs: Iterable[Result]) -> list[str]:
 
 
 def _provenance(group: Group, paths: bool) -> list[str]:
+    """Return the notes that say what was run, on what, and with which warnings."""
     cache, runs = group.first.cache, [run for row in group.settings for run in row.summary.runs]
     backbone = cache.backbone
     if not paths:
