@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from rapf.cache.embeddings import Cache, Embeddings
-from rapf.errors import RapfError
+from rapf.errors import RapfError, brief
 from rapf.experiment.result import Result, Source, Summary
 from rapf.experiment.selection import check_metric
 from rapf.files import PathLike, fingerprint
@@ -76,7 +76,7 @@ class Setting:
         return self.table, self.row, self.column
 
     def __str__(self) -> str:
-        values = [f"{name}={value}" for name, value in self.params.items()]
+        values = [f"{name}={brief(value, 40)}" for name, value in self.params.items()]
         if self.column[0]:
             return " ".join([self.row, *values, "on", ", ".join(self.column)])
         return " ".join([self.method.name, *values])
