@@ -5,8 +5,9 @@ import torch
 from helpers import splits
 
 import rapf
-from rapf import RapfError, devices, parallel
+from rapf import RapfError, devices
 from rapf.devices import pick_device
+from rapf.experiment import dispatch
 
 OLD_DRIVER = RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
 V100, A100 = (7, 0), (8, 0)
@@ -38,7 +39,7 @@ def test_auto_learns_on_the_cpu_and_says_why_once(install, card, cause, caplog):
     classifier.learn(rapf.cache_from_arrays(train.features, train.labels, test.features, test.labels))
     assert len(classifier.predict(test.features)) == len(test.labels)
     assert caplog.text.count("The CPU is used") == caplog.text.count(cause) == 1
-    assert not parallel.can_fork()
+    assert not dispatch.can_fork()
     install(A100)
     assert pick_device("auto") == torch.device("cuda")
     devices._warn_once.cache_clear()

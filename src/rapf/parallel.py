@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 import warnings
@@ -134,13 +133,6 @@ class Pool(Workers):
 
     def check(self) -> None:
         """Raise an error if waiting is in vain."""
-
-
-def can_fork() -> bool:
-    """macOS's libraries do not survive a fork, and nor does autograd on a machine with a GPU, even an unusable one."""
-    import torch
-
-    return sys.platform == "linux" and not torch.cuda.device_count()
 
 
 class Forked(Pool):

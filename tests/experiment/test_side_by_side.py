@@ -23,7 +23,7 @@ from rapf.incremental.methods import METHODS
 from rapf.incremental.rapf import gaussians
 
 QUICK = {"epochs": 2, "replay": 50, "alpha": 1.1}
-on_linux = pytest.mark.skipif(not parallel.can_fork(), reason="workers are not forked here")
+on_linux = pytest.mark.skipif(not dispatch.can_fork(), reason="workers are not forked here")
 
 
 class Where(rapf.Learner):
@@ -242,7 +242,7 @@ def test_a_fault_in_a_worker_keeps_its_traceback_and_leaves_no_process(cache):
     with pytest.raises(AttributeError, match="no_such_thing") as raised:
         run(cache, method=Faulty)
     assert "return task.no_such_thing" in str(raised.value.__cause__)
-    assert not parallel.can_fork() or set(psutil.Process().children()) <= before
+    assert not dispatch.can_fork() or set(psutil.Process().children()) <= before
 
 
 SLOW = """

@@ -3,11 +3,14 @@
 import math
 import multiprocessing
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import AbstractContextManager
 from functools import cache, partial
+
+import torch
 
 from rapf.cache.embeddings import Cache
 from rapf.cluster import check_workers, open_cluster
@@ -18,7 +21,7 @@ from rapf.experiment.selection import gather
 from rapf.experiment.spec import Ending, Experiment, RunSpec
 from rapf.experiment.training import precompute, train_group
 from rapf.incremental.methods import Method, has_users_code
-from rapf.parallel import Calls, Forked, Pool, Spawned, Workers, can_fork, cores, free_memory
+from rapf.parallel import Calls, Forked, Pool, Spawned, Workers, cores, free_memory
 from rapf.terminal import log
 
 Caches = Mapping[Source, Cache]
@@ -136,6 +139,11 @@ class _Progress:
         done = sum(self._done)
         self._advance(done - self._shown)
         self._shown = done
+
+
+def can_fork() -> bool:
+    """macOS's libraries do not survive a fork, and nor does autograd on a machine with a GPU, even an unusable one."""
+    return sys.platform == "linux" and not torch.cuda.device_count()
 
 
 def _needs_fresh_process(spec: RunSpec) -> bool:

@@ -189,8 +189,9 @@ def _planned(table: PaperTable, cache: Cache, repeats: Mapping[str, Any], encode
             scenario, preset = {"label_noise": row.label_noise}, "paper"  # never the defaults that follow the data
             if classes == CLASSES[dataset]:
                 scenario, preset = scenario | {"base": row.base, "increment": row.increment}, dataset
-            options = {"params": params, "scenario": scenario, "preset": preset if method.load().presets else None}
-            settings[row] = Setting(cache=its, method=method, table=table.key, row=str(row), **options, **repeats)
+            options = {"params": params, "scenario": scenario, **repeats}
+            options["preset"] = preset if method.load().presets else None
+            settings[row] = Setting(cache=its, method=method, table=table.key, row=str(row), **options)
     return replace(table, cache=cache.path, settings=settings, differences=found, notes=notes)
 
 
