@@ -13,8 +13,12 @@ if TYPE_CHECKING:
     from rapf.errors import RapfError
     from rapf.experiment.options import load_cache
     from rapf.incremental.contract import check_method as check_method
+    from rapf.incremental.learner import DataProfile as DataProfile
+    from rapf.incremental.learner import Diagnosis as Diagnosis
     from rapf.incremental.learner import Learner as Learner
+    from rapf.incremental.learner import Task as Task
     from rapf.incremental.rapf.method import RAPF as RAPF
+    from rapf.incremental.statistics import ClassStatistics as ClassStatistics
     from rapf.report.results import Results, load_results
 
 # The names that need no torch.
@@ -36,9 +40,10 @@ __all__ = [
 
 # Each name is imported when it is first used, so that the command line can take over Ctrl-C before any slow import.
 _MODULES = dict.fromkeys(__all__, "api") | {
+    **dict.fromkeys(["DataProfile", "Diagnosis", "Learner", "Task"], "incremental.learner"),
+    "ClassStatistics": "incremental.statistics",
     "Classifier": "classifier.classifier",
     "Estimator": "classifier.estimator",
-    "Learner": "incremental.learner",
     "RAPF": "incremental.rapf.method",
     "RapfError": "errors",
     "Results": "report.results",
