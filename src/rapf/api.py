@@ -179,8 +179,8 @@ def run(
     setting = one_setting(features, method, orders, order_files, also_score, seed, preset, params, **keywords)
     where: dict[str, Any] = {"device": device, "runs_dir": runs_dir, "workers": workers, "scheduler": scheduler}
     experiment = Experiment(settings=[setting], reuse="nothing", save=save, needs_all=True, on_task=on_task, **where)
-    (outcome,), _, _ = run_experiment(experiment)
-    return outcome.summary
+    outcomes, _trained, _reused = run_experiment(experiment)
+    return outcomes[0].summary
 
 
 def ablate(setting: Setting, reuse: bool, **where: Any) -> Results:

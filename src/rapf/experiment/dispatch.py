@@ -160,14 +160,15 @@ def _train_on_cluster(group: Group, built_in_code: list[str], caches: Caches) ->
 
 
 def _groups(specs: Sequence[RunSpec], workers: int) -> list[Group]:
-    """Gather the runs that gain from training together, but never so that a worker is left without any.
+    """Group runs that are faster together, in groups small enough that every worker gets one.
 
     A CPU gains where runs see the same rows. A GPU also takes other orders and seeds in one stack.
     """
     on_gpu, alike = specs[0].resolved.device != "cpu", defaultdict(list)
     for spec in specs:
         tasks = tuple(map(len, spec.tasks)) if on_gpu else spec.task_key
-        alike[spec.source, spec.method, tasks, None if spec.resolved.learns_together else spec].append(spec)
+        alone = None if spec.resolved.learns_together else spec  # a run that cannot share is its own group
+        alike[spec.source, spec.method, tasks, alone].append(spec)
     most = min(_MOST_TOGETHER_ON_A_GPU if on_gpu else _MOST_TOGETHER_ON_A_CPU, math.ceil(len(specs) / workers))
     groups = [group for runs in alike.values() for group in _split(runs, math.ceil(len(runs) / most))]
     if last_few := len(groups) % workers:

@@ -178,7 +178,7 @@ class RunSpec:
     method: Method
     resolved: Resolved
     preset: str | None
-    paper_values: dict[str, Any]  # of the parameters whose defaults followed the data away from them
+    paper_values: dict[str, Any]  # the paper's value of each parameter whose default changed to suit the data
     scenario: Scenario
     order: Order
     seed: int

@@ -1,8 +1,6 @@
 """Finding a method: a built-in one by its name, or a user's class. Naming a built-in one does not load torch."""
 
-import atexit
 import difflib
-import gc
 import importlib
 import inspect
 import io
@@ -105,7 +103,7 @@ class Method:
         return found
 
     def defaults(self, data: "DataProfile", given: Mapping[str, object]) -> dict[str, object]:
-        """Return the defaults that follow this data away from the fields' own values."""
+        """Return the parameters whose defaults change to suit this data, with their new values."""
         kind, given = self.load(), {**self.own_defaults("defaults_for"), **given}
         chosen = {name: value for name, value in kind.defaults_for(data, given).items() if name not in given}
         return {name: value for name, value in chosen.items() if value != getattr(kind, name, MISSING)}
@@ -191,7 +189,6 @@ def has_users_code() -> bool:
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
     """Let the method import the modules beside it, as a script can, and as they are on disk now."""
-    atexit.unregister(gc.freeze)  # the command line's quick exit would not flush a file that the method leaves open
     for name in _loaded_here:
         sys.modules.pop(name, None)
     _loaded_here.clear()

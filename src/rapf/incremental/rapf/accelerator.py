@@ -25,16 +25,17 @@ _REPLACED: tuple[str, ...] = "learn", "make_adapter", "make_optimizer", "draw", 
 _REPLACED += "_cosines", "_train", "_remember_classes"
 _AS_DEFINED = {name: vars(RAPF)[name] for name in _REPLACED}
 
-# The parameters that `_equals_definition` sets, so that it is quick, has pairs, and serves a whole sweep.
-_SMALL = {"epochs": 11, "batch_size": 32, "replay": 8, "sampler": "exemplars", "precision": "float32"}
-_SMALL |= {"alpha": 2, "lr": 0.01, "margin": 0.1, "fusion_bias": 0.6}
-_SMALL |= {"fusion": "plain"}  # an SVD would magnify rounding, and both ways call the same `fuse`
+# Values for `_equals_definition` alone, never for a real run. They make it quick, give it neighbour pairs, and let
+# one check cover a whole sweep.
+_CHECK_PARAMS = {"epochs": 11, "batch_size": 32, "replay": 8, "sampler": "exemplars", "precision": "float32"}
+_CHECK_PARAMS |= {"alpha": 2, "lr": 0.01, "margin": 0.1, "fusion_bias": 0.6}
+_CHECK_PARAMS |= {"fusion": "plain"}  # an SVD would magnify rounding, and both ways call the same `fuse`
 _AS_GIVEN = "pairs", "replay_classes", "shrinkage", "hinge", "hinge_draws", "hinge_rows", "start", "exemplars"
 
 
 def applies(learner: RAPF) -> bool:
     """Say whether the learner has the definition's own steps, and a plain linear adapter."""
-    if parameter_types(RAPF).keys() != {*_SMALL, *_AS_GIVEN}:  # definition.py has gained a parameter
+    if parameter_types(RAPF).keys() != {*_CHECK_PARAMS, *_AS_GIVEN}:  # definition.py has gained a parameter
         return False
     if any(getattr(getattr(learner, name), "__func__", None) is not step for name, step in _AS_DEFINED.items()):
         return False
@@ -64,7 +65,7 @@ def _equals_definition(given: tuple[object, ...], patches: tuple[str, ...]) -> b
 
     `patches` is only part of the cache's key: a new patch of rapf's code is checked again.
     """
-    fast, slow, random = RAPF(**_SMALL), RAPF(**_SMALL), np.random.default_rng(0)
+    fast, slow, random = RAPF(**_CHECK_PARAMS), RAPF(**_CHECK_PARAMS), np.random.default_rng(0)
     for learner in fast, slow:
         vars(learner).update(zip(_AS_GIVEN, given, strict=True))
     for number, classes in enumerate([[0, 1], [2, 3]]):

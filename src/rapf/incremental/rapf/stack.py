@@ -43,7 +43,9 @@ class Stack:
 
     def __init__(self, runs: Mapping[RAPF, TaskRows], kernel: ctypes.CDLL | None) -> None:
         self._learners, self._rows, self._kernel = list(runs), list(runs.values()), kernel
-        self.weights = torch.stack([next(learner.adapter.parameters()).T for learner in runs]).float()  # W', for speed
+        self.weights = torch.stack(
+            [next(learner.adapter.parameters()).T for learner in runs]
+        ).float()  # transposed: quicker
         self._text = torch.stack([learner.text for learner in runs]).to(self._rows[0].table.dtype)
         self._rounded_weights = self.weights.to(self._text.dtype)  # in float32, the weights themselves
         self._margins = self.weights.new_tensor([learner.margin for learner in runs]).view(-1, 1, 1)
@@ -86,7 +88,7 @@ class Stack:
         self.losses.append(torch.cat(losses, dim=1).sum(dim=1) / steps)
 
     def _torch_step(self, x: Tensor, labels: Tensor, pairs: Tensor, fractions: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each row's part of the loss (eq. 6), and the gradient in W'.
+        """Return each row's part of the loss (eq. 6), and the gradient in the transposed weights.
 
         Both terms depend on W only through the cosines. So each gives its gradient in those, for one chain rule.
         """
