@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import blobs, shared, splits
+from scipy.spatial import KDTree
 
 import rapf
+from rapf.cache.copies import close_pairs
 from rapf.cache.embeddings import Provenance
 from rapf.cache.hdf5 import Rows, write_cache
 from rapf.errors import RapfError
@@ -138,3 +140,15 @@ def test_the_printed_next_command_works_with_no_warning(cli, kind):
     ran = cli(*shlex.split(done.err.partition("Next: rapf ")[2]))
     assert ran.code == 0
     assert "warning" not in ran.err.lower()
+
+
+@pytest.mark.parametrize("count", [1, 700])
+def test_close_pairs_are_those_of_a_tree(count):
+    random = np.random.default_rng(0)
+    others = random.normal(size=(300, 16))
+    points = others[random.integers(300, size=count)] + random.uniform(-0.0105, 0.0105, (count, 16))
+    expected = [
+        (row, other) for row, near in enumerate(KDTree(others).query_ball_point(points, 0.01, np.inf)) for other in near
+    ]
+    assert list(zip(*close_pairs(points, others, 0.01), strict=True)) == expected
+    assert count == 1 or 0 < len(expected) < count

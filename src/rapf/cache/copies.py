@@ -15,16 +15,29 @@ _FLOAT32_ROUNDING = 1e-6
 _LEAST_WIDTH = 8  # narrower rows point the same way by chance, so only equal ones are copies
 _SKETCH_WIDTH = 16
 _BLOCK = 4096
+_POINTS_AT_ONCE = 256
 
 
 def close_pairs(points: Floats, others: Floats, radius: float) -> tuple[Integers, Integers]:
-    """Pair each point with its few nearest `others` that differ by less than `radius` in every coordinate."""
-    from scipy.spatial import KDTree  # slow to import
+    """Pair each point with its few nearest `others` that differ by less than `radius` in every coordinate.
 
-    distinct, first = np.unique(others, axis=0, return_index=True)  # a tree cannot divide equal points
-    distances, nearest = KDTree(distinct).query(points, k=4, p=np.inf, distance_upper_bound=radius)
-    found = np.isfinite(distances)
-    return np.nonzero(found)[0], first[nearest[found]]
+    Both are sorted by their first coordinate, so a block of points need only meet a slice of the others. SciPy's trees
+    would do, but their import would add half a second to every run on a cache that was never searched.
+    """
+    distinct, first = np.unique(others.astype(np.float64), axis=0, return_index=True)
+    pairs = []
+    for rows in np.array_split(points[:, 0].argsort(), len(points) // _POINTS_AT_ONCE + 1):
+        block = points[rows].astype(np.float64)
+        start, stop = distinct[:, 0].searchsorted([block[0, 0] - radius, block[-1, 0] + radius])
+        near = distinct[start:stop]
+        squares = (block**2).sum(axis=1, keepdims=True) + (near**2).sum(axis=1) - 2 * block @ near.T
+        hits = np.flatnonzero(squares.min(axis=1, initial=np.inf) < block.shape[1] * radius**2)
+        nearest = squares[hits].argsort(axis=1)[:, :4]
+        hit, rank = np.nonzero((np.abs(block[hits, None] - near[nearest]) < radius).all(axis=2))
+        pairs.append([rows[hits[hit]], first[start + nearest[hit, rank]]])
+    found = np.concatenate(pairs, axis=1)
+    found = found[:, found[0].argsort(kind="stable")]
+    return found[0], found[1]
 
 
 def originals(rows: Floats, others: Floats) -> Integers:

@@ -223,7 +223,8 @@ class Run:
             zero_shot=self.sequence.zero_shot,
             retention=retention,
         )
-        warnings = result.warnings | (_result_warnings(result, diagnosis.remedy) if diagnosis.remedy else {})
+        remedy = "Check the test labels first." if "test labels" in cache.provenance.caveats else diagnosis.remedy
+        warnings = result.warnings | (_result_warnings(result, remedy) if diagnosis.remedy else {})
         if retention and spec.method.source and type(learner).text_scores is Learner.text_scores:
             warnings["no text scores"] = (
                 f"{spec.method} has no text_scores, so --also-score shows zero-shot accuracy, whatever it has learned. "

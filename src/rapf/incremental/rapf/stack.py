@@ -43,9 +43,8 @@ class Stack:
 
     def __init__(self, runs: Mapping[RAPF, TaskRows], kernel: ctypes.CDLL | None) -> None:
         self._learners, self._rows, self._kernel = list(runs), list(runs.values()), kernel
-        self.weights = torch.stack(
-            [next(learner.adapter.parameters()).T for learner in runs]
-        ).float()  # transposed: quicker
+        # Transposed, with which the products are quicker.
+        self.weights = torch.stack([next(learner.adapter.parameters()).T for learner in runs]).float()
         self._text = torch.stack([learner.text for learner in runs]).to(self._rows[0].table.dtype)
         self._rounded_weights = self.weights.to(self._text.dtype)  # in float32, the weights themselves
         self._margins = self.weights.new_tensor([learner.margin for learner in runs]).view(-1, 1, 1)
