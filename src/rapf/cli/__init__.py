@@ -13,9 +13,15 @@ def main() -> None:
     gc.set_threshold(10_000)
     try:
         from rapf.cli.commands import run_command
-        from rapf.incremental.methods import has_users_code
 
-        atexit.register(lambda: has_users_code() or gc.freeze())  # a user's code may have left a file to be flushed
+        atexit.register(_skip_last_collection)
         run_command()
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+
+
+def _skip_last_collection() -> None:
+    from rapf.incremental.methods import has_users_code
+
+    if not has_users_code():  # which may have left a file open, to be flushed when it is collected
+        gc.freeze()
