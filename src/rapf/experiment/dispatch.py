@@ -4,8 +4,7 @@ import math
 import multiprocessing
 import os
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import AbstractContextManager
 from functools import cache, partial
@@ -164,13 +163,15 @@ def _groups(specs: Sequence[RunSpec], workers: int) -> list[Group]:
 
     A CPU gains where runs see the same rows. A GPU also takes other orders and seeds in one stack.
     """
-    on_gpu, alike = specs[0].resolved.device != "cpu", defaultdict(list)
-    for spec in specs:
-        tasks = tuple(map(len, spec.tasks)) if on_gpu else spec.task_key
-        alone = None if spec.resolved.learns_together else spec  # a run that cannot share is its own group
-        alike[spec.source, spec.method, tasks, alone].append(spec)
+    on_gpu = specs[0].resolved.device != "cpu"
+
+    def what_is_shared(spec: RunSpec) -> Hashable:
+        if not spec.resolved.learns_together:  # it is its own group
+            return spec
+        return spec.source, spec.method, tuple(map(len, spec.tasks)) if on_gpu else spec.task_key
+
     most = min(_MOST_TOGETHER_ON_A_GPU if on_gpu else _MOST_TOGETHER_ON_A_CPU, math.ceil(len(specs) / workers))
-    groups = [group for runs in alike.values() for group in _split(runs, math.ceil(len(runs) / most))]
+    groups = [group for runs in gather(specs, what_is_shared) for group in _split(runs, math.ceil(len(runs) / most))]
     if last_few := len(groups) % workers:
         groups[-last_few:] = [piece for group in groups[-last_few:] for piece in _split(group, workers // last_few)]
     return groups
@@ -184,13 +185,14 @@ def _split(group: Group, pieces: int) -> list[Group]:
 def _fit_in_memory(specs: Sequence[RunSpec], caches: Caches, workers: int) -> int:
     """Return how many of the workers the free memory holds, by a generous estimate of the largest run."""
     counts, needed = {source: cache.train.counts() for source, cache in caches.items()}, 0
+    forks = can_fork()
     for spec in specs:
         cache, its_counts = caches[spec.source], counts[spec.source]
         rows, width = cache.train.features.shape
         largest_task = max(its_counts[list(classes)].sum() for classes in spec.tasks)
         remembered = 3 * rows if spec.resolved.keeps_rows else its_counts.clip(max=width).sum()
         floats = width * int(4 * largest_task + remembered + len(cache.test.labels))
-        own_copy = 0 if can_fork() and not _needs_fresh_process(spec) else 2 * cache.train.features.nbytes
+        own_copy = 0 if forks and not _needs_fresh_process(spec) else 2 * cache.train.features.nbytes
         needed = max(needed, _BYTES_OF_A_WORKER + 4 * floats + own_copy + spec.resolved.working_bytes)
     return max(1, min(workers, free_memory() // needed))
 

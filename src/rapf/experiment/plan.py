@@ -1,5 +1,6 @@
 """From a setting to its runs. A value comes from the user, or else from a preset, or else from the defaults."""
 
+import inspect
 import itertools
 import re
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from rapf.errors import RapfError, some, within
 from rapf.experiment.result import Source, distinct_names
 from rapf.experiment.spec import Experiment, OtherTest, Resolved, RunSpec, Setting
 from rapf.extract.text_tables import read_order
-from rapf.incremental.learner import DataProfile
+from rapf.incremental.learner import DataProfile, Learner
 from rapf.incremental.methods import Method
 from rapf.incremental.parameters import UnknownParameterError
 from rapf.incremental.scenario import USUAL_INCREMENT, Order, Scenario, divide_rows, seeded_order
@@ -58,7 +59,7 @@ class Planner:
         params: dict[str, object] = {}
         if preset:
             params = {name: value for name, value in kind.presets[preset].items() if name not in method.own_defaults()}
-        elif setting.preset != "none":
+        elif setting.preset != "none" and _follows_data(kind):
             params = method.defaults(self._profile(cache, scenario), setting.params)
         paper_values = {} if preset else {name: getattr(kind, name) for name in params}
         resolve = partial(_resolve, method, {**params, **setting.params}, self._experiment.device)
@@ -137,6 +138,11 @@ def _orders(
         fault = "no training row to spare for validation. Give --validation 0, add training images"
         check_rows(cache.train.counts() - 1, fault)
     return orders
+
+
+def _follows_data(kind: type[Learner]) -> bool:
+    """Say whether a method has a `defaults_for`. Only then is the data worth profiling."""
+    return inspect.getattr_static(kind, "defaults_for") is not vars(Learner)["defaults_for"]
 
 
 def _profile(cache: Cache, scenario: Scenario) -> DataProfile:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -186,7 +187,7 @@ class RunSpec:
     also_score: tuple[OtherTest, ...] = ()
     thresholds: tuple[float, ...] | None = None  # in a search: each task's pruning threshold, on validation rows
 
-    @property
+    @cached_property
     def name(self) -> str:
         """Its file's stem: a hash of all that decides its setting's results, and then one of its order and seed."""
         method, resolved = self.method, self.resolved
