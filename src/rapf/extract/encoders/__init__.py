@@ -3,7 +3,7 @@
 import hashlib
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,14 @@ class TextEncoder:
     tokens: TokenLimit | None = None  # None if it reads prompts of any length
 
 
+class Blocks(NamedTuple):
+    """A ViT's transformer blocks. Each gives [images, tokens, inner width], with any class token first."""
+
+    modules: Sequence[torch.nn.Module]
+    has_class_token: bool
+    first_patch: int  # the number of class, distillation and register tokens
+
+
 @dataclass(frozen=True)
 class ImageEncoder:
     library: Library
@@ -40,6 +48,10 @@ class ImageEncoder:
     transform: Callable[[Image], Tensor]  # of an RGB picture
     encode: Callable[[Tensor], Tensor]  # a batch of transformed images to [images, image width]
     text: TextEncoder | None = None  # a text tower that shares this space
+    module: torch.nn.Module | None = None  # the image tower that `encode` runs
+    mean: Sequence[float] = (0.0, 0.0, 0.0)  # with `std`, how `transform` normalises pixels that run from 0 to 1
+    std: Sequence[float] = (1.0, 1.0, 1.0)
+    blocks: Blocks | None = None  # None unless it is a ViT
 
     @property
     def identity(self) -> tuple[str, str | None, str]:

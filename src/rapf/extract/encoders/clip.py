@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from rapf.cache.embeddings import Backbone
 from rapf.errors import RapfError, some
 from rapf.extract.encoders import (
+    Blocks,
     ImageEncoder,
     TextEncoder,
     TokenLimit,
@@ -22,6 +23,7 @@ from rapf.extract.encoders import (
     loading,
     weights_hash,
 )
+from rapf.extract.encoders.timm_models import timm_blocks
 from rapf.extract.options import DEFAULT_MODEL, ModelSpec
 from rapf.files import file_hash
 from rapf.terminal import log
@@ -149,8 +151,10 @@ def _create(name: str, location: str, device: torch.device, **options: Any) -> I
     sha256 = weights_hash(model)
     model.eval().to(device)
     layers = {type(module).__name__ for module in model.modules()}
-    if isinstance(model.visual, open_clip.transformer.VisionTransformer):  # most of bfloat16's error would arise here
-        model.visual.conv1 = _Float32Layer(model.visual.conv1)
+    preprocessing, blocks = open_clip.get_model_preprocess_cfg(model), timm_blocks(getattr(model.visual, "trunk", None))
+    if isinstance(model.visual, open_clip.transformer.VisionTransformer):
+        model.visual.conv1 = _Float32Layer(model.visual.conv1)  # most of bfloat16's error would arise here
+        blocks = Blocks(list(model.visual.transformer.resblocks), has_class_token=True, first_patch=1)
 
     def encode_text(prompts: list[str]) -> torch.Tensor:
         if isinstance(tokenizer, open_clip.tokenizer.HFTokenizer):
@@ -163,10 +167,14 @@ def _create(name: str, location: str, device: torch.device, **options: Any) -> I
         name,
         sha256,
         activation="+".join(sorted(layer for layer in layers if "ELU" in layer.upper())) or None,
-        preprocessing=json.dumps(open_clip.get_model_preprocess_cfg(model), sort_keys=True),
+        preprocessing=json.dumps(preprocessing, sort_keys=True),
         transform=transform,
         encode=lambda images: model.encode_image(images, normalize=False),
         text=TextEncoder(name, sha256, encode_text, _token_limit(tokenizer)),
+        module=model.visual,
+        mean=preprocessing["mean"],
+        std=preprocessing["std"],
+        blocks=blocks,
     )
 
 

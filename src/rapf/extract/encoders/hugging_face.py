@@ -12,6 +12,7 @@ from torch import Tensor
 from rapf.cache.embeddings import Backbone
 from rapf.errors import RapfError, missing_extra, reason, some
 from rapf.extract.encoders import (
+    Blocks,
     ImageEncoder,
     TextEncoder,
     TokenLimit,
@@ -29,6 +30,14 @@ except ImportError as error:
     raise missing_extra("A Hugging Face image model, or --text-model,", "hf") from error
 
 _SIGLIP = "siglip", "siglip2"
+# The ViTs, by their number of class and distillation tokens. Any register tokens follow those.
+_CLASS_TOKENS = {
+    **dict.fromkeys(["siglip_vision_model", "ijepa"], 0),
+    **dict.fromkeys(["vit", "vit_mae", "vit_msn", "beit", "data2vec-vision"], 1),
+    **dict.fromkeys(["dinov2", "dinov2_with_registers", "dinov3_vit"], 1),
+    **{f"{name}_vision_model": 1 for name in ("clip", "altclip", "blip", "chinese_clip", "metaclip_2")},
+    "deit": 2,
+}
 _REMEDY = "Check the name (open_clip's have no slash: ViT-B-16) and the connection, or give the model's folder."
 
 
@@ -57,6 +66,7 @@ def load(spec: ModelSpec, device: torch.device, recorded: Backbone | None) -> Im
             return _pooled(model(pixel_values=images, noise=in_order.expand(images.shape[0], -1)))
         return _pooled((model.get_image_features if two_towers else model)(pixel_values=images))
 
+    tower, normalises = getattr(model, "vision_model", None) if two_towers else model, preprocessing.get("do_normalize")
     return ImageEncoder(
         "transformers",
         name,
@@ -66,7 +76,20 @@ def load(spec: ModelSpec, device: torch.device, recorded: Backbone | None) -> Im
         transform=lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0],
         encode=encode,
         text=text,
+        module=tower,
+        mean=preprocessing.get("image_mean", ImageEncoder.mean) if normalises else ImageEncoder.mean,
+        std=preprocessing.get("image_std", ImageEncoder.std) if normalises else ImageEncoder.std,
+        blocks=_blocks(tower),
     )
+
+
+def _blocks(tower: Any) -> Blocks | None:
+    config: Any = getattr(tower, "config", None)
+    if (tokens := _CLASS_TOKENS.get(getattr(config, "model_type", ""))) is None:
+        return None
+    # Its name differs among models and among the library's versions, but each has one list of modules.
+    modules = next(module for module in tower.modules() if isinstance(module, torch.nn.ModuleList))
+    return Blocks(list(modules), tokens > 0, tokens + getattr(config, "num_register_tokens", 0))
 
 
 def load_text(given: str, device: torch.device) -> TextEncoder:

@@ -6,10 +6,11 @@ import timm
 import torch
 from timm.data import create_transform, resolve_model_data_config
 from timm.layers import QuickGELU
+from timm.models import Beit, Eva, VisionTransformer
 
 from rapf.cache.embeddings import Backbone, activation
 from rapf.errors import RapfError
-from rapf.extract.encoders import ImageEncoder, check_tags_agree, loading, weights_hash
+from rapf.extract.encoders import Blocks, ImageEncoder, check_tags_agree, loading, weights_hash
 from rapf.extract.options import ModelSpec
 from rapf.terminal import log
 
@@ -50,7 +51,17 @@ def load(spec: ModelSpec, device: torch.device, recorded: Backbone | None) -> Im
         preprocessing=json.dumps(config, sort_keys=True),
         transform=create_transform(**config, is_training=False),
         encode=model.eval().to(device),
+        module=model,
+        mean=config["mean"],
+        std=config["std"],
+        blocks=timm_blocks(model),
     )
+
+
+def timm_blocks(model: object) -> Blocks | None:
+    if not isinstance(model, VisionTransformer | Eva | Beit):
+        return None
+    return Blocks(list(model.blocks), model.cls_token is not None, model.num_prefix_tokens)
 
 
 def _check_preprocessing_is_known(spec: ModelSpec) -> None:
