@@ -7,7 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rapf.api import cache_from_arrays, concat_caches, extract_features, import_features, load_result, run, sweep
+    from rapf.api.caches import cache_from_arrays, concat_caches, extract_features, import_features
+    from rapf.api.runs import load_result, run
+    from rapf.api.sweeps import sweep
     from rapf.classifier.classifier import Classifier, learn
     from rapf.classifier.estimator import Estimator as Estimator
     from rapf.errors import RapfError
@@ -39,7 +41,8 @@ __all__ = [
 ]
 
 # Each name is imported when it is first used, so that the command line can take over Ctrl-C before any slow import.
-_MODULES = dict.fromkeys(__all__, "api") | {
+_MODULES = dict.fromkeys(__all__, "api.caches") | {
+    **dict.fromkeys(["load_result", "run"], "api.runs"),
     **dict.fromkeys(["DataProfile", "Diagnosis", "Learner", "Task"], "incremental.learner"),
     "ClassStatistics": "incremental.statistics",
     "Classifier": "classifier.classifier",
@@ -51,6 +54,7 @@ _MODULES = dict.fromkeys(__all__, "api") | {
     "learn": "classifier.classifier",
     "load_cache": "experiment.options",
     "load_results": "report.results",
+    "sweep": "api.sweeps",
 }
 
 

@@ -98,7 +98,7 @@ def test_out_replaces_a_cache_and_nothing_else(make_cache):
     with h5py.File("theirs.h5", "w") as file:
         file["x"] = 1
     with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 3
     for out in Path("theirs.h5"), Path("blobs.npz"), path:
         before = out.read_bytes()
         with pytest.raises(RapfError, match="left as it is"):

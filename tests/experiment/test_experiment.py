@@ -135,7 +135,7 @@ def test_other_settings_never_replace_a_result(make_cache, tmp_path):
     cache = make_cache()
     for options in {}, {}, {"seed": 1}, {"margin": 0.2}, {"increment": 3}, {"seed": 2, "save": False}:
         rapf.run(cache, epochs=1, **options)
-    assert len(list((tmp_path / "runs").iterdir())) == 4
+    assert len(list((tmp_path / "runs").glob("*.json"))) == 4
 
 
 @pytest.mark.parametrize(

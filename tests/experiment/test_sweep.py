@@ -311,7 +311,7 @@ def test_a_searchs_unfinished_trials_are_retired_too_and_it_names_reuse(cache, c
         monkeypatch.setenv("SIGN", sign)
         said.append(cli(*command).err)
     assert ["give --reuse" in each for each in said] == [False, True]
-    assert len(list(Path("runs/.retired").iterdir())) == 1
+    assert len(list(Path("runs/.retired").glob("*.json"))) == 1
 
 
 def test_output_names_no_preset_that_was_not_given(cache, cli):

@@ -12,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapf.cache.container import ArrayRecord
+from rapf.cache.extras import CLASS_EXTRAS, IMAGE_EXTRAS, ROW_EXTRAS, Extra, unpacked_keys
 from rapf.errors import RapfError, some
 from rapf.files import fingerprint
 
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.int64]
 
-# The arrays of `Embeddings`. Selecting classes, hashing and reading a file all go by these two lists.
+# The arrays that `Embeddings` always holds in memory. extras.py lists the others.
 ROW_ARRAYS = ("features", "labels")  # an entry for each row, stored as train/NAME and test/NAME
 CLASS_ARRAYS = ("text",)  # an entry for each class, stored once as NAME
 
@@ -72,6 +73,45 @@ class Embeddings:
     names: tuple[str, ...]  # [classes], may repeat
     text: Floats | None  # [classes, text width]
     backbone: Backbone
+    extras: Mapping[str, Extra] = field(default_factory=dict, repr=False)  # the properties below read these
+    layer_names: tuple[str, ...] = ()  # such as cls10 and mean8
+
+    @property
+    def views(self) -> Floats | None:
+        """[rows, views, image width]: the features of augmented images. Only training rows have them."""
+        return self.extra("views")
+
+    @property
+    def layers(self) -> Floats | None:
+        """[rows, layers, inner width]: tokens from within the image model."""
+        return self.extra("layers")
+
+    @property
+    def prompts(self) -> Floats | None:
+        """[classes, prompts, text width]: the unit features that `text` averages, padded with rows of zeros."""
+        return self.extra("prompts")
+
+    @property
+    def images(self) -> list[str] | None:
+        """[rows]: each image's path below the dataset's root, or its place in an archive."""
+        return unpacked_keys(self.extras["images"].read()) if self.has("images") else None
+
+    def has(self, name: str) -> bool:
+        return name in self.extras
+
+    def extra(self, name: str) -> NDArray[Any] | None:
+        return self.extras[name].read() if self.has(name) else None
+
+    def without(self, *names: str) -> "Embeddings":
+        """Return the same rows without these extras."""
+        kept = {name: extra for name, extra in self.extras.items() if name not in names}
+        return replace(self, extras=kept, layer_names=self.layer_names if "layers" in kept else ())
+
+    def take(self, rows: Integers) -> "Embeddings":
+        """Return a copy of these rows, in the order given. The classes stay as they are."""
+        arrays = {name: array[rows] for name, array in self.arrays(ROW_ARRAYS).items()}
+        extras = {name: extra.take(rows) if name in ROW_EXTRAS else extra for name, extra in self.extras.items()}
+        return replace(self, extras=extras, **arrays)
 
     def select(self, classes: Sequence[int], among: NDArray[np.bool_] | bool = True) -> "Embeddings":
         """Return a copy of these classes' rows `among` those marked, renumbered from 0 in the order given."""
@@ -79,11 +119,11 @@ class Embeddings:
         position = np.full(len(self.ids), -1)
         position[chosen] = np.arange(len(chosen))
         labels = np.where(among, position[self.labels], -1)
-        arrays = {name: array[labels >= 0] for name, array in self.arrays(ROW_ARRAYS).items()}
-        arrays |= {name: array[chosen] for name, array in self.arrays(CLASS_ARRAYS).items()}
-        arrays["labels"] = labels[labels >= 0]
+        rows = replace(self, labels=labels).take(np.flatnonzero(labels >= 0))
+        arrays = {name: array[chosen] for name, array in self.arrays(CLASS_ARRAYS).items()}
+        extras = {name: extra.take(chosen) if name in CLASS_EXTRAS else extra for name, extra in rows.extras.items()}
         ids, names = tuple(self.ids[c] for c in chosen), tuple(self.names[c] for c in chosen)
-        return replace(self, ids=ids, names=names, **arrays)
+        return replace(rows, ids=ids, names=names, extras=extras, **arrays)
 
     def arrays(self, names: Sequence[str]) -> dict[str, Any]:
         """Return those of the named arrays that are present."""
@@ -105,28 +145,48 @@ class Cache:
     provenance: Provenance = field(repr=False)
     in_memory: bool = False  # no file holds these features
 
+    def read_extras(self, names: Sequence[str]) -> None:
+        """Read those of these arrays that it has, so that workers need not."""
+        for split in self.train, self.test:
+            for name in filter(split.has, names):
+                split.extras[name].whole.read()
+
     def identified(self) -> "Cache":
-        """Return this cache, or a copy under its true hash if it has been changed since it was hashed."""
-        sha256 = splits_hash(self.train, self.test)
-        if sha256 == self.sha256:
+        """Return this cache, or a copy under its true hash if it has been changed since it was hashed.
+
+        The copy has no extras, since nothing says that they still belong to its rows and its text.
+        """
+        if splits_hash(self.train, self.test) == self.sha256:
             return self
-        check_splits(self.train, self.test)
+        train, test = (split.without(*split.extras) for split in (self.train, self.test))
+        check_splits(train, test)
+        caveat = "The cache was changed in memory, after it was made."
+        if lost := [name for name in self.train.extras if name not in IMAGE_EXTRAS]:
+            caveat += f" So its {' and '.join(lost)} are left out: rapf.cache_from_arrays takes new ones."
         provenance = replace(
             self.provenance,
             dataset=self.provenance.dataset.removesuffix(_CHANGED) + _CHANGED,
-            caveats=self.provenance.caveats | {"changed": "The cache was changed in memory, after it was made."},
+            caveats=self.provenance.caveats | {"changed": caveat},
             copies_left_out=None,
         )
-        return replace(self, sha256=sha256, provenance=provenance, in_memory=True)
+        return Cache(self.path, splits_hash(train, test), train, test, provenance, in_memory=True)
 
 
 def content_hash(
-    arrays: Mapping[str, ArrayRecord], ids: Sequence[str], names: Sequence[str], backbone: Backbone
+    arrays: Mapping[str, ArrayRecord],
+    ids: Sequence[str],
+    names: Sequence[str],
+    backbone: Backbone,
+    layer_names: Sequence[str] = (),
 ) -> str:
     """Return a cache's identity. Stored results refer to it, so it must never change for a given file."""
-    records = {name: [a.shape, a.dtype, a.sha256] for name, a in arrays.items()}
+    records = {name: [a.shape, a.dtype, a.sha256] for name, a in arrays.items() if _counts(name)}
     known = {name: fact for name, fact in asdict(backbone).items() if fact is not None}
-    return fingerprint([records, list(map(str, ids)), list(map(str, names)), known])
+    return fingerprint([records, list(map(str, ids)), list(map(str, names)), known, *layer_names])
+
+
+def _counts(name: str) -> bool:
+    return name.rpartition("/")[2] not in IMAGE_EXTRAS
 
 
 def splits_hash(train: Embeddings, test: Embeddings) -> str:
@@ -134,10 +194,12 @@ def splits_hash(train: Embeddings, test: Embeddings) -> str:
     arrays: dict[str, ArrayRecord] = {}
     for name, split in ("train", train), ("test", test):
         arrays |= {f"{name}/{key}": _record(array, f"{name}.{key}") for key, array in split.arrays(ROW_ARRAYS).items()}
+        arrays |= {f"{name}/{key}": split.extras[key].record for key in ROW_EXTRAS if split.has(key) and _counts(key)}
     hashes = []
     for split in train, test:  # a file holds the classes once, but in memory each split has its own
         classes = {key: _record(array, key) for key, array in split.arrays(CLASS_ARRAYS).items()}
-        hashes.append(content_hash(arrays | classes, split.ids, split.names, split.backbone))
+        classes |= {key: split.extras[key].record for key in CLASS_EXTRAS if split.has(key)}
+        hashes.append(content_hash(arrays | classes, split.ids, split.names, split.backbone, split.layer_names))
     return hashes[0] if hashes[0] == hashes[1] else fingerprint(hashes)
 
 
@@ -155,7 +217,7 @@ def check_finite(rows: Floats, what: str) -> None:
     bad = [
         start + row
         for start in range(0, len(rows), block)
-        for row in np.flatnonzero(~np.isfinite(rows[start : start + block]).all(axis=1))
+        for row in np.flatnonzero(~np.isfinite(rows[start : start + block]).all(axis=tuple(range(1, rows.ndim))))
     ]
     if bad:
         raise RapfError(

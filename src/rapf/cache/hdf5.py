@@ -1,9 +1,9 @@
 """The cache file, as docs/formats.md describes it."""
 
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,12 @@ from rapf.cache.embeddings import (
     check_splits,
     content_hash,
 )
+from rapf.cache.extras import CLASS_EXTRAS, ROW_EXTRAS, Extra, Whole
 from rapf.errors import RapfError
 
 CACHE = Format(
     "cache",
-    version=1,
+    version=2,
     if_absent="`rapf info` lists the caches, and `rapf extract` makes one.",
     if_foreign="Make one from images with `rapf extract`, or from other tools' embeddings with `rapf import`.",
 )
@@ -45,10 +46,11 @@ class CacheHeader:
     backbone: Backbone
     provenance: Provenance
     arrays: dict[str, ArrayRecord]
+    layer_names: tuple[str, ...] = ()
 
     @property
     def sha256(self) -> str:
-        return content_hash(self.arrays, self.ids, self.names, self.backbone)
+        return content_hash(self.arrays, self.ids, self.names, self.backbone, self.layer_names)
 
 
 _HEADER = TypeAdapter(CacheHeader)
@@ -60,6 +62,12 @@ class Rows:
 
     labels: Integers
     blocks: Iterable[Floats]
+    extras: Mapping[str, Iterable[NDArray[Any]]] = field(default_factory=dict)  # any of ROW_EXTRAS, in blocks too
+
+    @classmethod
+    def of(cls, split: Embeddings) -> "Rows":
+        extras = {name: [split.extras[name].read()] for name in ROW_EXTRAS if split.has(name)}
+        return cls(split.labels, [split.features], extras)
 
 
 def write_cache(
@@ -70,17 +78,23 @@ def write_cache(
     text: Floats | None,
     backbone: Backbone,
     provenance: Provenance,
+    prompts: Floats | None = None,
+    layer_names: tuple[str, ...] = (),
 ) -> None:
-    """Write the `train` and `test` splits to `path`, atomically."""
+    """Write the `train` and `test` splits to `path`, atomically. A lone prompt is the text, so it is stored once."""
     with container.create(path, CACHE) as file:
         arrays = {}
         for split, rows in splits.items():
-            for name, blocks in (("features", rows.blocks), ("labels", [rows.labels.astype(np.int64)])):
+            labels = [rows.labels.astype(np.int64)]
+            for name, blocks in ("features", rows.blocks), ("labels", labels), *rows.extras.items():
                 arrays[f"{split}/{name}"] = container.write_blocks(file, f"{split}/{name}", len(rows.labels), blocks)
         if text is not None:
             arrays["text"] = container.write_array(file, "text", text.astype(np.float32))
+        if prompts is not None and prompts.shape[1] > 1:
+            arrays["prompts"] = container.write_array(file, "prompts", prompts.astype(np.float32))
         provenance = replace(provenance, created=datetime.now(UTC).isoformat(timespec="seconds"))
-        container.write_header(file, _HEADER.dump_json(CacheHeader(ids, names, backbone, provenance, arrays)))
+        header = CacheHeader(ids, names, backbone, provenance, arrays, layer_names)
+        container.write_header(file, _HEADER.dump_json(header))
 
 
 def read_header(path: Path) -> CacheHeader:
@@ -90,12 +104,19 @@ def read_header(path: Path) -> CacheHeader:
 
 
 def read_cache(path: Path) -> Cache:
-    """Read a cache, and verify every byte of its contents."""
+    """Read a cache. Every byte of an array is verified when it is read, which for an extra is when it is used."""
     with container.opened(path, CACHE) as file:
         header = _header(file)
         _check_limits(path, header)
-        arrays = container.verified_arrays(file, header.arrays)
-        train, test = (_split(split, arrays, header) for split in ("train", "test"))
+        extras = {
+            name: Extra(Whole(partial(_read_extra, path.absolute(), name, record), record))
+            for name, record in header.arrays.items()
+            if name.rpartition("/")[2] in ROW_EXTRAS + CLASS_EXTRAS
+        }
+        needed = {name: record for name, record in header.arrays.items() if name not in extras}
+        arrays = container.verified_arrays(file, needed)
+        _check_shapes(header)
+        train, test = (_split(split, arrays, extras, header) for split in ("train", "test"))
     check_splits(train, test)
     return Cache(path, header.sha256, train, test, header.provenance)
 
@@ -104,10 +125,29 @@ def _header(file: h5py.File) -> CacheHeader:
     return _HEADER.validate_json(container.verified_header(file))
 
 
-def _split(split: str, arrays: dict[str, NDArray[Any]], header: CacheHeader) -> Embeddings:
+def _split(split: str, arrays: dict[str, NDArray[Any]], extras: dict[str, Extra], header: CacheHeader) -> Embeddings:
     fields: dict[str, Any] = {name: arrays[f"{split}/{name}"] for name in ROW_ARRAYS}
     fields |= {name: arrays.get(name) for name in CLASS_ARRAYS}
-    return Embeddings(ids=header.ids, names=header.names, backbone=header.backbone, **fields)
+    places = {name: f"{split}/{name}" for name in ROW_EXTRAS} | {name: name for name in CLASS_EXTRAS}
+    fields["extras"] = {name: extras[place] for name, place in places.items() if place in extras}
+    return Embeddings(
+        ids=header.ids, names=header.names, backbone=header.backbone, layer_names=header.layer_names, **fields
+    )
+
+
+def _check_shapes(header: CacheHeader) -> None:
+    """See from the header alone that each array has an entry for each row, or for each class."""
+    for name, record in header.arrays.items():
+        split, _, _ = name.rpartition("/")
+        if record.shape[:1] != (header.arrays[f"{split}/labels"].shape[:1] if split else (len(header.ids),)):
+            raise ValueError(f"{name} has the shape {record.shape}")
+
+
+def _read_extra(path: Path, name: str, record: ArrayRecord) -> NDArray[Any]:
+    with container.opened(path, CACHE) as file:
+        if _header(file).arrays.get(name) != record:
+            raise RapfError(f"{path} was replaced after it was opened, and before {name} was read. Open it again.")
+        return container.verified_arrays(file, {name: record})[name]
 
 
 def verify_cache(path: Path) -> None:
@@ -118,8 +158,10 @@ def verify_cache(path: Path) -> None:
 
 
 def read_rows(path: Path, split: str) -> Rows:
-    """Return a split whose features are read, and verified, only as they are used."""
-    return Rows(np.concatenate([*_blocks(path, f"{split}/labels")]), _blocks(path, f"{split}/features"))
+    """Return a split whose features and extras are read, and verified, only as they are used."""
+    stored = read_header(path).arrays
+    extras = {name: _blocks(path, f"{split}/{name}") for name in ROW_EXTRAS if f"{split}/{name}" in stored}
+    return Rows(np.concatenate([*_blocks(path, f"{split}/labels")]), _blocks(path, f"{split}/features"), extras)
 
 
 def _blocks(path: Path, name: str) -> Iterator[NDArray[Any]]:
@@ -131,7 +173,7 @@ def _check_limits(path: Path, header: CacheHeader) -> None:
     limits.DATA_FILE.check_file(path)
     limits.CLASSES.check(len(header.ids), path)
     for record in header.arrays.values():
-        limits.WIDTH.check(math.prod(record.shape[1:]), path)
+        limits.WIDTH.check(max(record.shape[1:], default=1), path)
 
 
 def check_replaceable(path: Path) -> None:

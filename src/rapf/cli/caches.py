@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rapf import api
+from rapf.api import caches as api
 from rapf.cache.catalog import cache_folder, latest_cache_of, list_caches
 from rapf.cache.container import has_format
 from rapf.cache.hdf5 import read_header, read_rows
@@ -92,7 +92,7 @@ def import_(
     ] = None,
     key: Annotated[
         list[str] | None,
-        Option(metavar="ROLE=NAME", help="Names the array that is train_x, train_y, test_x, test_y, text or names."),
+        Option(metavar="ROLE=NAME", help="Names the array that has a role, such as train_x, test_y, text or names."),
     ] = None,
     test_fraction: Annotated[
         float | None, Option(metavar="F", help="The fraction of each class to test on, if there is no split.")

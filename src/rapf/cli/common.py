@@ -19,6 +19,9 @@ Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps
 RunsDir = Annotated[
     Path | None, Option(metavar="DIR", help="The folder of results.  [default: $RAPF_RUNS_DIR, or runs]")
 ]
+Root = Annotated[
+    Path | None, Option(metavar="DIR", help="Where the images are now.  [default: where they were extracted from]")
+]
 Workers = Annotated[
     int | None,
     Option(

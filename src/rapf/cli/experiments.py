@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from rapf import api
+from rapf.api import runs, sweeps
+from rapf.api.caches import encode_with_papers_model
 from rapf.cache.catalog import cache_folder
 from rapf.cli.common import (
     MARKS_HELP,
@@ -16,6 +17,7 @@ from rapf.cli.common import (
     Device,
     Json,
     Reuse,
+    Root,
     RunsDir,
     Scheduler,
     Settings,
@@ -45,6 +47,7 @@ Seed = Annotated[int, Option(metavar="S", help="Seeds training. It never changes
 
 def _places(
     device: Device = "auto",
+    root: Root = None,
     cache_dir: CacheDir = None,
     runs_dir: RunsDir = None,
     workers: Workers = None,
@@ -96,11 +99,14 @@ def _with_options(*sources: Callable[..., object], scenario: bool = True) -> Cal
 def run(
     method: Annotated[str, Option(metavar="M", help=f"{METHOD_NAMES}.")] = "rapf",
     orders: Orders = None,
+    out_model: Annotated[
+        Path | None, Option(metavar="FILE", help="Keep what was learned, as a model for `predict` and `export`.")
+    ] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Learn a cache's classes task by task, and report the accuracy."""
-    summary = api.run(method=method, orders=orders, **_run_options(**options))
+    summary = runs.run(method=method, orders=orders, out_model=out_model, **_run_options(**options))
     show(summary.to_dict() if as_json else printed.run_table(summary))
 
 
@@ -117,9 +123,9 @@ def ablate(
     """Run the paper's Table 5 on any cache: RAPF's parts, added one at a time."""
     orders = 3 if orders is None and not options["order_file"] else orders
     options = _run_options(**options)
-    where = {name: options.pop(name) for name in ("device", "runs_dir", "workers", "scheduler")}
+    where = {name: options.pop(name) for name in ("device", "root", "runs_dir", "workers", "scheduler")}
     cache = training_cache(options.pop("cache"), options.pop("dataset"), options.pop("cache_dir"))
-    results = api.ablate(one_setting(cache, method, orders, **options), reuse, **where)
+    results = sweeps.ablate(one_setting(cache, method, orders, **options), reuse, **where)
     show(printed.ablation_dict(results) if as_json else printed.ablation_table(results))
 
 
@@ -143,9 +149,9 @@ def reproduce(
     repeats = {"orders": orders, "order_files": user_paths(order_file), "seeds": (seed,)}
     features, folder = training_cache(cache) if cache else None, cache_folder(places.pop("cache_dir"))
     tables = plan_tables(
-        table, dataset, base, increment, method or (), features, folder, repeats, api.encode_with_papers_model
+        table, dataset, base, increment, method or (), features, folder, repeats, encode_with_papers_model
     )
-    results = api.reproduce(tables, **places)
+    results = sweeps.reproduce(tables, **places)
     show(printed.paper_dict(tables, results) if as_json else printed.paper_tables(tables, results))
 
 
@@ -210,7 +216,7 @@ def sweep(
         raise contradiction("--cache", experiment)
     options["params"] = parse_settings(settings, alpha)
     options["order_files"] = [path for files in order_file or [] for path in _paths(files)]
-    results = api.sweep(experiment if cache is None else _paths(cache), **options)
+    results = sweeps.sweep(experiment if cache is None else _paths(cache), **options)
     show(printed.sweep_dict(results) if as_json else printed.sweep_tables(results))
 
 

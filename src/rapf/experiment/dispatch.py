@@ -12,6 +12,7 @@ from functools import cache, partial
 import torch
 
 from rapf.cache.embeddings import Cache
+from rapf.cache.extras import CLASS_EXTRAS, ROW_EXTRAS
 from rapf.cluster import check_workers, open_cluster
 from rapf.devices import pick_device
 from rapf.errors import RapfError
@@ -51,6 +52,9 @@ class Dispatcher:
 
     def train(self, specs: Sequence[RunSpec], caches: Caches, advance: Advance) -> Endings:
         """Yield each run with its ending, as soon as it has one."""
+        for spec in specs:  # a cluster may not see the file, and a user's method may read any array
+            may_read = ROW_EXTRAS + CLASS_EXTRAS if self._cluster and spec.method.source else spec.resolved.extras
+            caches[spec.source].read_extras(may_read)
         if self._cluster:
             yield from self._train_on(self._cluster, _groups(specs, self._cluster.size), caches, advance)
         elif self._on_task:  # it is given each live learner, which it may change, so nothing is shared

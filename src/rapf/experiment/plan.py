@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from rapf.cache.embeddings import Cache, Integers, check_same_encoders
+from rapf.cache.extras import lacks
 from rapf.devices import pick_device
 from rapf.errors import RapfError, some, within
 from rapf.experiment.result import Source, distinct_names
@@ -56,6 +57,8 @@ class Planner:
         orders = self._orders(cache, scenario, setting.orders, setting.order_files, setting.validation > 0)
 
         kind, preset = method.load(), self._preset(setting, scenario)
+        if kind.inputs != "features" and not cache.train.has(kind.inputs):
+            raise RapfError(f"{method} reads {kind.inputs}, and {cache.path} {lacks(kind.inputs)}")
         params: dict[str, object] = {}
         if preset:
             params = {name: value for name, value in kind.presets[preset].items() if name not in method.own_defaults()}
@@ -65,11 +68,9 @@ class Planner:
         resolve = partial(_resolve, method, {**params, **setting.params}, self._experiment.device)
         resolved = self._cluster.call(resolve) if self._cluster else resolve()  # workers have their own hardware
 
-        also_score = self._other_tests(cache, setting.also_score)
+        rest = setting.validation, self._other_tests(cache, setting.also_score), setting.keeps_state
         return [
-            RunSpec(
-                source, method, resolved, preset, paper_values, scenario, order, seed, setting.validation, also_score
-            )
+            RunSpec(source, method, resolved, preset, paper_values, scenario, order, seed, *rest)
             for order, seed in itertools.product(orders, setting.seeds)
         ]
 
@@ -99,9 +100,8 @@ def _resolve(method: Method, params: Mapping[str, object], device: str) -> Resol
     """Check the parameters, and fill in the rest as this machine would."""
     trainer = Trainer(method, params, 0, pick_device(device))
     learner, name = trainer.learner, device if ":" in device else trainer.device.type  # a worker numbers its cards anew
-    return Resolved(
-        trainer.params, learner.version, name, learner.learns_together, learner.keeps_rows, learner.working_bytes()
-    )
+    traits = learner.learns_together, learner.keeps_rows, learner.working_bytes(), learner.extras_used()
+    return Resolved(trainer.params, learner.version, name, *traits)
 
 
 def _scenario(setting: Setting) -> Scenario:
@@ -162,5 +162,5 @@ def _other_tests(cache: Cache, others: tuple[Cache, ...]) -> tuple[OtherTest, ..
             raise RapfError(f"{other.path} has no text features to label its rows by. Leave it out of --also-score.")
         check_same_encoders(cache, other)
     names = distinct_names((other.provenance.dataset, other.sha256) for other in others)
-    rows = {other.sha256: other.test for other in others}
+    rows = {other.sha256: other.test.without(*other.test.extras) for other in others}
     return tuple(OtherTest(name, sha256, rows[sha256]) for sha256, name in names.items())

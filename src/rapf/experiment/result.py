@@ -1,18 +1,24 @@
 """What a run counted, and the metrics that follow from it. Accuracies are in percent."""
 
+import hashlib
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from rapf.cache.embeddings import Backbone, Cache
+from rapf.errors import RapfError
+from rapf.experiment.predictions import TaskPredictions
 from rapf.incremental.scenario import Scenario
 
 PAIRING = "pairs"  # the parameter of a method that says how it pairs old with new classes
 _HASH_DIGITS = 8
+Unsaved = Annotated[Any, Field(exclude=True)]  # a field that the JSON does not hold
 # The attributes of a result that JSON gives once, and for each run.
 _SETTING_KEYS = (
     *("method", "params", "preset", "paper_values", "seed", "base", "increment", "label_noise", "protocol"),
@@ -117,6 +123,25 @@ class Result:
     zero_shot: float | None = field(default=None, repr=False)  # its Last, if the text shares the images' space
     retention: dict[str, Retention] = field(default_factory=dict, repr=False)  # by dataset
     paper_values: dict[str, Any] = field(default_factory=dict, repr=False)  # where defaults followed the data instead
+    predictions_sha256: str | None = field(default=None, repr=False)  # of the file with every task's predictions
+    predictions_file: Unsaved = field(default=None, repr=False, compare=False)  # that file's bytes, or its path
+    state: Unsaved = field(default=None, repr=False, compare=False)  # what the learner saved, if a model is wanted
+
+    def by_task(self) -> TaskPredictions:
+        """Return the predictions and confidences after every task."""
+        return TaskPredictions.unpacked(self.packed_predictions())
+
+    def packed_predictions(self) -> bytes:
+        if self.predictions_sha256 is None:
+            raise RapfError(
+                f"This run of {self.method} was stored with only its last task's predictions. Run it again."
+            )
+        content = self.predictions_file
+        if isinstance(content, Path):
+            content = content.read_bytes() if content.is_file() else b""
+        if not isinstance(content, bytes) or hashlib.sha256(content).hexdigest() != self.predictions_sha256:
+            raise RapfError(f"The predictions {self.predictions_file} are missing or damaged. Run it again.")
+        return content
 
     @property
     def accuracy(self) -> list[float]:

@@ -48,6 +48,7 @@ class Setting:
     seeds: tuple[int, ...] = (0,)
     validation: float = 0.0  # the fraction of training rows to hold out
     also_score: tuple[Cache, ...] = field(default=(), repr=False)
+    keeps_state: bool = False  # each result holds what its learner would save in a model
     # Its place, where the experiment names its tables' rows and columns.
     table: str = ""
     row: str = ""
@@ -103,6 +104,7 @@ class Experiment:
     runs_dir: PathLike | None = None
     reuse: Literal["nothing", "built-in", "all"] = "built-in"  # whose stored runs are trusted
     save: bool = True
+    root: PathLike | None = None  # where the images are now, for methods that read them
     needs_all: bool = False  # one setting's failure ends the command
     choose: str = "last"  # the validation metric that ranks settings
     refit: bool = False  # each grid's best setting is trained again on all rows, and stands for the grid
@@ -161,6 +163,7 @@ class Resolved(NamedTuple):
     learns_together: bool
     keeps_rows: bool
     working_bytes: int
+    extras: tuple[str, ...]  # the cache's optional arrays that it is sure to read
 
 
 class OtherTest(NamedTuple):
@@ -185,6 +188,7 @@ class RunSpec:
     seed: int
     validation: float
     also_score: tuple[OtherTest, ...] = ()
+    keeps_state: bool = False
     thresholds: tuple[float, ...] | None = None  # in a search: each task's pruning threshold, on validation rows
 
     @cached_property

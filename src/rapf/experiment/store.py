@@ -1,14 +1,16 @@
-"""Results on disk: one JSON file a run, as docs/formats.md describes it."""
+"""Results on disk: one JSON file a run, with its predictions beside it, as docs/formats.md describes it."""
 
 import glob
 import json
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -24,6 +26,7 @@ VERSION = 3
 
 _TRIALS = ".trials"  # a search's runs wait here until their trial ends, so that no report takes a part for the whole
 _RETIRED = ".retired"  # runs of a setting that has since come out differently
+_PREDICTIONS = ".predictions"  # the ending of the file beside a result
 _RESULT = TypeAdapter(Result)
 _BEFORE_CONTENT = b', "result": '
 
@@ -83,6 +86,8 @@ class Store:
             return None
         try:
             result = read_result(path)
+            if result.predictions_sha256:
+                result = replace(result, predictions_file=result.packed_predictions())
         except RapfError:
             log.warning("The result %s is damaged, so it is computed again.", path)
             return None
@@ -118,10 +123,11 @@ class Store:
         pattern, retired = f"{glob.escape(spec.name.rpartition('-')[0])}-*", self.folder / _RETIRED
         files = [*self.folder.glob(pattern), *(self.folder / _TRIALS).glob(pattern)]
         retired.mkdir(exist_ok=True)
+        now = time.time_ns()
         for file in (file for file in files if file.stem not in self._ended):
             self.retired.add(file.stem)
             with suppress(FileNotFoundError):  # another command has moved it
-                file.replace(retired / f"{file.stem}-{file.stat().st_mtime_ns}{file.suffix}")
+                file.replace(retired / f"{file.stem}-{now}{file.suffix}")
         log.info(
             "A run of %s came out differently than before, so its setting's older runs go to %s.", spec.method, retired
         )
@@ -130,6 +136,8 @@ class Store:
         """Put a finished trial's runs where reports find them."""
         for spec in specs:
             with suppress(FileNotFoundError):  # it was in place already
+                _predictions_path(self._trial_path(spec)).replace(_predictions_path(self.path(spec)))
+            with suppress(FileNotFoundError):
                 self._trial_path(spec).replace(self.path(spec))
         return tuple(map(self.path, specs))
 
@@ -159,7 +167,10 @@ def _read_curve(path: Path) -> list[float]:
 
 
 def save_result(result: Result, path: Path) -> Path:
-    """Write a result atomically."""
+    """Write a result atomically, after the predictions that it refers to."""
+    if result.predictions_sha256:
+        with publish(_predictions_path(path)) as temporary:
+            temporary.write_bytes(result.packed_predictions())
     content = json.dumps(_RESULT.dump_python(result, mode="json"), sort_keys=True).encode()  # as `fingerprint` has it
     envelope = json.dumps({"format": FORMAT, "format_version": VERSION, "sha256": sha256(content).hexdigest()})
     with publish(path) as temporary:
@@ -167,11 +178,16 @@ def save_result(result: Result, path: Path) -> Path:
     return path
 
 
+def _predictions_path(path: Path) -> Path:
+    return path.with_suffix(_PREDICTIONS)
+
+
 def read_result(path: Path) -> Result:
-    """Read a result, and verify it."""
+    """Read a result, and verify it. Its predictions by task are read only when they are asked for."""
     try:
         data = path.read_bytes()
-        if result := _read_as_written(data):
+        beside = {"predictions_file": _predictions_path(path.absolute()), "state": None}
+        if result := _read_as_written(data, beside):
             return result
         envelope = json.loads(data)
         if not isinstance(envelope, dict) or envelope.get("format") != FORMAT:
@@ -180,19 +196,19 @@ def read_result(path: Path) -> Result:
             raise RapfError(f"{path} was written by a newer rapf. Upgrade rapf.")
         if fingerprint(envelope["result"]) != envelope["sha256"]:
             raise ValueError("it does not match its checksum")
-        return _RESULT.validate_python(upgrade.result(envelope["result"], envelope["format_version"]))
+        return _RESULT.validate_python(upgrade.result(envelope["result"], envelope["format_version"]) | beside)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise RapfError(
             f"Could not read the result {path}: {reason(error)}. Check the path, or run it again."
         ) from error
 
 
-def _read_as_written(data: bytes) -> Result | None:
+def _read_as_written(data: bytes, beside: dict[str, Any]) -> Result | None:
     """Read a file that is byte for byte as rapf wrote it. pydantic's own parser halves the time of a large report."""
     head, _, content = data.removesuffix(b"}").partition(_BEFORE_CONTENT)
     with suppress(ValueError, KeyError):  # it is damaged or reformatted, or has a path that is not valid Unicode
         envelope = json.loads(head + b"}")
         is_known = envelope["format"] == FORMAT and envelope["format_version"] <= VERSION
         if is_known and envelope["sha256"] == sha256(content).hexdigest():
-            return Result(**upgrade.result(vars(_RESULT.validate_json(content)), envelope["format_version"]))
+            return Result(**upgrade.result(vars(_RESULT.validate_json(content)), envelope["format_version"]) | beside)
     return None

@@ -4,16 +4,20 @@ import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Cache, Embeddings, Integers
+from rapf.cache.embeddings import Cache, Embeddings, Floats, Integers
 from rapf.devices import limited_threads, pick_device
 from rapf.errors import RapfError, is_out_of_memory, reason
+from rapf.experiment.predictions import NOT_SCORED, TaskPredictions
 from rapf.experiment.result import Result, Retention, Source, Validation
 from rapf.experiment.spec import Ending, OnTask, Pruned, RunSpec
 from rapf.incremental.learner import Learner
@@ -95,25 +99,37 @@ class ScoredRows:
         self._order, sizes = np.concatenate(tasks), [len(classes) for classes in tasks]
         arrival = self._order.argsort()[split.labels]
         self._sort = arrival.argsort(kind="stable")
+        self._split = split
         self._x, self._labels = torch.as_tensor(split.features[self._sort], device=device), arrival[self._sort]
         self._task_of_row = np.repeat(np.arange(len(sizes)), sizes)[self._labels]
         self.rows: list[int] = np.bincount(self._task_of_row, minlength=len(sizes)).tolist()  # [task]
         self.correct: dict[Trainer, list[list[int]]] = {}  # [t][s]: rows of task s that were right after task t
-        self._answers: dict[Trainer, Any] = {}
+        self._answers: dict[Trainer, list[tuple[Any, Any]]] = {}  # after each task: classes, and confidences
+
+    @cached_property
+    def _layers(self) -> Floats | None:
+        return self._split.extras["layers"].take(self._sort).read() if self._split.has("layers") else None
 
     def score(self, trainer: Trainer) -> float:
         """Score the rows of the tasks that the learner has had, and return its accuracy."""
         tasks = len(trainer.history)
         rows = sum(self.rows[:tasks])
-        answers = self._answers[trainer] = trainer.predict(self._x[:rows]).cpu().numpy()
+        layers = self._layers if trainer.reads_layers else None
+        answered = trainer.answer(self._x[:rows], None if layers is None else layers[:rows])
+        answers, confidences = answered[0].int().cpu().numpy(), answered[1].cpu().numpy()
+        self._answers.setdefault(trainer, []).append((answers, confidences))
         right = np.bincount(self._task_of_row[:rows][answers == self._labels[:rows]], minlength=tasks).tolist()
         self.correct.setdefault(trainer, []).append(right)
         return float(100 * sum(right) / rows)
 
-    def predictions(self, trainer: Trainer) -> list[int]:
-        """Return the answers after the last task, in the split's own order and numbering."""
-        classes: list[int] = self._order[self._answers[trainer]][self._sort.argsort()].tolist()
-        return classes
+    def predictions(self, trainer: Trainer) -> TaskPredictions:
+        """Return the answers after every task, in the split's own order and numbering."""
+        shape = len(self._answers[trainer]), len(self._sort)
+        found = TaskPredictions(np.full(shape, NOT_SCORED, np.int32), np.zeros(shape))
+        for task, (answers, confidences) in enumerate(self._answers[trainer]):
+            rows = self._sort[: len(answers)]
+            found.classes[task, rows], found.confidences[task, rows] = self._order[answers], confidences
+        return found
 
 
 class TaskSequence:
@@ -175,10 +191,11 @@ class Run:
         spec, trainer, test, validation = self.spec, self.trainer, self.sequence.test, self.sequence.validation
         learner, diagnosis, scenario, order = trainer.learner, trainer.diagnosis(), spec.scenario, spec.order
         held = Validation(spec.validation, validation.rows, validation.correct[trainer]) if validation else None
-        predictions, groups = test.predictions(trainer), {}
+        by_task = test.predictions(trainer)
+        predictions, packed, groups = by_task.classes[-1], by_task.packed(), {}
         for name, classes in scenario.class_groups(self.sequence.kept).items():
             if (rows := np.isin(cache.test.labels, classes)).any():
-                groups[name] = _accuracy(np.array(predictions)[rows], cache.test.labels[rows])
+                groups[name] = _accuracy(predictions[rows], cache.test.labels[rows])
         retention = {
             other.name: Retention(other.sha256, _zero_shot_accuracy(other.rows), self.also_scored[other.name])
             for other in spec.also_score
@@ -205,7 +222,7 @@ class Run:
             warnings=diagnosis.warnings,
             names=cache.test.names,
             labels=cache.test.labels.tolist(),
-            predictions=predictions,
+            predictions=predictions.tolist(),
             label_noise=scenario.label_noise,
             validation=held,
             trained_weights=learner.trained_weights(),
@@ -222,6 +239,9 @@ class Run:
             group_accuracy=groups,
             zero_shot=self.sequence.zero_shot,
             retention=retention,
+            predictions_sha256=sha256(packed).hexdigest(),
+            predictions_file=packed,
+            state=trainer.save() if spec.keeps_state else None,
         )
         remedy = "Check the test labels first." if "test labels" in cache.provenance.caveats else diagnosis.remedy
         warnings = result.warnings | (_result_warnings(result, remedy) if diagnosis.remedy else {})
@@ -233,7 +253,7 @@ class Run:
         return replace(result, warnings=warnings)
 
 
-def _accuracy(answers: Integers, labels: Integers) -> float:
+def _accuracy(answers: NDArray[np.integer[Any]], labels: Integers) -> float:
     return float(100 * np.mean(answers == labels))
 
 

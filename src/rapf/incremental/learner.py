@@ -27,7 +27,7 @@ _SAMPLE = 5000  # rows or classes, which is enough to measure a fraction
 class Task:
     """The training rows of some classes. Classes are numbered in the order in which they arrive."""
 
-    x: Tensor = field(repr=False)  # [rows, image width]: float32 on the learner's device, not normalised
+    x: Tensor = field(repr=False)  # [rows, image width], or as `Learner.inputs` says: float32, not normalised
     y: Tensor = field(repr=False)  # [rows]: each row's class
     classes: list[int]
     names: list[str]  # for each of `classes`
@@ -39,6 +39,35 @@ class Task:
     figures: dict[str, Any] = field(default_factory=dict, repr=False)  # what the learner wants recorded of this task
     weights: Tensor | None = field(default=None, repr=False)  # [rows]: how many rows each counts as. None is one each
     precomputed: Any = field(default=None, repr=False)  # what the method's `precompute` returned, if it was called
+    rows: Embeddings | None = field(default=None, repr=False)  # what the properties below are read from
+    missed: list[str] = field(default_factory=list, repr=False)  # those of them that were asked for in vain
+
+    @cached_property
+    def views(self) -> Tensor | None:
+        """[rows, views, image width]: the features of each row's augmented images."""
+        return self._extra("views")
+
+    @cached_property
+    def layers(self) -> Tensor | None:
+        """[rows, layers, inner width]: tokens from within the image model."""
+        return self._extra("layers")
+
+    @property
+    def layer_names(self) -> tuple[str, ...]:
+        return self.rows.layer_names if self.rows else ()
+
+    @cached_property
+    def prompts(self) -> Tensor | None:
+        """[len(classes), prompts, text width], unit rows. A class with fewer prompts is padded with rows of zeros."""
+        if self.text is not None and not (self.rows and self.rows.has("prompts")):
+            return self.text[:, None].clone()  # a cache that keeps no prompts has one feature a class
+        return self._extra("prompts")
+
+    def _extra(self, name: str) -> Tensor | None:
+        if self.rows is None or not self.rows.has(name):
+            self.missed.append(name)
+            return None
+        return torch.tensor(self.rows.extra(name), dtype=torch.float32, device=self.y.device)
 
     @property
     def classes_so_far(self) -> int:
@@ -159,6 +188,9 @@ class Learner(metaclass=LearnerType):
     seed: int
     device: torch.device
 
+    # What `task.x`, and the `x` of `scores`, are: [rows, image width], or [rows, layers, inner width]
+    inputs: ClassVar[Literal["features", "layers"]] = "features"
+    takes_layers: ClassVar[bool] = False  # it is called as `scores(x, layers)`, with None if the cache has no layers
     merges: ClassVar[bool] = False  # a task may bring more rows of a class that is known
     takes_names: ClassVar[bool] = False  # a task may bring a class with aligned text and no rows
     takes_weights: ClassVar[bool] = False  # it counts each row as `task.weights` says
@@ -195,6 +227,10 @@ class Learner(metaclass=LearnerType):
     def defaults_for(cls, data: DataProfile, given: Mapping[str, object]) -> dict[str, object]:
         """Return values that suit this data better than the fields' own. No preset and nothing `given` is changed."""
         return {}
+
+    def extras_used(self) -> tuple[str, ...]:
+        """Name which of "views", "layers" and "prompts" it is sure to read. Its runs then share one copy of each."""
+        return ("layers",) if self.inputs == "layers" or self.takes_layers else ()
 
     # A method that defines these does once what several runs have in common.
 

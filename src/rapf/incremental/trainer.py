@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Embeddings, Floats, Integers
+from rapf.cache.extras import lacks
 from rapf.devices import cpu_fallback
 from rapf.errors import RapfError, faults_of, some
 from rapf.incremental.learner import Diagnosis, Learner, Learning, Task, random_stream
@@ -52,10 +53,13 @@ class Trainer:
         learn_together({self: rows}, None if weights is None else self._tensor(weights))
 
     @torch.no_grad()
-    def scores(self, features: Floats | Tensor) -> Tensor:
-        """Return [rows, classes so far] scores."""
+    def scores(self, features: Floats | Tensor, layers: Floats | Tensor | None = None) -> Tensor:
+        """Return [rows, classes so far] scores. The rows' `layers` go to a method that reads them."""
+        given: list[Any] = [self._inputs(features, layers)]
+        if self.learner.takes_layers:
+            given.append(None if layers is None else self._tensor(layers))
         with self.calling("scores"):
-            scores = torch.as_tensor(self.learner.scores(self._tensor(features)))
+            scores = torch.as_tensor(self.learner.scores(*given))
         if scores.shape != (len(features), len(self.ids)):
             raise RapfError(
                 f"{self.method}.scores returned the shape {tuple(scores.shape)} for {len(features)} rows and "
@@ -67,10 +71,32 @@ class Trainer:
             )
         return scores
 
-    def predict(self, features: Floats | Tensor) -> Tensor:
+    def answer(self, features: Floats | Tensor, layers: Floats | Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return each row's class, and the confidence in it."""
+        classes, confidences = [], []
+        for start in range(0, len(features), _ROWS_AT_ONCE):
+            block = slice(start, start + _ROWS_AT_ONCE)
+            scores = self.scores(features[block], None if layers is None else layers[block])
+            classes.append(scores.argmax(dim=1))
+            logits = (self.learner.logit_scale * scores.float()).nan_to_num()  # a score may be infinite
+            confidences.append(logits.softmax(dim=1).amax(dim=1))
+        return torch.cat(classes), torch.cat(confidences)
+
+    def predict(self, features: Floats | Tensor, layers: Floats | Tensor | None = None) -> Tensor:
         """Return each row's class."""
-        starts = range(0, len(features), _ROWS_AT_ONCE)
-        return torch.cat([self.scores(features[start : start + _ROWS_AT_ONCE]).argmax(dim=1) for start in starts])
+        return self.answer(features, layers)[0]
+
+    @property
+    def reads_layers(self) -> bool:
+        return self.learner.inputs == "layers" or self.learner.takes_layers
+
+    def _inputs(self, features: Floats | Tensor, layers: Floats | Tensor | None) -> Tensor:
+        """Return the rows as the method's `x`."""
+        if self.learner.inputs == "features":
+            return self._tensor(features)
+        if layers is None:
+            raise RapfError(f"{self.method} reads layers, and the cache {lacks('layers')}")
+        return self._tensor(layers)
 
     @torch.no_grad()
     def label_by_text(self, rows: Embeddings) -> Integers:
@@ -128,8 +154,12 @@ class Trainer:
                 "This method needs text features, and the cache has none. "
                 "Extract it with --text-model, import the file with a text array, or use --method ncm."
             )
+        if copy or self.learner.inputs != "features":
+            x = self._inputs(rows.features, rows.layers if self.learner.inputs == "layers" else None)
+        else:
+            x = torch.as_tensor(rows.features, device=self.device).float()
         return Task(
-            x=self._tensor(rows.features) if copy else torch.as_tensor(rows.features, device=self.device).float(),
+            x=x,
             y=torch.as_tensor(np.array(classes)[rows.labels], device=self.device),
             classes=classes,
             names=list(rows.names),
@@ -138,6 +168,7 @@ class Trainer:
             old_classes=len(self.ids),
             aligned=rows.backbone.aligned and rows.text is not None,
             seed=self.seed,
+            rows=rows,
         )
 
     def record(self, rows: Embeddings, task: Task) -> None:
@@ -186,6 +217,18 @@ class Trainer:
         return torch.tensor(array, dtype=torch.float32, device=self.device)
 
 
+@contextmanager
+def _naming_missed(method: Method, task: Task) -> Iterator[None]:
+    """A method that fails on the None of `task.views`, say, needs another cache and not a traceback."""
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        if task.missed and "NoneType" in str(error):
+            name = task.missed[-1]
+            raise RapfError(f"{method} reads task.{name}, and the cache {lacks(name)}") from error
+        raise
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
 def learn_together(
@@ -201,7 +244,7 @@ def learn_together(
             together[trainer] = Learning(trainer.learner, task, trainer.calling)
         else:
             task = replace(trainer.task_of(rows), weights=weights, precomputed=precomputed)
-            with trainer.calling("learn"):
+            with _naming_missed(trainer.method, task), trainer.calling("learn"):
                 trainer.learner.learn(task)
             trainer.record(rows, task)
     if together:

@@ -39,7 +39,7 @@ class LoggedRun(Result):
     """One classifier of another toolbox's run. A log has percentages, and no counts of rows."""
 
     curve: list[float] = field(default_factory=list)
-    by_task: list[list[float]] = field(default_factory=list)  # empty unless the log scores each task apart
+    task_accuracies: list[list[float]] = field(default_factory=list)  # empty unless the log scores each task apart
     where: str = ""  # such as "run 2 of icarl.log"
 
     @property
@@ -48,11 +48,11 @@ class LoggedRun(Result):
 
     @property
     def matrix(self) -> list[list[float]]:
-        return self.by_task
+        return self.task_accuracies
 
     @property
     def forgetting(self) -> float:
-        *earlier, final = self.by_task
+        *earlier, final = self.task_accuracies
         return fmean([max(row[task] for row in earlier[task:]) - final[task] for task in range(len(earlier))] or [0])
 
 
@@ -182,7 +182,7 @@ def _logged(run: _Printed, classifier: str, where: str) -> LoggedRun:
         predictions=[],
         keeps_rows=_memory(run) is not None,
         curve=run.curves[classifier],
-        by_task=[list(group.values()) for group in groups] if scores_each_task else [],
+        task_accuracies=[list(group.values()) for group in groups] if scores_each_task else [],
         where=where,
     )
 
