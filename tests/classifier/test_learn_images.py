@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -106,8 +107,11 @@ def test_pil_images_are_labelled_as_their_files_and_odd_endings_are_reported(pho
     assert [(p.labels, p.confidences) for p in found] == [(p.labels, p.confidences) for p in expected]
 
 
-def test_a_model_from_a_local_encoders_cache_asks_where_the_encoder_is(photos, tiny_clip):
-    rapf.learn(MODEL, rapf.extract_features(photos, model=tiny_clip, decoders=0))
+def test_a_model_from_a_cache_finds_a_local_encoder_or_asks_where_it_is(photos, tiny_clip):
+    cache = rapf.load_cache(rapf.extract_features(photos, model=tiny_clip, decoders=0))
+    rapf.learn("placed.h5", cache)
+    assert len(Classifier.load("placed.h5").predict(photos / "test")) == 5
+    rapf.learn(MODEL, replace(cache, provenance=replace(cache.provenance, model=None)))  # as earlier releases wrote it
     with pytest.raises(RapfError, match=r"does not say where the files are\. Give the --model"):
         Classifier.load(MODEL).predict(photos / "test")
     rapf.learn(MODEL, photos, model=tiny_clip)

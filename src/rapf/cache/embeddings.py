@@ -61,6 +61,8 @@ class Provenance:
     files: dict[str, str] = field(default_factory=dict)  # a stamp of each class, split or imported file, by path
     parts: tuple[tuple[str, int], ...] = ()  # of a concatenation: each dataset's name, and its number of classes
     copies_left_out: int | None = None  # training rows that were copies of test rows; None if they were not looked for
+    model: str | None = None  # --model and --weights, with their paths in full, by which the encoder is found again
+    weights: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,21 +1,16 @@
 """A model's encoder: loading the one that its file remembers, and refusing features that come from another."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rapf.cache.embeddings import Backbone, Floats, encoder_name, image_difference
 from rapf.classifier.model import ModelHeader
 from rapf.errors import RapfError
 from rapf.extract.encode import Encoder
-from rapf.extract.options import EncoderOptions, local_path
+from rapf.extract.options import EncoderOptions
+from rapf.extract.recorded import check_recorded
 
-UNPLACED = "local-dir:"  # in a model file, before the name of a local encoder whose path is not known
-
-# open_clip's own table, and the repositories of timm and of sentence-transformers.
-_CURATED = re.compile(r"(?!hf-hub:)(timm/|sentence-transformers/)?\w[\w.-]*(:[\w.-]+)?")
 _REMEDY = "Use the encoder that `rapf info` shows for the model, or learn into a new file."
 
 
@@ -51,39 +46,7 @@ class EncoderLoader:
 
     def _check(self, option: str, location: str) -> None:
         if option not in self._given:
-            _check_remembered(location, "--" + option.replace("_", "-"))
-
-
-def _check_remembered(location: str, flag: str) -> None:
-    """Refuse an encoder that only the model file names, unless this user has it already or its source is curated.
-
-    A model file may be a stranger's, and so may a repository that it names, or a folder that came with it.
-    """
-    if location.startswith(UNPLACED):
-        raise RapfError(
-            f"The model was learned from a cache, which names its encoder ({location.removeprefix(UNPLACED)}) but "
-            f"does not say where the files are. Give the {flag}, and any --weights, that the cache was extracted with. "
-            "`rapf learn` remembers them."
-        )
-    if (path := local_path(location)) is not None:
-        trusted = str(path) == location and (path.is_file() or path.is_dir())
-    elif Path(location).is_absolute():
-        raise RapfError(f"The model's encoder was at {location}, and is gone. Say where it is now with {flag}.")
-    else:
-        trusted = bool(_CURATED.fullmatch(location)) or _downloaded(location.removeprefix("hf-hub:"))
-    if not trusted:
-        raise RapfError(
-            f"The model names the encoder '{location}', which rapf does not fetch or open on a file's word alone. "
-            f"To use that encoder, name it yourself with {flag}: by its folder, if it is on this disk."
-        )
-
-
-def _downloaded(repository: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    return bool(re.fullmatch(r"\w+([.-]\w+)*/\w+([.-]\w+)*", repository)) and any(
-        isinstance(try_to_load_from_cache(repository, name), str) for name in ("config.json", "open_clip_config.json")
-    )
+            check_recorded(location, "--" + option.replace("_", "-"), "model")
 
 
 def check_images(header: ModelHeader, other: Backbone) -> None:

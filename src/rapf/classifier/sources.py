@@ -20,7 +20,6 @@ from rapf.cache import limits
 from rapf.cache.container import has_format
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers
 from rapf.cache.hdf5 import CACHE, read_cache
-from rapf.classifier.encoders import UNPLACED
 from rapf.classifier.learners import check_mergeable, method_of, uses_text
 from rapf.classifier.model import KnownClass, Model
 from rapf.classifier.options import ClassifierOptions
@@ -29,8 +28,9 @@ from rapf.extract.encode import Shard
 from rapf.extract.folders import read_folder
 from rapf.extract.image_lists import TABLE_ENDINGS, WORKBOOK_ENDINGS, read_table
 from rapf.extract.images import IMAGE_TYPES, GivenImage, ImageSet, Item, labelled_images
-from rapf.extract.options import DEFAULT_TEMPLATE, EncoderOptions
+from rapf.extract.options import EncoderOptions
 from rapf.extract.pipeline import encode_to_memory
+from rapf.extract.recorded import recorded_options
 from rapf.extract.text_tables import read_class_names
 from rapf.files import PathLike, file_hash, fingerprint, user_path
 from rapf.terminal import log
@@ -123,11 +123,6 @@ def _from_cache(cache: Cache) -> TrainingData:
     train, backbone = cache.train, cache.train.backbone
     imported = backbone.weights_sha256 is None
     of_folders = cache.provenance.source is not None
-    templates = cache.provenance.templates or (DEFAULT_TEMPLATE,)
-    # A cache names an encoder from this disk by its folder alone, or as `NAME from FILE`.
-    is_local = " from " in backbone.model or not re.search("[:/]", backbone.model)
-    model = UNPLACED + backbone.model if is_local else backbone.model
-    encoder = EncoderOptions(model, None, None if backbone.aligned else backbone.text_model, templates)
 
     def rows(split: Embeddings) -> HashedRows:
         return HashedRows(split.features, split.labels, np.stack([_row_digests(split.features)] * 2, axis=1))
@@ -137,7 +132,7 @@ def _from_cache(cache: Cache) -> TrainingData:
         train=rows(train),
         test=rows(cache.test),
         backbone=backbone,
-        encoder=None if imported else encoder,
+        encoder=recorded_options(cache),
         cache=cache,
     )
 

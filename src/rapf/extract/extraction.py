@@ -91,6 +91,8 @@ def extract(
         folder_state=images.folder_state,
         files=images.files,
         copies_left_out=copies,
+        model=options.model,
+        weights=options.weights,
     )
     others = [out, *list_caches(out.parent), *list_caches(folder)]
     if donor := _first_intact(others, lambda header: header.provenance.images_key == images_key):
