@@ -2,103 +2,27 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rapf.cache.embeddings import Integers
-from rapf.errors import RapfError, some
+from rapf.errors import some
 from rapf.experiment.result import PAIRING, Result
 from rapf.experiment.selection import Difference, paired_difference
-from rapf.experiment.store import read_result
 from rapf.incremental.scenario import seeded_order
 from rapf.report.groups import Group, Row
+from rapf.report.picking import find_pair, group_name
 from rapf.report.table import Table, counted
-from rapf.terminal import log
 
 MOST_CLASSES = 12  # in a table or a figure of classes
 _NUMBERED_ORDERS = 10
 
 
-def _has(row: Row, word: str) -> bool:
-    name, equals, text = word.partition("=")
-    if not equals:
-        return word in (row.first.method, *row.method.split())
-    value = ({"method_version": row.first.method_version} | row.params).get(name.replace("-", "_"))
-    if isinstance(value, int | float):
-        with suppress(ValueError):
-            return float(text) == value
-    return value is not None and str(value) == text
-
-
-def _words(text: str) -> list[str]:
-    return text.replace(",", " ").split()
-
-
-def _matching(group: Group, words: str) -> list[Row]:
-    """Return the row that has this label, or else those with all these words: METHOD and NAME=VALUE."""
-    found = [row for row in group.rows if _words(row.label) == _words(words)]
-    return found or [row for row in group.rows if all(_has(row, word) for word in _words(words))]
-
-
-def _named_rows(group: Group, names: Sequence[str]) -> list[Row]:
-    """Return the two settings that the user names."""
-    rows = []
-    for words in names:
-        if len(found := _matching(group, words)) != 1:
-            fault = f"{len(found)} settings" if found else "no setting"
-            choices = some((f"'{row.label}'" for row in found or group.rows), 20)
-            raise RapfError(f"'{words}' matches {fault} of {group.title}. Choose from: {choices}.")
-        rows += found
-    a, b = rows
-    if a is b:
-        raise RapfError(f"'{a.label}' is named twice. Name two different settings.")
-    if not a.runs.keys() & b.runs.keys():
-        raise RapfError(
-            f"'{a.label}' and '{b.label}' share no class order and seed. Run both with the same --orders and --seed."
-        )
-    return rows
-
-
-def _group_name(group: Group) -> str:
-    return f"{group.title}, cache {group.first.cache.sha256[:8]}"
-
-
-def _group_with(groups: list[Group], a: str, b: str, table: str | None) -> Group:
-    """Return the one group that has both settings. `table` is its name or title, or else words of its name."""
-
-    def names(groups: list[Group]) -> str:
-        return some((f"'{_group_name(group)}'" for group in groups), 20)
-
-    def words(text: str) -> set[str]:
-        return set(_words(text.lower()))
-
-    if table:
-        exact = [group for group in groups if words(table) in (words(group.title), words(_group_name(group)))]
-        if not (found := exact or [group for group in groups if words(table) <= words(_group_name(group))]):
-            raise RapfError(f"There is no table '{table}'. Choose from: {names(groups)}.")
-        groups = found
-    for setting in a, b:
-        if not any(_matching(group, setting) for group in groups):
-            labels = dict.fromkeys(f"'{row.label}'" for group in groups for row in group.rows)
-            raise RapfError(f"There is no setting '{setting}'. Choose from: {some(labels, 20)}.")
-    with_both = [group for group in groups if _matching(group, a) and _matching(group, b)]
-    if not with_both:
-        raise RapfError(
-            f"'{a}' and '{b}' are in different tables, so their runs cannot be paired. "
-            "Run both on the same cache, scenario and validation fraction."
-        )
-    if len(with_both) > 1:
-        raise RapfError(f"{len(with_both)} tables have '{a}' and '{b}'. Choose one with --table: {names(with_both)}.")
-    return with_both[0]
-
-
 def paired_test(groups: list[Group], a: str, b: str, table: str | None) -> tuple[Table, dict[str, Any]]:
     """Return what `rapf compare` prints, as a table and as JSON."""
-    group = _group_with(groups, a, b, table)
-    first, second = _named_rows(group, (a, b))
+    group, (first, second) = find_pair(groups, a, b, table)
     shared = first.runs.keys() & second.runs.keys()
     record: dict[str, Any] = {"a": first.label, "b": second.label, "table": group.title, "pairs": len(shared)}
     rows, differences = [], []
@@ -122,7 +46,7 @@ def paired_test(groups: list[Group], a: str, b: str, table: str | None) -> tuple
         notes.append("Seeds on one order are not independent, so the verdict is on each order's mean.")
     elif len(shared) > 1 and len({order for order, _ in shared}) == 1:
         notes.append("Every pair is on one class order, so the verdict holds for that order alone.")
-    facts = [("Table", _group_name(group)), ("A", first.label), ("B", second.label)]
+    facts = [("Table", group_name(group)), ("A", first.label), ("B", second.label)]
     facts.append(("Shared", counted(len(shared), "pair")))
     return Table("", ["Test", "A less B", "95% interval", "p", "Verdict"], rows, notes, facts=facts), record
 
@@ -139,22 +63,6 @@ def _verdict(found: Difference) -> str:
     if not found.significant:
         return "too few orders to tell"
     return "A is better" if found.spread.mean > 0 else "B is better"
-
-
-def with_asked(groups: list[Group], names: Sequence[str]) -> list[Group]:
-    """Give each group the two settings of --compare, if it has them."""
-    asked, faults = {}, []
-    for group in (group for group in groups if group.settings):
-        try:
-            asked[group] = _named_rows(group, names)
-        except RapfError as error:
-            faults.append(f"--compare: {error}")
-    faults = list(dict.fromkeys(faults))
-    if not asked:
-        raise RapfError(" ".join(faults[:3]) or "Logs hold no predictions to compare. Leave out --compare.")
-    for fault in faults:
-        log.warning("%s That table keeps its usual comparison.", fault)
-    return [replace(group, asked=asked.get(group, ())) for group in groups]
 
 
 def compared_rows(group: Group) -> Sequence[Row]:
@@ -194,12 +102,7 @@ def shared_runs(rows: Sequence[Row]) -> tuple[list[Result], str]:
     with_neighbours = [key for key in shared if _has_neighbours(rows[-1].runs[key])]
     order, seed = min(with_neighbours or shared, key=lambda key: (numbers.get(key[0], _NUMBERED_ORDERS), key[1]))
     where = f"order {numbers[order]}" if order in numbers else f"the order {some(order)}"
-    return [_whole(row, row.runs[order, seed]) for row in rows], f"{where}, seed {seed}"
-
-
-def _whole(row: Row, run: Result) -> Result:
-    """Return a run with its test rows, from its file if it was read without them."""
-    return run if run.labels else read_result(row.summary.files[row.summary.runs.index(run)])
+    return [row.whole(row.runs[order, seed]) for row in rows], f"{where}, seed {seed}"
 
 
 def hinge_fates(runs: Sequence[Result]) -> tuple[list[int], Integers]:

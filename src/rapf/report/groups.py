@@ -11,6 +11,7 @@ from typing import Any
 
 from rapf.experiment.result import Result, Spread, Summary
 from rapf.experiment.selection import gather, rank
+from rapf.experiment.store import read_result
 from rapf.incremental.methods import ALTERED
 from rapf.report.table import assignments
 
@@ -28,6 +29,7 @@ class Row:
     method: str = ""  # with its version, where the report has several
     varied: tuple[str, ...] = ()  # the parameters in which it differs from its group's other rows of the method
     name: str = ""  # given by an experiment file or a log
+    other_names: tuple[str, ...] = ()  # that experiment files give it
     is_logged: bool = False  # it is from another toolbox's log: shown, and never ranked
 
     @property
@@ -74,6 +76,10 @@ class Row:
             scores["Test Forgetting"] = summary.forgetting
         return scores
 
+    def whole(self, run: Result) -> Result:
+        """Return one of its runs with the test rows and all neighbours, from its file if it was read without them."""
+        return run if run.labels else read_result(self.summary.files[self.summary.runs.index(run)])
+
     def without_path(self) -> "Row":
         """Name a user's method by its code, if it is named by its file."""
         run = self.first
@@ -90,7 +96,8 @@ class Group:
     settings: list[Row]  # in the order in which they were found
     metric: str = "last"  # ranks them, on validation rows
     repeats: int = 0  # results that were left out because the same run was saved again later
-    name: str = ""  # an experiment file's, for the dataset and scenario
+    names: Sequence[str] = ()  # that experiment files give the dataset and scenario
+    quoted: Sequence[str] = ()  # the names of their rows that are quoted here, and not run
     logged: list[Row] = field(default_factory=list)
     log_notes: Sequence[str] = ()
     asked: Sequence[Row] = ()  # the two that --compare names
@@ -105,9 +112,13 @@ class Group:
         return self.first.validation.fraction if self.first.validation else None
 
     @property
-    def title(self) -> str:
+    def titles(self) -> list[str]:
         held_out = f", validation {self.validation:g}" if self.validation else ""
-        return (self.name or f"{self.first.cache.dataset}, {self.first.scenario}") + held_out
+        return [name + held_out for name in (*self.names, f"{self.first.cache.dataset}, {self.first.scenario}")]
+
+    @property
+    def title(self) -> str:
+        return self.titles[0]
 
     @cached_property
     def rankings(self) -> list[list[Row]]:

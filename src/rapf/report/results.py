@@ -15,12 +15,13 @@ from rapf.experiment.result import Result, Summary, named_alike
 from rapf.experiment.selection import check_metric
 from rapf.experiment.spec import Experiment, Outcome
 from rapf.experiment.store import read_result, runs_folder
-from rapf.files import PathLike, publish, user_path
+from rapf.files import PathLike, listed, publish, user_path
 from rapf.parallel import Forked, cores
 from rapf.report import formats
-from rapf.report.compare import class_tables, compared_rows, with_asked
+from rapf.report.compare import class_tables, compared_rows
 from rapf.report.groups import Group, Row, make_groups, summarise
 from rapf.report.logs import with_logs
+from rapf.report.picking import with_asked
 from rapf.report.records import csv_rows, frame_records
 from rapf.report.table import Table, counted, in_terminal
 from rapf.report.tables import group_tables, main_tables, matrix_table, named_tables
@@ -57,7 +58,7 @@ class Results:
                 titles.setdefault(summary.runs[0].conditions, ", ".join(column))
         runs = [run for row in rows.values() for run in row.summary.runs]
         groups = make_groups(list(rows.values()), runs, experiment.choose)
-        groups = [replace(group, name=titles[group.first.conditions]) for group in groups]
+        groups = [replace(group, names=listed(titles[group.first.conditions] or None)) for group in groups]
         return cls(groups, marks, trained, reused, experiment, outcomes)
 
     @property
@@ -236,7 +237,7 @@ def _read_side_by_side(files: list[Path]) -> dict[Path, Result | RapfError]:
 
 
 def _read(files: list[Path], whole: bool = True) -> dict[Path, Result | RapfError]:
-    """Unless `whole`, drop the test rows and neighbours, which are most of a result. `shared_runs` reads them again."""
+    """Unless `whole`, drop the test rows and neighbours, which are most of a result. `Row.whole` reads them again."""
     found: dict[Path, Result | RapfError] = {}
     for path in files:
         try:
