@@ -4,13 +4,16 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import h5py
 
 from rapf.cache.container import reading
+from rapf.cache.embeddings import Provenance
 from rapf.cache.hdf5 import CacheHeader, read_header
-from rapf.cache.sources import changed_files, has_changed
+from rapf.cache.places import Folder, changed_source, source_name
+from rapf.cache.sources import changed_files, is_empty
 from rapf.errors import RapfError, some
 from rapf.files import PathLike, user_path
 from rapf.terminal import log
@@ -46,16 +49,11 @@ def read_headers(paths: list[Path]) -> Iterator[tuple[Path, CacheHeader]]:
             log.warning("%s", error)
 
 
-def source_name(path: PathLike) -> str:
-    """Return the one spelling of a file or folder under which a cache records it as its source."""
-    return os.fsencode(user_path(path).resolve()).decode(errors="backslashreplace")
-
-
 def find_cache(folder: Path, dataset: str | None = None) -> Path:
     """Return the cache made last, of this dataset if one is named, and else the bundled sample."""
     if dataset is not None:
         path = latest_cache_of(dataset, folder)
-        if change := _source_change(path):
+        if change := _source_change(path, user_path(dataset)):
             raise RapfError(f"{change}, or use the old features with --cache {shlex.quote(str(path))}")
         return path
     for path in list_caches(folder):
@@ -74,15 +72,17 @@ def find_cache(folder: Path, dataset: str | None = None) -> Path:
     return SAMPLE
 
 
-def _source_change(path: Path) -> str | None:
+def _source_change(path: Path, given: Path | None = None) -> str | None:
     """Return a message with the remedy if the cache's source has changed since it was made."""
     origin = read_header(path).provenance
-    if not has_changed(origin):
+    if given and (is_empty(given) or str(given) == path.stem != origin.dataset):
+        given = None  # it was the cache's name, or the dataset's
+    if not (source := changed_source(origin, path, given)):
         if edited := changed_files(origin):  # only a warning, as the file may now serve another dataset
             log.warning("%s has changed since %s was made. Run `rapf extract` again to use it.", some(edited), path)
         return None
     command = "extract" if origin.images_key else "import"
-    return f"{origin.source} has changed since its cache was made. Run `rapf {command}` on it again"
+    return f"{source} has changed since its cache was made. Run `rapf {command}` on it again"
 
 
 def _is_foreign(path: Path) -> bool:
@@ -97,15 +97,17 @@ def _is_foreign(path: Path) -> bool:
 
 
 def latest_cache_of(dataset: str, folder: Path) -> Path:
-    """Return the newest cache of a dataset, given by its source's path or by a name that fits only one source."""
+    """Return the newest cache of a dataset, given by the path of its source or a copy, or by a name that fits one."""
     origins = {path: header.provenance for path, header in headers(folder)}
     source = source_name(dataset)
     exact = [path for path, origin in origins.items() if origin.benchmark == dataset]
     exact += [path for path, origin in origins.items() if origin.source == source or path.stem == dataset]
     if exact:
         return exact[0]
+    if copy := _cache_of_copy(user_path(dataset), origins):
+        return copy
     named = {path: origin.source for path, origin in origins.items() if origin.dataset == Path(source).name}
-    sources = sorted({its for its in named.values() if its})
+    sources = sorted({origins[path].folder_content or its: its for path, its in named.items() if its}.values())
     is_here = Path(source).is_dir() and any(Path(its).name == dataset for its in sources)
     if named and dataset == Path(dataset).name and not is_here:
         if len(sources) > 1:
@@ -115,11 +117,25 @@ def latest_cache_of(dataset: str, folder: Path) -> Path:
             )
         return next(iter(named))
     if named:
+        first = next(iter(named))
+        differs = (
+            ", whose images differ or have changed" if origins[first].folder_content and Path(source).is_dir() else ""
+        )
         raise RapfError(
-            f"{folder} has no cache made from {source}. {next(iter(named))} has the same name, but is of "
-            f"{next(iter(named.values())) or 'a source that it does not record'}. "
+            f"{folder} has no cache made from {source}. {first} has the same name, but is of "
+            f"{named[first] or 'a source that it does not record'}{differs}. "
             "Make one with `rapf extract`, or name that file if it is the one that you mean."
         )
     present = sorted({origin.dataset for origin in origins.values()})
     others = f", or choose from: {some(present, 20)}" if present else ""
     raise RapfError(f"{folder} has no cache of the dataset '{dataset}'. Make one with `rapf extract`{others}.")
+
+
+def _cache_of_copy(given: Path, origins: dict[Path, Provenance]) -> Path | None:
+    """Return the newest cache that was made from the same images elsewhere, under any name."""
+    comparable = [path for path, origin in origins.items() if origin.folder_content]
+    with suppress(OSError):
+        if comparable and not is_empty(given):
+            folder = Folder(given)
+            return next((path for path in comparable if folder.is_source_of(origins[path], path)), None)
+    return None

@@ -1,16 +1,20 @@
 """Several datasets as one cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rapf.cache import limits
 from rapf.cache.copies import is_published, originals, rows_to_keep
-from rapf.cache.embeddings import Cache, Embeddings, Provenance, check_same_encoders
+from rapf.cache.embeddings import Cache, Embeddings, Floats, Place, Provenance, check_same_encoders
+from rapf.cache.extras import IMAGE_EXTRAS, ROW_EXTRAS, packed_keys
 from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
+from rapf.cache.places import folders_at, place_of
 from rapf.errors import RapfError, some
 from rapf.terminal import log
 
@@ -36,9 +40,14 @@ def concatenate(caches: Sequence[Cache], out: Path) -> Path:
 
     trains = [_without_tested_rows(cache, caches) for cache in caches]
 
+    kept = _shared_extras(caches)
+
     def joined(splits: list[Embeddings]) -> Rows:
         labels = np.concatenate([split.labels + start for split, start in zip(splits, starts, strict=True)])
-        return Rows(labels, (split.features.astype(dtype, copy=False) for split in splits))
+        extras = {name: _blocks(splits, name) for name in kept if splits[0].has(name) and name != "images"}
+        if "images" in kept:
+            extras["images"] = iter([packed_keys(_numbered_keys(caches, splits))])
+        return Rows(labels, (split.features.astype(dtype, copy=False) for split in splits), extras)
 
     origins = [cache.provenance for cache in caches]
     parts = [origin.parts or ((origin.dataset, size),) for origin, size in zip(origins, sizes, strict=True)]
@@ -49,6 +58,7 @@ def concatenate(caches: Sequence[Cache], out: Path) -> Path:
         caveats={f"{each.dataset}: {topic}": text for each in origins for topic, text in each.caveats.items()},
         versions={"rapf": version("rapf")},
         parts=tuple(part for its in parts for part in its),
+        places=tuple(_places(caches, out)) if "images" in kept else (),
         copies_left_out=sum(
             (cache.provenance.copies_left_out or 0) + len(cache.train.labels) - len(train.labels)
             for cache, train in zip(caches, trains, strict=True)
@@ -59,8 +69,61 @@ def concatenate(caches: Sequence[Cache], out: Path) -> Path:
     texts = [cache.train.text for cache in caches if cache.train.text is not None]
     backbone = replace(first.backbone, aligned=all(cache.train.backbone.aligned for cache in caches))
     splits = {"train": joined(trains), "test": joined([cache.test for cache in caches])}
-    write_cache(out, splits, ids, names, np.concatenate(texts) if texts else None, backbone, provenance)
+    text, prompts = (np.concatenate(texts), _prompts(caches)) if texts else (None, None)
+    layer_names = first.layer_names if "layers" in kept else ()
+    write_cache(out, splits, ids, names, text, backbone, provenance, prompts, layer_names)
     return out
+
+
+def _shared_extras(caches: Sequence[Cache]) -> list[str]:
+    """Return the arrays that every cache has, in one shape, and warn of the others."""
+
+    def form(split: Embeddings, name: str) -> object:
+        if name in IMAGE_EXTRAS or not split.has(name):
+            return split.has(name)
+        return split.extras[name].take([]).read().shape, split.layer_names if name == "layers" else ()
+
+    shared = []
+    for name in ROW_EXTRAS:
+        if len({form(cache.train, name) for cache in caches}) == 1:
+            shared += [name] if caches[0].train.has(name) else []
+        elif name != "digests":
+            what = "images' keys" if name == "images" else name
+            log.warning("The %s are left out, since not every cache has them alike. Extract all in one way.", what)
+    return shared
+
+
+def _blocks(splits: list[Embeddings], name: str) -> Iterator[NDArray[Any]]:
+    dtype = np.result_type(*(split.extras[name].take([]).read() for split in splits))
+    return (split.extras[name].read().astype(dtype, copy=False) for split in splits)
+
+
+def _numbered_keys(caches: Sequence[Cache], splits: list[Embeddings]) -> Iterator[str]:
+    """Yield each image's key after the number of its dataset, as in 2:train/cat/1.jpg."""
+    before = 0
+    for cache, split in zip(caches, splits, strict=True):
+        for key in split.images or []:
+            number, _, own_key = key.partition(":") if len(cache.provenance.places) > 1 else ("1", "", key)
+            yield f"{before + int(number)}:{own_key}"
+        before += len(cache.provenance.places)
+
+
+def _places(caches: Sequence[Cache], out: Path) -> Iterator[Place]:
+    for cache in caches:
+        for place in cache.provenance.places:
+            yield place_of([*folders_at(place, cache.path), place.path][0], place.benchmark, out)
+
+
+def _prompts(caches: Sequence[Cache]) -> Floats | None:
+    """Return every class's prompts, padded with zeros. A cache that keeps none has one a class."""
+    if not any(cache.train.has("prompts") for cache in caches):
+        return None
+    parts = [cache.train.prompts for cache in caches]
+    texts = [np.asarray(cache.train.text, np.float32) for cache in caches]
+    lone = [(text / np.linalg.norm(text, axis=1, keepdims=True))[:, None] for text in texts]
+    filled = [one if part is None else part for part, one in zip(parts, lone, strict=True)]
+    most = max(part.shape[1] for part in filled)
+    return np.concatenate([np.pad(part, [(0, 0), (0, most - part.shape[1]), (0, 0)]) for part in filled])
 
 
 def _without_tested_rows(cache: Cache, caches: Sequence[Cache]) -> Embeddings:

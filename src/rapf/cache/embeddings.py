@@ -42,6 +42,15 @@ class Backbone:
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where a dataset's images were when they were encoded."""
+
+    path: str  # the user's folder, or the --root of a named dataset
+    from_cache: str  # the same, relative to the cache's folder
+    benchmark: str | None = None
+
+
+@dataclass(frozen=True)
 class Provenance:
     """Where a cache's rows came from."""
 
@@ -63,6 +72,11 @@ class Provenance:
     copies_left_out: int | None = None  # training rows that were copies of test rows; None if they were not looked for
     model: str | None = None  # --model and --weights, with their paths in full, by which the encoder is found again
     weights: str | None = None
+    places: tuple[Place, ...] = ()  # of its images, if it has their keys: one for each dataset
+    folder_listing: str | None = None  # as `folder_state`, of names and sizes
+    folder_content: str | None = None  # and of names and bytes, so that every copy has the same
+    images_state: str | None = None  # a hash of the listed images' labels, paths, sizes and times
+    images_content: str | None = None  # and of their labels, keys and bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +91,7 @@ class Embeddings:
     backbone: Backbone
     extras: Mapping[str, Extra] = field(default_factory=dict, repr=False)  # the properties below read these
     layer_names: tuple[str, ...] = ()  # such as cls10 and mean8
+    lost_prompts: bool = False  # `text` is a mean of prompts that the cache did not keep
 
     @property
     def views(self) -> Floats | None:

@@ -97,6 +97,15 @@ def write_cache(
         container.write_header(file, _HEADER.dump_json(header))
 
 
+def replace_provenance(path: Path, provenance: Provenance) -> None:
+    """Write the cache again, with the same arrays and so the same hash."""
+    header = read_header(path)
+    with container.create(path, CACHE) as file:
+        for name, record in header.arrays.items():
+            container.write_blocks(file, name, record.shape[0], _blocks(path, name))
+        container.write_header(file, _HEADER.dump_json(replace(header, provenance=provenance)))
+
+
 def read_header(path: Path) -> CacheHeader:
     """Describe a cache without reading its arrays."""
     with container.opened(path, CACHE) as file:
@@ -130,6 +139,7 @@ def _split(split: str, arrays: dict[str, NDArray[Any]], extras: dict[str, Extra]
     fields |= {name: arrays.get(name) for name in CLASS_ARRAYS}
     places = {name: f"{split}/{name}" for name in ROW_EXTRAS} | {name: name for name in CLASS_EXTRAS}
     fields["extras"] = {name: extras[place] for name, place in places.items() if place in extras}
+    fields["lost_prompts"] = len(header.provenance.templates) > 1 and "prompts" not in extras
     return Embeddings(
         ids=header.ids, names=header.names, backbone=header.backbone, layer_names=header.layer_names, **fields
     )

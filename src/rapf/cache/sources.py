@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from rapf.cache.embeddings import Provenance
 from rapf.errors import RapfError
 from rapf.files import canonical, file_hash, file_state, fingerprint
 from rapf.terminal import log
+
+DIGEST_BYTES = 8
 
 _LARGEST_HASHED = 2**24  # bytes
 _IMAGE_ENDING = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[pgbn]m|avif|hei[cf]|jp2)\Z", re.IGNORECASE)
@@ -84,15 +86,49 @@ def loose_images(folder: Path) -> list[str]:
     return [entry.name for entry in _visible(folder) if is_image(entry.name) and not _is_folder(entry)]
 
 
-def folder_state(folder: Path) -> str:
-    """Return a hash of the names, sizes and times of the images in the folder's subfolders, without opening any."""
-    digest = hashlib.sha256()
+def is_empty(folder: Path) -> bool:
+    """Say whether a folder is gone, out of reach, or as an unmounted disk leaves it."""
+    with suppress(OSError, ValueError):
+        return not _visible(folder)
+    return True
+
+
+def dataset_images(folder: Path) -> Iterator[tuple[str, str]]:
+    """Yield (name below `folder`, path) for the images in its subfolders."""
     for subfolder, path in subfolders(folder).items():
         with suppress(PermissionError):
-            for name, file in image_files(path):
-                with suppress(OSError):  # a broken link
-                    digest.update(repr((f"{subfolder}/{name}", file_state(Path(file)))).encode())
+            yield from ((f"{subfolder}/{name}", file) for name, file in image_files(path))
+
+
+def folder_state(folder: Path) -> str:
+    """Return a hash of the names, sizes and times of a dataset's images, without opening any."""
+    return _folder_hash(folder, lambda file: file_state(Path(file)))
+
+
+def folder_listing(folder: Path) -> str:
+    """Return a hash of their names and sizes, which a copy keeps."""
+    return _folder_hash(folder, lambda file: Path(file).stat().st_size)
+
+
+def folder_content(folder: Path, known: Mapping[str, bytes] | None = None) -> str:
+    """Return a hash of their names and bytes. `known` has the digests of files that were just read, by path."""
+    return _folder_hash(folder, lambda file: (known or {}).get(file) or file_digest(file))
+
+
+def _folder_hash(folder: Path, fact: Callable[[str], object]) -> str:
+    digest = hashlib.sha256()
+    for name, file in dataset_images(folder):
+        with suppress(OSError):  # a broken link
+            digest.update(repr((name, fact(file))).encode())
     return digest.hexdigest()
+
+
+def file_digest(path: str) -> bytes:
+    """Return the start of a file's SHA-256, or zeros if it cannot be read, which decoding will report."""
+    with suppress(OSError):
+        if Path(path).is_file():  # opening a pipe would never return
+            return bytes.fromhex(file_hash(Path(path)))[:DIGEST_BYTES]
+    return bytes(DIGEST_BYTES)
 
 
 def stamp(path: Path) -> str:
@@ -111,15 +147,3 @@ def changed_files(origin: Provenance) -> list[str]:
             if stamp(Path(path)) != then:
                 changed.append(path)
     return changed
-
-
-def has_changed(origin: Provenance) -> bool:
-    """Say whether the folder or file that a cache was made from is still there, and is no longer as it was."""
-    source = Path(origin.source or "")
-    with suppress(OSError):  # it is gone or out of reach, which a cache is meant to outlast
-        if not source.is_absolute() or (source.is_dir() and not _visible(source)):
-            return False
-        if origin.folder_state is not None:
-            return folder_state(source) != origin.folder_state
-        return bool(changed_files(origin))
-    return False

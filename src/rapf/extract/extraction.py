@@ -12,10 +12,20 @@ import numpy as np
 
 from rapf.cache.catalog import cache_name, list_caches
 from rapf.cache.embeddings import Provenance
-from rapf.cache.hdf5 import CacheHeader, Rows, check_replaceable, read_header, read_rows, verify_cache, write_cache
+from rapf.cache.hdf5 import (
+    CacheHeader,
+    Rows,
+    check_replaceable,
+    read_header,
+    read_rows,
+    replace_provenance,
+    verify_cache,
+    write_cache,
+)
 from rapf.errors import RapfError, some
 from rapf.extract.encode import Encoder
-from rapf.extract.images import DECODER_VERSION, ImageSet
+from rapf.extract.identity import Identity, identify
+from rapf.extract.images import DECODER_VERSION, ImageSet, is_readable
 from rapf.extract.options import EncoderOptions
 from rapf.extract.overlap import without_test_images
 from rapf.extract.pipeline import Shards, choose_precision_on, encode_to_shards, samples
@@ -35,22 +45,23 @@ def extract(
     workers: Pool | None,
 ) -> Path:
     """Return the path of a cache of these images: `out`, or else a file in `folder` named by the request's hash."""
+    others = [*([out, *list_caches(out.parent)] if out else []), *list_caches(folder)]
+    identity = identify(images, others)
     request_key = fingerprint(
-        [images.digest(), DECODER_VERSION, images.ids, images.names, images.benchmark, options.digest(skip_unreadable)]
+        [identity.content, DECODER_VERSION, images.ids, images.names, images.benchmark, options.digest(skip_unreadable)]
     )
     if out is None:
         out = folder / cache_name(images.dataset, Path(options.model).name, request_key[:8])
     else:
         check_replaceable(out)
 
-    def is_up_to_date(header: CacheHeader) -> bool:
-        made = header.provenance
-        return (made.request_key, made.folder_state, made.files) == (request_key, images.folder_state, images.files)
-
-    if _first_intact([out], is_up_to_date):
+    if _first_intact([out], lambda header: header.provenance.request_key == request_key):
         log.info("%s is up to date, so there is nothing to encode.", out)
-        with suppress(OSError):  # someone else's cache is still of use
+        made = read_header(out).provenance
+        with suppress(OSError, RapfError):  # someone else's cache is still of use
             os.utime(out)  # commands default to the newest cache
+            if (now := identity.recorded_in(made, out)) != made:  # the images were moved, copied or touched
+                replace_provenance(out, now)
         return out
 
     copies = None
@@ -76,7 +87,8 @@ def extract(
     write = partial(write_cache, out, ids=images.ids, names=images.names, text=text, backbone=backbone)
 
     may_skip = skip_unreadable or images.benchmark is None
-    images_key = fingerprint([images.digest(), (*encoder.image.identity, encoder.precision), may_skip, DECODER_VERSION])
+    features_of = (*encoder.image.identity, encoder.precision), may_skip, DECODER_VERSION
+    images_key = fingerprint([identity.content, *features_of])
     provenance = Provenance(
         images.dataset,
         images.benchmark,
@@ -87,23 +99,27 @@ def extract(
         images_key=images_key,
         request_key=request_key,
         versions={name: version(name) for name in _LIBRARIES},
-        source=images.source,
-        folder_state=images.folder_state,
-        files=images.files,
         copies_left_out=copies,
         model=options.model,
         weights=options.weights,
     )
-    others = [out, *list_caches(out.parent), *list_caches(folder)]
-    if donor := _first_intact(others, lambda header: header.provenance.images_key == images_key):
+    provenance = identity.recorded_in(provenance, out)
+    # Caches of version 1 knew their images by paths and times, and so only where they were.
+    keys = images_key, fingerprint([images.digest(), *features_of])
+    if donor := _first_intact(others, lambda header: header.provenance.images_key in keys):
         log.info("The image features in %s are reused, so only text was encoded.", donor)
         splits = {name: read_rows(donor, name) for name in ("train", "test")}
-        write(splits, provenance=_with_unreadable(provenance, read_header(donor).provenance.unreadable))
+        unreadable = read_header(donor).provenance.unreadable
+        for name, its in ("train", images.train), ("test", images.test):
+            if "images" not in splits[name].extras:
+                kept = [item for item in its if is_readable(item, upright)] if unreadable else its
+                splits[name] = replace(splits[name], extras=identity.extras(kept))
+        write(splits, provenance=_with_unreadable(provenance, unreadable))
         return out
 
     with encode_to_shards(items, encoder, out.parent, images.source or images.dataset, may_skip, workers) as shards:
         unreadable = tuple(fault for _, fault in sorted(shards.faults.items()))
-        write(_splits(images, shards), provenance=_with_unreadable(provenance, unreadable))
+        write(_splits(images, identity, shards), provenance=_with_unreadable(provenance, unreadable))
     return out
 
 
@@ -116,12 +132,13 @@ def _first_intact(paths: list[Path], wanted: Callable[[CacheHeader], bool]) -> P
     return None
 
 
-def _splits(images: ImageSet, shards: Shards) -> dict[str, Rows]:
+def _splits(images: ImageSet, identity: Identity, shards: Shards) -> dict[str, Rows]:
     splits, start = {}, 0
     for name, items in ("train", images.train), ("test", images.test):
         stop = start + len(items)
-        labels = [item.label for image, item in enumerate(items, start) if image not in shards.faults]
-        splits[name] = Rows(np.array(labels, dtype=np.int64), shards.features(start, stop))
+        kept = [item for image, item in enumerate(items, start) if image not in shards.faults]
+        labels = np.array([item.label for item in kept], dtype=np.int64)
+        splits[name] = Rows(labels, shards.features(start, stop), identity.extras(kept))
         start = stop
     if lost := np.setdiff1d(np.arange(len(images.ids)), splits["train"].labels).tolist():
         raise RapfError(

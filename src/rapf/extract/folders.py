@@ -182,4 +182,4 @@ def read_folder(folder: Path, *, adding: bool = False) -> ImageSet:
         ids = (*ids, *unknown)
         test = class_items(test_folder, ids)
     split = f"the folders {train_folder.name} and {test_folder.name}" if test_folder and test else "none"
-    return ImageSet(dataset, ids, ids, train, test, split)
+    return ImageSet(dataset, ids, ids, train, test, split, folder=folder)

@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,8 +18,10 @@ from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 from pillow_heif import register_heif_opener
 
 from rapf.cache import limits
+from rapf.cache.sources import DIGEST_BYTES, file_digest
 from rapf.errors import RapfError, reason
 from rapf.files import PathLike, canonical, file_state, fingerprint, user_path
+from rapf.parallel import cores
 from rapf.terminal import log
 
 GivenImage = PathLike | Image.Image | bytes  # a file's path, PIL's image, or a file's bytes
@@ -28,6 +31,7 @@ DECODER_VERSION = 2  # raise it when the same file decodes to another picture, s
 
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16[BLN]")  # Pillow keeps only the high byte of these
 _IMAGES_LOOKED_AT = 32
+_READ_AT_ONCE = 256
 
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = limits.TEXT_FILE.most  # a profile can pass its 1 MB
 register_heif_opener()
@@ -56,6 +60,14 @@ class Item(NamedTuple):
     label: int
     source: str | Member | NDArray[np.uint8]  # a file's path, its place in an archive, its bytes as a vector, or pixels
 
+    def digest(self) -> bytes:
+        """Return what is the same for every copy of the image's file."""
+        if isinstance(self.source, str):
+            return file_digest(self.source)
+        with suppress(OSError, RapfError):  # decoding will name it as unreadable
+            return hashlib.sha256(bytes(self.source.data)).digest()[:DIGEST_BYTES]
+        return bytes(DIGEST_BYTES)
+
     def state(self) -> bytes:
         """Return what changes when the image does: a file's path, size and times, or else its content."""
         if isinstance(self.source, np.ndarray):
@@ -65,6 +77,14 @@ class Item(NamedTuple):
             return repr((self.source, file_state(path))).encode()
         except OSError:  # decoding will name it as unreadable
             return b"absent"
+
+
+def digests(items: list[Item]) -> NDArray[np.uint8]:
+    """Return [images, DIGEST_BYTES]. Threads read side by side, which a network's disk needs."""
+    batches = [items[start : start + _READ_AT_ONCE] for start in range(0, len(items), _READ_AT_ONCE)]
+    with ThreadPoolExecutor(cores()) as threads:
+        joined = b"".join(threads.map(lambda batch: b"".join(item.digest() for item in batch), batches))
+    return np.frombuffer(joined, np.uint8).reshape(-1, DIGEST_BYTES)
 
 
 @dataclass(frozen=True)
@@ -80,6 +100,14 @@ class ImageSet:
     source: str | None = None  # the user's folder, if it is not a named dataset
     folder_state: str | None = None  # of that folder, from before it was listed
     files: dict[str, str] = field(default_factory=dict)  # a stamp of each class file and split file, by path
+    folder: Path | None = None  # the one that all its files lie below, if there is one
+    root: str | None = None  # where a named dataset was looked for
+
+    def key_of(self, item: Item) -> str:
+        """Return what a cache calls the image: its path below the dataset's folder, or its place in an archive."""
+        if self.folder is None or not isinstance(item.source, str):
+            return item.key
+        return canonical(item.source.removeprefix(f"{self.folder}{os.sep}")).replace(os.sep, "/")
 
     def digest(self) -> str:
         """Return a hash that changes when any image, label or side of the split does."""

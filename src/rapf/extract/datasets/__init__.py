@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rapf.cache.catalog import source_name
+from rapf.cache.places import source_name
 from rapf.cache.sources import folder_state, stamp
 from rapf.errors import RapfError, some
 from rapf.extract.datasets.benchmarks import read_cifar100, read_cub200, read_imagenet, read_imagenet_r
@@ -20,15 +20,15 @@ _USUAL_SPLIT = 0.2, 0  # the defaults of --test-fraction and --split-seed
 
 @dataclass(frozen=True)
 class Benchmark:
-    read: Callable[[Path], ImageSet]
+    read: Callable[[Path, bool], ImageSet]  # from a root, to which it may or may not be downloaded
     counts: tuple[int, int, int]  # as published: classes, training images, test images
     test_images_sha256: str | None = None  # of the authors' split, where there is no official one
 
 
 BENCHMARKS = {
     "cifar100": Benchmark(read_cifar100, (100, 50_000, 10_000)),
-    "imagenet100": Benchmark(lambda root: read_imagenet(root, "imagenet100", 100), (100, 129_395, 5_000)),
-    "imagenet1k": Benchmark(lambda root: read_imagenet(root, "imagenet1k", 1_000), (1_000, 1_281_167, 50_000)),
+    "imagenet100": Benchmark(lambda root, _: read_imagenet(root, "imagenet100", 100), (100, 129_395, 5_000)),
+    "imagenet1k": Benchmark(lambda root, _: read_imagenet(root, "imagenet1k", 1_000), (1_000, 1_281_167, 50_000)),
     "imagenet-r": Benchmark(
         read_imagenet_r, (200, 24_000, 6_000), "d51bdf0a3dcfaeeae9eb141d86622ca5b5b824ab5fb472274aaa405fee9b0d31"
     ),
@@ -73,7 +73,7 @@ def list_images(
 
 def _read(dataset: str, root: Path) -> ImageSet:
     if dataset in BENCHMARKS:
-        return replace(BENCHMARKS[dataset].read(root), dataset=dataset, benchmark=dataset)
+        return replace(BENCHMARKS[dataset].read(root, True), dataset=dataset, benchmark=dataset, root=source_name(root))
     for folder in user_path(dataset), root / dataset:
         if dataset and folder.is_dir():
             state = folder_state(folder.resolve())

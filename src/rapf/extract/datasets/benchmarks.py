@@ -77,8 +77,10 @@ def places(root: Path, names: str, depth: int = 2) -> list[Path]:
     return [*(place for home in homes for place in places(home, names, depth - 1)), root]
 
 
-def fetch(dataset: str, root: Path) -> Path:
+def fetch(dataset: str, root: Path, may_fetch: bool) -> Path:
     """Unpack the archive in `root`, downloading it if it is not there. The folder appears whole or not at all."""
+    if not may_fetch:
+        raise RapfError(f"{dataset} is not in {root}.")
     archive = ARCHIVES[dataset]
     file, folder = root / archive.url.rpartition("/")[2], root / archive.folder
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
@@ -135,8 +137,8 @@ def _plain_member(member: tarfile.TarInfo, destination: str) -> tarfile.TarInfo:
     return tarfile.data_filter(member, destination)
 
 
-def read_cub200(root: Path) -> ImageSet:
-    images = _find_cub(root)
+def read_cub200(root: Path, may_fetch: bool) -> ImageSet:
+    images = _find_cub(root, may_fetch)
     if not all(re.match(r"\d+\.", class_id) for class_id in images.ids):
         images = replace(images, caveats={"classes": _OTHER_NUMBERS})
     if images.split != "official" and (len(images.train), len(images.test)) != (5_994, 5_794):
@@ -144,7 +146,7 @@ def read_cub200(root: Path) -> ImageSet:
     return replace(images, names=tuple(re.sub(r"^\d+\.", "", class_id) for class_id in images.ids))
 
 
-def _find_cub(root: Path) -> ImageSet:
+def _find_cub(root: Path, may_fetch: bool) -> ImageSet:
     for folder in places(root, "cub(200)?(2011)?"):
         if (folder / "images.txt").is_file():
             return _read_cub_lists(folder)
@@ -152,7 +154,7 @@ def _find_cub(root: Path) -> ImageSet:
             return read_folder(folder)
         if _has_birds(folder / "images"):
             return read_folder(folder / "images")
-    return _read_cub_lists(fetch("cub200", root))
+    return _read_cub_lists(fetch("cub200", root, may_fetch))
 
 
 def _has_birds(folder: Path) -> bool:
@@ -181,11 +183,11 @@ def _cub_list(path: Path) -> dict[str, str]:
     return dict(re.findall(r"(?m)^ *(\d+)[ \t]+(.*\S)", read_text(path, "CUB-200 list")))
 
 
-def read_imagenet_r(root: Path) -> ImageSet:
+def read_imagenet_r(root: Path, may_fetch: bool) -> ImageSet:
     """ImageNet-R has no official split, so it comes back unsplit unless its folders are split already."""
     homes = places(root, "imagenetr")
     folder = next((home for home in homes if 0 < len(_wnids(home) or _wnids(home / "train")) <= 200), None)
-    folder = folder or fetch("imagenet-r", root)
+    folder = folder or fetch("imagenet-r", root, may_fetch)
     images = read_folder(folder)
     readme = read_text(folder / "README.txt", "README") if (folder / "README.txt").is_file() else ""
     listed = dict(re.findall(r"^(n\d{8})[ \t]+(.*\S)", readme, re.MULTILINE))
@@ -334,12 +336,12 @@ def _devkit_labels(contents: dict[str, bytes]) -> dict[str, str]:
     return {f"ILSVRC2012_val_{n:08}": wnids[int(word)] for n, word in enumerate(contents[truth].split(), start=1)}
 
 
-def read_cifar100(root: Path) -> ImageSet:
-    images = _find_cifar(root)
+def read_cifar100(root: Path, may_fetch: bool) -> ImageSet:
+    images = _find_cifar(root, may_fetch)
     return replace(images, names=tuple("crab" if name == "cra" else name for name in images.names))  # a common slip
 
 
-def _find_cifar(root: Path) -> ImageSet:
+def _find_cifar(root: Path, may_fetch: bool) -> ImageSet:
     for folder in places(root, "cifar100(python|dataset|images|png|parquet)?|data"):
         if (folder / "meta").is_file():
             return _read_pickles(folder)
@@ -347,7 +349,7 @@ def _find_cifar(root: Path) -> ImageSet:
             return read_folder(folder)
         if any(folder.glob("train*.parquet")):
             return _read_parquet(folder)
-    return _read_pickles(fetch("cifar100", root))
+    return _read_pickles(fetch("cifar100", root, may_fetch))
 
 
 def _read_pickles(folder: Path) -> ImageSet:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from rapf.cache.catalog import cache_name, source_name
+from rapf.cache.catalog import cache_name
 from rapf.cache.copies import comparable, originals, without_test_rows
 from rapf.cache.embeddings import (
     Backbone,
@@ -24,6 +24,7 @@ from rapf.cache.embeddings import (
     splits_hash,
 )
 from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
+from rapf.cache.places import source_name
 from rapf.cache.sources import stamp
 from rapf.errors import RapfError, some
 from rapf.extract.imports.roles import find_arrays, read_splits, unit_rows
@@ -64,8 +65,8 @@ def import_arrays(
     split = "as imported" if test_fraction is None else f"{test_fraction:.0%} of each class held out"
     files = {source_name(place): stamp(place) for place in places}
     provenance = replace(provenance, dataset=dataset, split=split, source=str(path), files=files)
-    splits = {name: Rows(rows.labels, [rows.features]) for name, rows in (("train", train), ("test", test))}
-    write_cache(out, splits, train.ids, train.names, train.text, train.backbone, provenance)
+    splits, classes = {"train": Rows.of(train), "test": Rows.of(test)}, (train.ids, train.names, train.text)
+    write_cache(out, splits, *classes, train.backbone, provenance, train.prompts, train.layer_names)
     return out
 
 
@@ -100,7 +101,7 @@ def _checked_splits(
     )
     if untested := [test.names[c] for c in np.flatnonzero(test.counts() == 0)]:
         log.warning("These classes have no test rows, so no accuracy will count them: %s.", some(untested))
-    text = _oriented_text(train)
+    text = train.text if train.has("prompts") else _oriented_text(train)
     if aligned is None:
         backbone = Backbone("imported", aligned=_looks_aligned(train, text))
     if text is not None:
@@ -139,7 +140,7 @@ def _hold_out(rows: Embeddings, fraction: float) -> tuple[Embeddings, Embeddings
             "Every class has a single row, or only copies of one, so none is left to test on. "
             "Check that these are the features and the labels."
         )
-    return rows.select(range(len(rows.ids)), ~held_out), rows.select(range(len(rows.ids)), held_out)
+    return rows.select(range(len(rows.ids)), ~held_out), rows.without("views").select(range(len(rows.ids)), held_out)
 
 
 def _zero_shot_accuracy(train: Embeddings, text: Floats) -> float:

@@ -13,14 +13,16 @@ from numpy.typing import NDArray
 
 from rapf.cache import limits
 from rapf.cache.embeddings import Backbone, Embeddings, Floats, Integers, check_finite
+from rapf.cache.extras import Extra
 from rapf.errors import RapfError, some
+from rapf.extract.imports.extras import EXTRA_ROLES, read_stack, with_row_extras
 from rapf.extract.imports.stored import READERS, StoredArray, as_text, entries
 from rapf.extract.text_tables import read_class_file
 from rapf.terminal import log
 
 Labels = NDArray[Any]  # [rows], whole numbers or strings
 
-ROLES = "train_x", "train_y", "test_x", "test_y", "x", "y", "text", "names"
+ROLES = "train_x", "train_y", "test_x", "test_y", "x", "y", "text", "names", *EXTRA_ROLES
 
 _VECTORS = r"(f|feats?|features?|embs?|embeds?|embeddings?|vectors?)"
 _X = rf"(all|clip)?(images?|imgs?|visual)?{_VECTORS}|x|data|images?|imgs?"
@@ -33,10 +35,16 @@ _PATTERNS = {
 } | {
     "text": rf"(clip|class)?(text|txt|prompt){_VECTORS}?|class{_VECTORS}|(text|clip|zeroshot)(weights|classifier)",
     "names": r"(class|label|target|category)?names|classes|categories|(class|label)(to|2)idx?|idx?(to|2)(class|label)",
+    "train_views": rf"({_SPLITS['train']})?views",
+    "train_layers": rf"({_SPLITS['train']})layers",
+    "test_layers": rf"({_SPLITS['test']})layers",
+    "layers": "layers|layernames",
+    "prompts": "prompts",
     "x": f"{_X}|0",
     "y": f"{_Y}|1",
 }
 _TIP_ADAPTER = re.compile(r"(keys|values)_(\d+shots)")  # its keys are width x rows, and its values one-hot
+_SHARED = "text", "names", "prompts", "layers"
 _CLASS_FILE_ENDINGS = ".txt", ".csv", ".tsv"
 
 
@@ -64,13 +72,14 @@ def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, StoredArray]
             "If they lie in several files, give the folder."
         )
     wanted |= {role: role for role in ("text", "names") if role in claims}
+    wanted |= {role: role for role in _extras_among(claims, keys)}
     # People save `classes` beside `class_to_idx`, and the mapping says more.
     if len(claims["names"]) > 1:
         claims["names"] = [entry for entry in claims["names"] if entry.array.shape[1:] == (2,)] or claims["names"]
     for role, claim in wanted.items():
         first, *others = claims[claim]
         # Each split's file may hold the same text features and names.
-        if any(role not in ("text", "names") or not np.array_equal(other.array, first.array) for other in others):
+        if any(role not in _SHARED or not np.array_equal(other.array, first.array) for other in others):
             rivals = some(entry.name for entry in claims[claim])
             raise RapfError(f"In {source}, {rivals} could each be {role}. Choose with --key {role}={first.name}.")
     found = {role: claims[claim][0] for role, claim in wanted.items()}
@@ -79,6 +88,16 @@ def find_arrays(source: Path, keys: Mapping[str, str]) -> dict[str, StoredArray]
     if unused := [entry.name for entry in stored if entry not in found.values()]:
         log.info("These arrays are not used: %s.", some(unused))
     return found
+
+
+def _extras_among(claims: Mapping[str, list[StoredArray]], keys: Mapping[str, str]) -> list[str]:
+    """An array that only has such a name, as the prompts' own words do, is passed over unless `keys` names it."""
+
+    def is_stack(role: str) -> bool:
+        return role != "layers" and any(e.array.ndim == 3 and e.array.dtype.kind == "f" for e in claims[role])
+
+    roles = [role for role in EXTRA_ROLES if role in keys or (role in claims and is_stack(role))]
+    return [*roles, "layers"] if "train_layers" in roles and "layers" in claims else roles
 
 
 def _list(source: Path, keys: Mapping[str, str]) -> list[StoredArray]:
@@ -157,7 +176,7 @@ def read_splits(arrays: dict[str, StoredArray]) -> list[Embeddings]:
     labels = _same_kind(labels, names)
     features = _read_features([arrays[f"{prefix}x"] for prefix in prefixes], list(map(len, labels)))
     values = np.unique(np.concatenate(labels))
-    text = _read_text(arrays["text"], len(names or values), features[0].shape[1]) if "text" in arrays else None
+    text, prompts = _read_text_and_prompts(arrays, len(names or values), features[0].shape[1])
     if untrained := np.setdiff1d(values, labels[0]).tolist():
         raise RapfError(
             f"These classes have no training rows: {some(untrained)}. "
@@ -191,7 +210,9 @@ def read_splits(arrays: dict[str, StoredArray]) -> list[Embeddings]:
         log.info("The labels %s become the classes 0 to %d, in that order.", some(values), len(values) - 1)
     number = np.searchsorted(kept, places).astype(np.int64)
     classes = ids, class_names, None if text is None else text[kept], Backbone("imported")
-    return [Embeddings(x, number[np.searchsorted(values, y)], *classes) for x, y in zip(features, labels, strict=True)]
+    extras = {"prompts": Extra.of(prompts[kept])} if prompts is not None and prompts.shape[1] > 1 else {}
+    rows = zip(features, (number[np.searchsorted(values, y)] for y in labels), strict=True)
+    return with_row_extras([Embeddings(x, y, *classes, extras) for x, y in rows], arrays)
 
 
 def _read_labels(entry: StoredArray) -> Labels:
@@ -306,14 +327,32 @@ def _read_features(stored: list[StoredArray], rows: list[int]) -> list[Floats]:
     return features
 
 
-def _read_text(entry: StoredArray, classes: int, image_width: int) -> Floats:
-    """Return [classes or more, text width] features. Those of several prompts a class are averaged."""
-    text = _floats(entry, classes)
+def _read_text_and_prompts(
+    arrays: dict[str, StoredArray], classes: int, image_width: int
+) -> tuple[Floats | None, Floats | None]:
+    """Without text features of its own, a class has the mean of its prompts."""
+    text, prompts = _read_text(arrays["text"], classes, image_width) if "text" in arrays else (None, None)
+    if "prompts" in arrays:
+        count, width = (None, None) if text is None else text.shape
+        shape = f"[{count or classes} classes, prompts, {width or 'text width'}]"
+        prompts = unit_rows(read_stack(arrays["prompts"], shape, count, width))
+        if len(empty := np.flatnonzero(~prompts.any(axis=(1, 2)))):
+            raise RapfError(
+                f"The prompts of class {some(empty)} (counting from 0) are all zeros. Give each one or more."
+            )
+        text = unit_rows(prompts.mean(axis=1)) if text is None else text
+    return text, prompts
+
+
+def _read_text(entry: StoredArray, classes: int, image_width: int) -> tuple[Floats, Floats | None]:
+    """Return [classes or more, text width] features. Several prompts a class are averaged, and returned too."""
+    text, prompts = _floats(entry, classes), None
     if text.ndim == 3 and text.shape[:2].count(classes) == 1:
         prompts = np.moveaxis(text, text.shape.index(classes), 0)
         check_finite(prompts.reshape(classes, -1), "text features")
         log.info("The %d prompts of each class are averaged.", prompts.shape[1])
-        text = unit_rows(unit_rows(prompts).mean(axis=1))
+        prompts = unit_rows(prompts)
+        text = unit_rows(prompts.mean(axis=1))
     if text.ndim != 2:
         raise RapfError(
             f"The text features have the shape {text.shape}, and there are {classes} classes. Give one row a class."
@@ -321,7 +360,7 @@ def _read_text(entry: StoredArray, classes: int, image_width: int) -> Floats:
     if len(text) != classes and (text.shape[1] == classes or len(text) == image_width != text.shape[1]):
         text = text.T
     limits.WIDTH.check(text.shape[1], entry.name)
-    return text
+    return text, prompts
 
 
 def _floats(entry: StoredArray, rows: int) -> Floats:

@@ -28,7 +28,7 @@ _AS_DEFINED = {name: vars(RAPF)[name] for name in _REPLACED}
 # Values for `_equals_definition` alone, never for a real run. They make it quick, give it neighbour pairs, and let
 # one check cover a whole sweep.
 _CHECK_PARAMS = {"epochs": 11, "batch_size": 32, "replay": 8, "sampler": "exemplars", "precision": "float32"}
-_CHECK_PARAMS |= {"alpha": 2, "lr": 0.01, "margin": 0.1, "fusion_bias": 0.6}
+_CHECK_PARAMS |= {"alpha": 2, "lr": 0.01, "margin": 0.1, "fusion_bias": 0.6, "views": 0}
 _CHECK_PARAMS |= {"fusion": "plain"}  # an SVD would magnify rounding, and both ways call the same `fuse`
 _AS_GIVEN = "pairs", "replay_classes", "shrinkage", "hinge", "hinge_draws", "hinge_rows", "start", "exemplars"
 

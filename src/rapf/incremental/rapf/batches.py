@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rapf.cache.extras import lacks
 from rapf.errors import RapfError
 from rapf.incremental.learner import Task
 
@@ -41,6 +42,7 @@ class Schedule(NamedTuple):
     steps: int  # an epoch
     draws: int  # replayed rows an epoch
     groups: int  # an epoch's draws come in this many groups, each of one old class
+    views: int = 0  # of each real row, that an epoch may take in its place
 
     @classmethod
     def of(
@@ -50,6 +52,7 @@ class Schedule(NamedTuple):
         batch_size: int | Literal["auto"],
         replay: int | Literal["balanced"],
         replay_classes: int | Literal["all"],
+        views: int | Literal["all"] = 0,
     ) -> "Schedule":
         rows = len(task.x)
         batch_size = min(max(rows // 50, 32), 128) if batch_size == "auto" else min(batch_size, rows)
@@ -57,7 +60,17 @@ class Schedule(NamedTuple):
         if draws == "balanced":  # each old class gets as many draws as a new one has rows
             draws = min(round(task.old_classes * rows / len(task.classes)), _MOST_BALANCED_DRAWS)
         groups = draws if replay_classes == "all" else min(draws, steps * replay_classes)
-        return cls(epochs, batch_size, steps, draws, groups)
+        return cls(epochs, batch_size, steps, draws, groups, _views_to_use(task, views))
+
+
+def _views_to_use(task: Task, wanted: int | Literal["all"]) -> int:
+    if not wanted:
+        return 0
+    if task.views is None:
+        raise RapfError(f"views={wanted} is set, and the cache {lacks('views')}")
+    if wanted != "all" and wanted > task.views.shape[1]:
+        raise RapfError(f"views={wanted} is more than the cache's {task.views.shape[1]}. Lower it, or give views=all.")
+    return task.views.shape[1] if wanted == "all" else wanted
 
 
 class HingeRows(NamedTuple):
@@ -90,7 +103,7 @@ class TaskRows:
         self, task: Task, schedule: Schedule, hinges: Sequence[HingeRows], draw: Draw, dtype: torch.dtype
     ) -> None:
         self.task, self.schedule, self._unchecked_draw = task, schedule, draw
-        self.table, self._pool_start = task.x.to(dtype), len(task.x) + schedule.draws
+        self.table, self._pool_start = task.x.to(dtype, copy=schedule.views > 0), len(task.x) + schedule.draws
         if schedule.draws:
             self.table = torch.cat([self.table, self.table.new_empty(schedule.draws, task.x.shape[1])])
         self._pool_classes = np.unique([old for hinge in hinges if not hinge.fresh for old, _ in hinge.pairs])
@@ -123,12 +136,24 @@ class TaskRows:
         layout[np.arange(sizes.max()) < sizes[:, None]] = step_of_row.argsort(kind="stable")
 
         shuffle, replays, labels = task.random("shuffle"), self._replays(), task.y
+        augmented = self._augmented()
         for _ in range(schedule.epochs):
+            if schedule.views:
+                self.table[:real] = next(augmented)
             if draws:
                 self.table[real : real + draws], classes = next(replays)
                 labels = torch.cat([task.y, classes])
             places = self._on_device(np.concatenate([shuffle.permutation(real), real + np.arange(draws)])[layout])
             yield Epoch(places, labels[places], sizes.tolist())
+
+    def _augmented(self) -> Iterator[Tensor]:
+        """Yield each epoch's real rows: for each image, its plain feature or one of its views, all equally likely."""
+        x, views, random = self.task.x, self.task.views, self.task.random("views")
+        assert views is not None
+        rows = torch.arange(len(x), device=x.device)
+        while True:
+            chosen = self._on_device(random.integers(self.schedule.views + 1, size=len(x)))
+            yield torch.where(chosen[:, None] == 0, x, views[rows, (chosen - 1).clamp(min=0)])
 
     def _replays(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each epoch's replayed rows and labels. Its groups cycle through the old classes, in a new order."""

@@ -15,9 +15,9 @@ from typing import Annotated, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, relu
+from torch.nn.functional import cross_entropy, normalize, relu
 
 from rapf.devices import check_precision, has_bfloat16
 from rapf.errors import RapfError
@@ -52,6 +52,7 @@ class RAPF(Learner):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     start: Literal["random", "identity"] = "random"
     exemplars: PositiveInt = 20  # rows kept of a class, with that sampler
+    views: NonNegativeInt | Literal["all"] = 0  # each epoch takes a real row as it is, or as one of this many views
 
     uses_text = "always"
     machine_parameters = ("precision",)
@@ -89,6 +90,10 @@ class RAPF(Learner):
         return adapted @ self.text.T / length.clamp(min=1e-12)
 
     # The steps to override.
+
+    def make_text(self, task: Task) -> Tensor:
+        """Eq. 1's text feature of each of the task's classes: the cache's, which is the mean of `task.prompts`."""
+        return task.new_text()
 
     def make_adapter(self, image_width: int, text_width: int) -> nn.Module:
         """Eq. 1's adapter: one matrix W with no bias, started at random as torch.nn.Linear is."""
@@ -139,10 +144,10 @@ class RAPF(Learner):
     # How a task goes through those steps.
 
     def _start_task(self, task: Task) -> None:
-        old_text, new_text = self.text, task.new_text()
+        old_text, new_text = self.text, unit_text(self.make_text(task), task)
         self.text, self._noise = torch.cat([old_text, new_text]), task.random("draw")
         if task.number == 0:
-            if self.start == "identity" and not task.aligned:
+            if self.start == "identity" and not (task.aligned and new_text.shape[1] == task.x.shape[1]):
                 raise RapfError(
                     "start=identity needs image and text features that share a space, and these do not. "
                     "Extract with a CLIP model, or leave that setting out."
@@ -183,7 +188,7 @@ class RAPF(Learner):
         return means
 
     def _schedule(self, task: Task) -> Schedule:
-        return Schedule.of(task, self.epochs, self.batch_size, self.replay, self.replay_classes)
+        return Schedule.of(task, self.epochs, self.batch_size, self.replay, self.replay_classes, self.views)
 
     def _hinge_rows(self) -> HingeRows:
         return HingeRows.of(self.neighbours, self.hinge_draws, self.hinge_rows)
@@ -233,6 +238,17 @@ def rate_factor(epoch: int) -> float:
 def auto_threshold(text: Tensor) -> float:
     """Return the distance within which 5% of the pairs of these unit text features lie."""
     return float(np.quantile(torch.pdist(text.cpu()).numpy(), 0.05)) if len(text) > 1 else 0.0
+
+
+def unit_text(made: Tensor, task: Task) -> Tensor:
+    """Return what `make_text` gave, which may be an array of any length, as unit rows on the task's device."""
+    text, classes = torch.as_tensor(made).detach().to(task.x), task.classes_so_far - task.old_classes
+    if text.ndim != 2 or len(text) != classes or not (text.isfinite().all() and text.any(dim=1).all()):
+        raise RapfError(
+            f"make_text returned the shape {tuple(text.shape)}, or rows of zeros or NaN. "
+            f"Return a text feature for each of the task's {classes} classes."
+        )
+    return text if torch.allclose(text.norm(dim=1), text.new_ones(())) else normalize(text)
 
 
 def listed_pairs(found: Tensor, old_classes: int, new_classes: int) -> Tensor:

@@ -28,6 +28,9 @@ class RAPF(definition.RAPF):
     def defaults_for(cls, data: DataProfile, given: Mapping[str, object]) -> dict[str, object]:
         return defaults.following(data, given)
 
+    def extras_used(self) -> tuple[str, ...]:
+        return (*super().extras_used(), "views") if self.views else super().extras_used()
+
     # What runs can share.
 
     @property

@@ -1,0 +1,101 @@
+"""From a cache's rows back to their images, wherever the dataset lies now. Nothing is downloaded."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from rapf.cache.embeddings import Cache, Integers, Place
+from rapf.cache.extras import lacks, unpacked_keys
+from rapf.cache.places import folders_at, known_copies
+from rapf.cache.sources import dataset_images, is_empty
+from rapf.errors import RapfError, some
+from rapf.extract.datasets import BENCHMARKS
+from rapf.extract.images import Item, digests
+from rapf.files import PathLike, user_path
+
+_ROOT = "Say where the dataset is now with --root."
+
+
+def is_upright(cache: Cache) -> bool:
+    """Say whether the cache's images were turned as their EXIF says, which a named dataset's are not."""
+    return any(place.benchmark is None for place in cache.provenance.places)
+
+
+def find_images(
+    cache: Cache, split: str, rows: Sequence[int] | Integers | None = None, root: PathLike | None = None
+) -> list[Item]:
+    """Return the images of these rows of "train" or "test", once their bytes prove to be those that were encoded.
+
+    `root` is the dataset's folder, or the one above it. Without it, the images are looked for where they were.
+    """
+    chosen = cache.train if split == "train" else cache.test
+    if not chosen.has("images"):
+        raise RapfError(f"{cache.path} {lacks('images')}")
+    rows = np.arange(len(chosen.labels)) if rows is None else np.asarray(rows, np.int64)
+    keys, expected = unpacked_keys(chosen.extras["images"].take(rows).read()), chosen.extras["digests"].take(rows)
+    places, by_part = cache.provenance.places, defaultdict(list)
+    for position, key in enumerate(keys):
+        part, _, own_key = key.partition(":") if len(places) > 1 else ("1", "", key)  # as `rapf concat` numbers them
+        by_part[int(part) - 1].append((position, own_key))
+    found: dict[int, Item] = {}
+    for part, wanted in by_part.items():
+        positions, own_keys = zip(*wanted, strict=True)
+        folders = _folders(cache, places[part], root)
+        items = _verified(places[part], folders, split, own_keys, expected.take(positions).read())
+        found |= dict(zip(positions, items, strict=True))
+    labels = chosen.labels[rows].tolist()
+    return [Item(keys[position], label, found[position].source) for position, label in enumerate(labels)]
+
+
+def _folders(cache: Cache, place: Place, root: PathLike | None) -> list[Path]:
+    name = Path(place.path).name
+    if root is not None:
+        if not (root := user_path(root)).is_dir():
+            raise RapfError(f"There is no folder at {root}. {_ROOT}")
+        folders = [root] if place.benchmark else [root / name, root]
+    else:
+        usual = [Path("data")] if place.benchmark else [Path(name), Path("data", name)]
+        folders = [*folders_at(place, cache.path), *known_copies(cache.provenance, cache.path), *usual]
+    if present := list(dict.fromkeys(folder.resolve() for folder in folders if not is_empty(folder))):
+        return present
+    raise RapfError(f"The images of {cache.path} are not in {root or place.path}. {_ROOT}")
+
+
+def _verified(place: Place, folders: list[Path], split: str, keys: Sequence[str], expected: np.ndarray) -> list[Item]:
+    """Return the images from the first folder that has them all, unchanged. An error names the nearest miss."""
+    misses = []
+    for folder in folders:
+        known = dict(_benchmark_items(place, folder, split) if place.benchmark else _folder_items(folder, keys))
+        if missing := [key for key in keys if key not in known]:
+            misses.append((len(missing), f"{folder} lacks these images of the cache: {some(missing, 3)}. {_ROOT}"))
+            continue
+        items = [known[key] for key in keys]
+        if not (changed := [keys[row] for row in np.flatnonzero((digests(items) != expected).any(axis=1))]):
+            return items
+        remedy = "Run `rapf extract` again, or give an unchanged copy with --root."
+        misses.append(
+            (0, f"These images in {folder} have changed since the cache was made: {some(changed, 3)}. {remedy}")
+        )
+    raise RapfError(min(misses, key=lambda miss: miss[0])[1])
+
+
+def _folder_items(folder: Path, keys: Sequence[str]) -> Iterator[tuple[str, Item]]:
+    paths = {key: str(folder / key) for key in keys if _is_below(key) and (folder / key).is_file()}
+    if len(paths) < len(set(keys)) and not all(key.isascii() and "\\" not in key for key in keys):
+        paths = dict(dataset_images(folder)) | paths  # this system may spell a name's accents otherwise
+    return ((key, Item(key, 0, path)) for key, path in paths.items())
+
+
+def _is_below(key: str) -> bool:
+    """A cache may come from anyone, so its keys lead nowhere but into the dataset."""
+    return not Path(key).anchor and ".." not in Path(key).parts
+
+
+def _benchmark_items(place: Place, root: Path, split: str) -> Iterator[tuple[str, Item]]:
+    with suppress(RapfError):  # it is not there
+        images = BENCHMARKS[str(place.benchmark)].read(root, False)
+        for item in [*images.test, *images.train] if split == "train" else [*images.train, *images.test]:
+            yield images.key_of(item), item
