@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rapf.classifier.estimator import Estimator as Estimator
     from rapf.errors import RapfError
     from rapf.experiment.options import load_cache
+    from rapf.incremental.backbone.workload import Workload as Workload
     from rapf.incremental.contract import check_method as check_method
     from rapf.incremental.learner import DataProfile as DataProfile
     from rapf.incremental.learner import Diagnosis as Diagnosis
@@ -50,6 +51,7 @@ _MODULES = dict.fromkeys(__all__, "api.caches") | {
     "RAPF": "incremental.rapf.method",
     "RapfError": "errors",
     "Results": "report.results",
+    "Workload": "incremental.backbone.workload",
     "check_method": "incremental.contract",
     "learn": "classifier.classifier",
     "load_cache": "experiment.options",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import REPOSITORY
+from image_methods import Means, Tuned
 
 import rapf
 from rapf.incremental.methods import METHODS
@@ -98,3 +99,27 @@ def test_each_rule_can_fail(method, rule):
 def test_a_wrong_parameter_is_no_broken_rule():
     with pytest.raises(rapf.RapfError, match=r"^The method Nearest has no parameter 'k'"):
         rapf.check_method(Nearest, k=1)
+
+
+class Reversed(Means):
+    def scores(self, x):
+        return super().scores(x).flip(1)
+
+
+class Batchwise(Means):
+    def scores(self, x):
+        return super().scores(x - x.mean(dim=0))
+
+
+class Secretive(Tuned):
+    keeps_rows = False
+
+
+@pytest.mark.parametrize(
+    ("method", "rule"),
+    [(Reversed, "towards the labels"), (Batchwise, "depend on the other test rows"), (Secretive, "training images")],
+)
+def test_the_rules_hold_for_methods_on_images(method, rule):
+    rapf.check_method(method.__base__)
+    with pytest.raises(rapf.RapfError, match=rule):
+        rapf.check_method(method)

@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import os
 import sys
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import AbstractContextManager
@@ -25,7 +26,7 @@ from rapf.parallel import Calls, Forked, Pool, Spawned, Workers, cores, free_mem
 from rapf.terminal import log
 
 Caches = Mapping[Source, Cache]
-Advance = Callable[[int], None]  # counts finished tasks
+Advance = Callable[[int], None]  # counts finished steps
 Group = list[RunSpec]  # runs that train together
 Endings = Iterator[tuple[RunSpec, Ending]]
 
@@ -33,6 +34,7 @@ Endings = Iterator[tuple[RunSpec, Ending]]
 _MOST_TOGETHER_ON_A_GPU = 128
 _MOST_TOGETHER_ON_A_CPU = 12
 _BYTES_OF_A_WORKER = 400_000_000
+_SECONDS_BETWEEN_LOOKS = 1
 
 
 def remote_workers(experiment: Experiment) -> AbstractContextManager[Pool | None]:
@@ -48,10 +50,11 @@ class Dispatcher:
 
     def __init__(self, experiment: Experiment, cluster: Pool | None) -> None:
         self._cluster, self._most, self._on_task = cluster, experiment.workers or cores(), experiment.on_task
+        self._asked = experiment.workers
         self._spawned: Spawned | None = None  # slow to start, so kept for a search's next batch
 
     def train(self, specs: Sequence[RunSpec], caches: Caches, advance: Advance) -> Endings:
-        """Yield each run with its ending, as soon as it has one."""
+        """Yield each run with its ending, as soon as it has one. Either all of the runs are on images, or none is."""
         for spec in specs:  # a cluster may not see the file, and a user's method may read any array
             may_read = ROW_EXTRAS + CLASS_EXTRAS if self._cluster and spec.method.source else spec.resolved.extras
             caches[spec.source].read_extras(may_read)
@@ -60,7 +63,10 @@ class Dispatcher:
         elif self._on_task:  # it is given each live learner, which it may change, so nothing is shared
             yield from self._train_on(Workers(), [[spec] for spec in specs], caches, advance)
         else:
-            most = _fit_in_memory(specs, caches, self._most) if specs[0].resolved.device == "cpu" else 1
+            if specs[0].resolved.on_images:
+                most = workers_on_images(specs, caches, self._asked)
+            else:
+                most = _fit_in_memory(specs, caches, self._most)
             for alike in gather(specs, _needs_fresh_process):
                 yield from self._train_here(_groups(alike, most), most, caches, advance)
 
@@ -96,10 +102,10 @@ class Dispatcher:
     def _train_on(self, workers: Workers, groups: list[Group], caches: Caches, advance: Advance) -> Endings:
         by_cache = gather(groups, lambda group: group[0].source)
         for batch in [groups] if workers.shares_memory else by_cache:  # other workers are sent one cache at a time
-            progress = _Progress(len(batch), advance)
+            progress = _Progress(batch, advance, workers.shares_memory)
             needed = {group[0].source: caches[group[0].source] for group in batch}
             for number, endings in workers.map(self._calls(workers, batch, caches, progress), [needed], progress.show):
-                progress.count(number, sum(len(spec.tasks) for spec in batch[number]))
+                progress.count(number, sum(spec.steps for spec in batch[number]))
                 yield from zip(batch[number], endings, strict=True)
 
     def _calls(
@@ -113,7 +119,8 @@ class Dispatcher:
         calls = []
         for number, group in enumerate(groups):
             at_once = min(workers.size, len(groups) - number // workers.size * workers.size)  # fewer in the last round
-            call = partial(train_group, group, max(cores() // at_once, 1))
+            threads = threads_on_images(self._asked) if group[0].resolved.on_images else max(cores() // at_once, 1)
+            call = partial(train_group, group, threads, count=_reporter(group))
             if workers.shares_memory:
                 shared = precomputed.get(_sharing_key(group[0]))
                 call = partial(call, count=partial(progress.count, number), on_task=self._on_task, precomputed=shared)
@@ -127,21 +134,40 @@ class Dispatcher:
 
 
 class _Progress:
-    """How many tasks each group has finished, in memory that forked workers share."""
+    """How many steps each group has finished, in memory that forked workers share. Other workers write a file."""
 
-    def __init__(self, groups: int, advance: Advance) -> None:
-        self._done, self._shown = multiprocessing.RawArray("q", groups), 0
-        self._advance, self._parent = advance, os.getpid()
+    def __init__(self, groups: list[Group], advance: Advance, shares_memory: bool) -> None:
+        self._done, self._shown = multiprocessing.RawArray("q", len(groups)), 0
+        self._advance, self._parent, self._next_look = advance, os.getpid(), 0.0
+        self._files = {n: its for n, group in enumerate(groups) if (its := group[0].checkpoint) and not shares_memory}
 
-    def count(self, group: int, tasks: int) -> None:
-        self._done[group] = tasks
+    def count(self, group: int, steps: int) -> None:
+        self._done[group] = steps
         if os.getpid() == self._parent:
             self.show()
 
     def show(self) -> None:
+        if time.monotonic() > self._next_look:
+            for group, checkpoint in self._files.items():
+                self._done[group] = max(self._done[group], checkpoint.reported())
+            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         done = sum(self._done)
         self._advance(done - self._shown)
         self._shown = done
+
+
+def _reporter(group: Group) -> Callable[[int], None] | None:
+    return group[0].checkpoint.report if group[0].checkpoint else None
+
+
+def workers_on_images(specs: Sequence[RunSpec], caches: Caches, asked: int | None) -> int:
+    """Runs on images take turns unless workers are asked for, since one of them keeps all cores busy."""
+    return _fit_in_memory(specs, caches, asked or 1)
+
+
+def threads_on_images(asked: int | None) -> int:
+    """Their rounding follows the threads, so those depend neither on the free memory nor on the runs that are left."""
+    return max(cores() // (asked or 1), 1)
 
 
 def can_fork() -> bool:
@@ -159,7 +185,7 @@ def _train_on_cluster(group: Group, built_in_code: list[str], caches: Caches) ->
     if built_in_code != (method := group[0].method).built_in_code():
         raise RapfError(f"The workers' rapf has other code for {method} than this one. Install the same rapf on both.")
     workers = Spawned(1, warm=True) if _needs_fresh_process(group[0]) else Workers()
-    return workers.call(partial(train_group, group, cores(), caches))
+    return workers.call(partial(train_group, group, cores(), caches, _reporter(group)))
 
 
 def _groups(specs: Sequence[RunSpec], workers: int) -> list[Group]:
@@ -188,6 +214,8 @@ def _split(group: Group, pieces: int) -> list[Group]:
 
 def _fit_in_memory(specs: Sequence[RunSpec], caches: Caches, workers: int) -> int:
     """Return how many of the workers the free memory holds, by a generous estimate of the largest run."""
+    if specs[0].resolved.device != "cpu":  # they would share one GPU
+        return 1
     counts, needed = {source: cache.train.counts() for source, cache in caches.items()}, 0
     forks = can_fork()
     for spec in specs:

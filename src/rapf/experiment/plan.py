@@ -17,6 +17,7 @@ from rapf.errors import RapfError, some, within
 from rapf.experiment.result import Source, distinct_names
 from rapf.experiment.spec import Experiment, OtherTest, Resolved, RunSpec, Setting
 from rapf.extract.text_tables import read_order
+from rapf.files import user_path
 from rapf.incremental.learner import DataProfile, Learner
 from rapf.incremental.methods import Method
 from rapf.incremental.parameters import UnknownParameterError
@@ -59,6 +60,11 @@ class Planner:
         kind, preset = method.load(), self._preset(setting, scenario)
         if kind.inputs != "features" and not cache.train.has(kind.inputs):
             raise RapfError(f"{method} reads {kind.inputs}, and {cache.path} {lacks(kind.inputs)}")
+        if kind.inputs == "images" and setting.also_score:
+            raise RapfError(
+                f"{method} trains on images and has no map from features to text, which --also-score needs. "
+                "Leave out --also-score, or run this method apart."
+            )
         params: dict[str, object] = {}
         if preset:
             params = {name: value for name, value in kind.presets[preset].items() if name not in method.own_defaults()}
@@ -69,8 +75,9 @@ class Planner:
         resolved = self._cluster.call(resolve) if self._cluster else resolve()  # workers have their own hardware
 
         rest = setting.validation, self._other_tests(cache, setting.also_score), setting.keeps_state
+        root = None if self._experiment.root is None else user_path(self._experiment.root).absolute()
         return [
-            RunSpec(source, method, resolved, preset, paper_values, scenario, order, seed, *rest)
+            RunSpec(source, method, resolved, preset, paper_values, scenario, order, seed, *rest, root=root)
             for order, seed in itertools.product(orders, setting.seeds)
         ]
 
@@ -101,7 +108,7 @@ def _resolve(method: Method, params: Mapping[str, object], device: str) -> Resol
     trainer = Trainer(method, params, 0, pick_device(device))
     learner, name = trainer.learner, device if ":" in device else trainer.device.type  # a worker numbers its cards anew
     traits = learner.learns_together, learner.keeps_rows, learner.working_bytes(), learner.extras_used()
-    return Resolved(trainer.params, learner.version, name, *traits)
+    return Resolved(trainer.params, learner.version, name, *traits, on_images=learner.inputs == "images")
 
 
 def _scenario(setting: Setting) -> Scenario:

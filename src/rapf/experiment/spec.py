@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from rapf.cache.embeddings import Cache, Embeddings
 from rapf.errors import RapfError, brief
+from rapf.experiment.checkpoints import Checkpoint
 from rapf.experiment.result import Result, Source, Summary
 from rapf.experiment.selection import check_metric
 from rapf.files import PathLike, fingerprint
@@ -164,6 +165,14 @@ class Resolved(NamedTuple):
     keeps_rows: bool
     working_bytes: int
     extras: tuple[str, ...]  # the cache's optional arrays that it is sure to read
+    on_images: bool
+
+
+class TaskWork(NamedTuple):
+    """A task on images. A pass is one image's forward pass through the backbone."""
+
+    passes: int  # to learn it and to score it
+    a_trained_image: float  # the passes that each image of a training batch takes
 
 
 class OtherTest(NamedTuple):
@@ -190,6 +199,10 @@ class RunSpec:
     also_score: tuple[OtherTest, ...] = ()
     keeps_state: bool = False
     thresholds: tuple[float, ...] | None = None  # in a search: each task's pruning threshold, on validation rows
+    # For a method on images:
+    root: Path | None = None  # where the images are now
+    checkpoint: Checkpoint | None = None  # None if it is not to resume
+    work: tuple[TaskWork, ...] = ()  # [task], once it has been checked. A task that it resumes after has none
 
     @cached_property
     def name(self) -> str:
@@ -202,6 +215,11 @@ class RunSpec:
     @property
     def tasks(self) -> list[Order]:
         return self.scenario.tasks(self.order)
+
+    @property
+    def steps(self) -> int:
+        """What the progress bar counts of it: passes for a method on images, and else tasks."""
+        return sum(task.passes for task in self.work) if self.resolved.on_images else len(self.tasks)
 
     @property
     def task_key(self) -> Hashable:

@@ -61,6 +61,9 @@ class Store:
 
     def _trusts(self, spec: RunSpec) -> bool:
         """A user's code may read files that have changed since it last ran."""
+        if spec.checkpoint and spec.checkpoint.is_finished and spec.name not in self._ended:
+            self._say_once(f"The runs of {spec.method} that ended before the interruption are kept.")
+            return True
         return self._reuse == "all" or (self._reuse == "built-in" and spec.method.is_stock) or spec.name in self._ended
 
     def find(self, spec: RunSpec) -> Result | Pruned | None:
@@ -142,7 +145,7 @@ class Store:
         return tuple(map(self.path, specs))
 
     def say_how_to_resume(self) -> None:
-        own = {spec.method.name for spec in self._ended.values() if not spec.method.is_stock}
+        own = {spec.method.name for spec in self._ended.values() if not (spec.method.is_stock or spec.checkpoint)}
         if own and self._reuse != "nothing":
             remedy = "To go on from them, repeat the command with --reuse. Without it they are trained again."
             log.warning("The finished runs of %s are saved. %s", some(own), remedy)

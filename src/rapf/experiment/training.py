@@ -4,44 +4,40 @@ import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Cache, Embeddings, Floats, Integers
+from rapf.cache.embeddings import Cache
 from rapf.devices import limited_threads, pick_device
 from rapf.errors import RapfError, is_out_of_memory, reason
-from rapf.experiment.predictions import NOT_SCORED, TaskPredictions
 from rapf.experiment.result import Result, Retention, Source, Validation
+from rapf.experiment.rows import ScoredRows, TaskSequence, accuracy_of, divided_rows, zero_shot_accuracy
 from rapf.experiment.spec import Ending, OnTask, Pruned, RunSpec
 from rapf.incremental.learner import Learner
 from rapf.incremental.methods import Method
-from rapf.incremental.scenario import DividedRows, Order, divide_rows
+from rapf.incremental.state import Saved
 from rapf.incremental.trainer import Trainer, learn_together
 from rapf.terminal import log
 
 _LEAST_EXPECTED = 5  # right answers. With fewer, none may be right by bad luck
-_ROWS_AT_ONCE = 8192
 
 
 def train_group(
     specs: Sequence[RunSpec],
     threads: int,
     caches: Mapping[Source, Cache],
-    count: Callable[[int], None] = lambda _: None,
+    count: Callable[[int], None] | None = None,
     on_task: OnTask | None = None,
     precomputed: object = None,
 ) -> list[Ending]:
     """Train runs together. If that fails, halve the group until the failure is one run's own, or memory suffices."""
     try:
         with limited_threads(threads):
-            return list(_train_in_step(specs, caches[specs[0].source], count, on_task, precomputed))
+            return list(_train_in_step(specs, caches[specs[0].source], count or (lambda _: None), on_task, precomputed))
     except Exception as error:
         if (failure := _as_failure(error, specs[0].method)) is None:
             raise
@@ -55,12 +51,15 @@ def train_group(
 def _train_in_step(
     specs: Sequence[RunSpec], cache: Cache, count: Callable[[int], None], on_task: OnTask | None, precomputed: object
 ) -> list[Result | Pruned]:
-    """Take runs of equally many tasks through them, on one device. `count` is told how many tasks are done."""
+    """Take runs of equally many tasks through them, on one device. `count` is told how many of their steps are done."""
     device, start = pick_device(specs[0].resolved.device), time.perf_counter()
     distinct = {spec.task_key: spec for spec in specs}
     sequences = {key: TaskSequence(cache, spec, device) for key, spec in distinct.items()}
-    runs = [Run(spec, sequences[spec.task_key], device) for spec in specs]
-    for task in range(len(specs[0].tasks)):
+    runs = [Run(spec, sequences[spec.task_key], cache, device, count) for spec in specs]
+    if specs[0].resolved.on_images:  # it trains alone, and its time leaves out the loading
+        earlier = runs[0].resume()
+        start = time.perf_counter() - earlier
+    for task in range(len(runs[0].trainer.history), len(specs[0].tasks)):
         going = [run for run in runs if not run.is_pruned]
         rows = {sequence: sequence.rows(task) for sequence in dict.fromkeys(run.sequence for run in going)}
         learn_together({run.trainer: rows[run.sequence] for run in going}, precomputed=precomputed)
@@ -69,15 +68,16 @@ def _train_in_step(
             metrics, paused = run.score(), time.perf_counter()
             if on_task:
                 on_task(run.trainer.learner, metrics)
+            run.keep(seconds=paused - start)
             start += time.perf_counter() - paused
-        count((task + 1) * len(runs))
+        count(sum(run.steps_after(task + 1) for run in runs))
     seconds = (time.perf_counter() - start) / sum(run.work for run in runs)
-    return [Pruned(run.curve) if run.is_pruned else run.result(cache, seconds * run.work, len(runs)) for run in runs]
+    return [run.pruned() if run.is_pruned else run.result(cache, seconds * run.work, len(runs)) for run in runs]
 
 
 def precompute(specs: Sequence[RunSpec], cache: Cache) -> object:
     """Let a method do once what these runs, which train on the same rows, have in common."""
-    divided, device = _divided_rows(cache.train, specs[0]), pick_device(specs[0].resolved.device)
+    divided, device = divided_rows(cache.train, specs[0]), pick_device(specs[0].resolved.device)
     labels = np.where(divided.learned, divided.labels, -1)
 
     def rows_of(number: int) -> torch.Tensor:
@@ -87,81 +87,71 @@ def precompute(specs: Sequence[RunSpec], cache: Cache) -> object:
     return specs[0].method.load().precompute(rows_of, len(cache.train.ids), settings, device)
 
 
-def _divided_rows(train: Embeddings, spec: RunSpec) -> DividedRows:
-    kept = spec.scenario.rows_kept(train.counts(), spec.order)
-    return divide_rows(train.labels, kept, spec.validation, spec.order, spec.scenario.label_noise, spec.seed)
-
-
-class ScoredRows:
-    """Rows to be scored. They go to the device once, sorted by arrival, so the classes so far are the first rows."""
-
-    def __init__(self, split: Embeddings, tasks: list[Order], device: torch.device) -> None:
-        self._order, sizes = np.concatenate(tasks), [len(classes) for classes in tasks]
-        arrival = self._order.argsort()[split.labels]
-        self._sort = arrival.argsort(kind="stable")
-        self._split = split
-        self._x, self._labels = torch.as_tensor(split.features[self._sort], device=device), arrival[self._sort]
-        self._task_of_row = np.repeat(np.arange(len(sizes)), sizes)[self._labels]
-        self.rows: list[int] = np.bincount(self._task_of_row, minlength=len(sizes)).tolist()  # [task]
-        self.correct: dict[Trainer, list[list[int]]] = {}  # [t][s]: rows of task s that were right after task t
-        self._answers: dict[Trainer, list[tuple[Any, Any]]] = {}  # after each task: classes, and confidences
-
-    @cached_property
-    def _layers(self) -> Floats | None:
-        return self._split.extras["layers"].take(self._sort).read() if self._split.has("layers") else None
-
-    def score(self, trainer: Trainer) -> float:
-        """Score the rows of the tasks that the learner has had, and return its accuracy."""
-        tasks = len(trainer.history)
-        rows = sum(self.rows[:tasks])
-        layers = self._layers if trainer.reads_layers else None
-        answered = trainer.answer(self._x[:rows], None if layers is None else layers[:rows])
-        answers, confidences = answered[0].int().cpu().numpy(), answered[1].cpu().numpy()
-        self._answers.setdefault(trainer, []).append((answers, confidences))
-        right = np.bincount(self._task_of_row[:rows][answers == self._labels[:rows]], minlength=tasks).tolist()
-        self.correct.setdefault(trainer, []).append(right)
-        return float(100 * sum(right) / rows)
-
-    def predictions(self, trainer: Trainer) -> TaskPredictions:
-        """Return the answers after every task, in the split's own order and numbering."""
-        shape = len(self._answers[trainer]), len(self._sort)
-        found = TaskPredictions(np.full(shape, NOT_SCORED, np.int32), np.zeros(shape))
-        for task, (answers, confidences) in enumerate(self._answers[trainer]):
-            rows = self._sort[: len(answers)]
-            found.classes[task, rows], found.confidences[task, rows] = self._order[answers], confidences
-        return found
-
-
-class TaskSequence:
-    """The rows that runs with one `task_key` learn, and are scored on."""
-
-    def __init__(self, cache: Cache, spec: RunSpec, device: torch.device) -> None:
-        labels, self._learned, held, self.kept = _divided_rows(cache.train, spec)
-        self._train, self.train_rows = replace(cache.train, labels=labels), list[int]()
-        self.zero_shot = _zero_shot_accuracy(cache.test)
-        self._tasks = spec.tasks
-        self.test = ScoredRows(cache.test, self._tasks, device)
-        held_out = cache.train.select(range(len(cache.train.ids)), among=held)
-        self.validation = ScoredRows(held_out, self._tasks, device) if held.any() else None
-
-    def rows(self, task: int) -> Embeddings:
-        rows = self._train.select(self._tasks[task], among=self._learned)
-        self.train_rows.append(len(rows.labels))
-        return replace(rows, features=rows.features.astype(np.float32, copy=False))  # which a task need not copy
-
-
 class Run:
     """A run in progress."""
 
-    def __init__(self, spec: RunSpec, sequence: TaskSequence, device: torch.device) -> None:
-        self.spec, self.sequence = spec, sequence
-        self.trainer = Trainer(spec.method, spec.resolved.params, spec.seed, device)
+    def __init__(
+        self, spec: RunSpec, sequence: TaskSequence, cache: Cache, device: torch.device, count: Callable[[int], None]
+    ) -> None:
+        self.spec, self.sequence, images = spec, sequence, None
+        if spec.resolved.on_images:
+            from rapf.incremental.backbone.inputs import ImageInputs  # which loads the libraries of images and models
+
+            images = ImageInputs.of(cache, spec.root, device)
+            images.on_batch = self._count_batch
+        self.trainer = Trainer(spec.method, spec.resolved.params, spec.seed, device, len(spec.tasks), images)
+        self._count, self._task, self._passes = count, 0, 0.0  # the task that it is in, and the passes done of it
         self.curve: list[float] = []  # validation accuracies
         self.also_scored: dict[str, list[float]] = {other.name: [] for other in spec.also_score}
 
     @property
     def is_pruned(self) -> bool:
         return self.spec.pruned_after(self.curve) is not None
+
+    def pruned(self) -> Pruned:
+        return Pruned(self.curve[: (self.spec.pruned_after(self.curve) or 0) + 1])  # it may have resumed beyond there
+
+    def steps_after(self, tasks: int) -> int:
+        return sum(task.passes for task in self.spec.work[:tasks]) if self.spec.resolved.on_images else tasks
+
+    def _count_batch(self, images: int, is_training: bool) -> None:
+        """Move the progress bar within a task, but not past its end: the method may have misjudged its work."""
+        work = self.spec.work[min(self._task, len(self.spec.work) - 1)]  # `on_task` may score after the last
+        self._passes += images * (work.a_trained_image if is_training else 1)
+        self._count(self.steps_after(self._task) + min(int(self._passes), work.passes))
+
+    def _scored(self) -> dict[str, ScoredRows]:
+        test, validation = self.sequence.test, self.sequence.validation
+        return {"test": test, "validation": validation} if validation else {"test": test}
+
+    def keep(self, seconds: float) -> None:
+        """Write the checkpoint, if the run has one and is to go on. Without one it can still come to its end."""
+        trainer, checkpoint = self.trainer, self.spec.checkpoint
+        if checkpoint is None or self.is_pruned or len(trainer.history) == len(self.spec.tasks):
+            return
+        try:
+            arrays, layout = trainer.save()
+            for name, rows in self._scored().items():
+                for task, answers in enumerate(rows.answers[trainer]):
+                    arrays[f"{name} {task} classes"], arrays[f"{name} {task} confidences"] = answers
+            checkpoint.write(
+                {"ids": trainer.ids, "history": trainer.history, "layout": layout, "seconds": seconds}, arrays
+            )
+        except RapfError as error:
+            log.warning("%s goes on without a checkpoint of task %d. %s", self.spec.method, len(trainer.history), error)
+
+    def resume(self) -> float:
+        """Take up the checkpoint, if there is one, and return the seconds that its tasks took."""
+        if not (self.spec.checkpoint and (found := self.spec.checkpoint.read())):
+            return 0
+        (facts, arrays), trainer = found, self.trainer
+        trainer.restore(Saved(arrays, facts["layout"]), facts["ids"], facts["history"])
+        for name, rows in self._scored().items():
+            for task in range(len(trainer.history)):
+                accuracy = rows.record(trainer, arrays[f"{name} {task} classes"], arrays[f"{name} {task} confidences"])
+                self.curve += [accuracy] if name == "validation" else []
+        self._task = len(trainer.history)
+        return float(facts["seconds"])
 
     @property
     def work(self) -> float:
@@ -170,11 +160,14 @@ class Run:
     def score(self) -> dict[str, Any]:
         """Score the learner after a task, and return the task's metrics."""
         trainer, spec, validation = self.trainer, self.spec, self.sequence.validation
+        if spec.keeps_state and spec.method.source and len(trainer.history) == 1:
+            trainer.save()  # a state that cannot be saved fails now, and not after the last task
         on_test = self.sequence.test.score(trainer)
         for other in self.spec.also_score:
-            self.also_scored[other.name].append(_accuracy(trainer.label_by_text(other.rows), other.rows.labels))
+            self.also_scored[other.name].append(accuracy_of(trainer.label_by_text(other.rows), other.rows.labels))
         if validation:
             self.curve.append(validation.score(trainer))
+        self._task, self._passes = len(trainer.history), 0
         return {
             "losses": [],
             **trainer.figures,
@@ -195,9 +188,9 @@ class Run:
         predictions, packed, groups = by_task.classes[-1], by_task.packed(), {}
         for name, classes in scenario.class_groups(self.sequence.kept).items():
             if (rows := np.isin(cache.test.labels, classes)).any():
-                groups[name] = _accuracy(predictions[rows], cache.test.labels[rows])
+                groups[name] = accuracy_of(predictions[rows], cache.test.labels[rows])
         retention = {
-            other.name: Retention(other.sha256, _zero_shot_accuracy(other.rows), self.also_scored[other.name])
+            other.name: Retention(other.sha256, zero_shot_accuracy(other.rows), self.also_scored[other.name])
             for other in spec.also_score
         }
         result = Result(
@@ -251,21 +244,6 @@ class Run:
                 "If it maps features or text, define text_scores(x, text)."
             )
         return replace(result, warnings=warnings)
-
-
-def _accuracy(answers: NDArray[np.integer[Any]], labels: Integers) -> float:
-    return float(100 * np.mean(answers == labels))
-
-
-def _zero_shot_accuracy(rows: Embeddings) -> float | None:
-    """Return the accuracy of the frozen features, if their text shares their space."""
-    if rows.text is None or not rows.backbone.aligned:
-        return None
-    text, answers = normalize(torch.tensor(rows.text, dtype=torch.float32)), []
-    for start in range(0, len(rows.labels), _ROWS_AT_ONCE):
-        x = torch.tensor(rows.features[start : start + _ROWS_AT_ONCE], dtype=torch.float32)
-        answers.append((normalize(x) @ text.T).argmax(dim=1))
-    return _accuracy(torch.cat(answers).numpy(), rows.labels)
 
 
 def _result_warnings(result: Result, remedy: str) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,11 @@ from rapf.incremental.identity import note_definition
 from rapf.incremental.parameters import checked_parameters
 from rapf.incremental.state import array_bytes
 from rapf.incremental.statistics import ClassStatistics
+
+if TYPE_CHECKING:  # only a method on images loads these
+    from rapf.incremental.backbone.images import Images
+    from rapf.incremental.backbone.network import Network
+    from rapf.incremental.backbone.workload import TaskSize, Workload
 
 _SAMPLE = 5000  # rows or classes, which is enough to measure a fraction
 
@@ -41,6 +46,21 @@ class Task:
     precomputed: Any = field(default=None, repr=False)  # what the method's `precompute` returned, if it was called
     rows: Embeddings | None = field(default=None, repr=False)  # what the properties below are read from
     missed: list[str] = field(default_factory=list, repr=False)  # those of them that were asked for in vain
+    tasks: int = 0  # how many the run has. 0 in a classifier, which cannot know
+    pretrained: "Network | None" = field(default=None, repr=False)  # what `backbone` copies
+
+    @property
+    def images(self) -> "Images":
+        """The `x` of a method on images, under its own type."""
+        return cast("Images", self.x)
+
+    def backbone(self) -> "Network":
+        """Return a new copy of the cache's pretrained backbone, on the device, to train or to freeze."""
+        if self.pretrained is None:
+            raise RapfError(
+                'task.backbone() is for methods that train on images. Set `inputs = "images"` in the class.'
+            )
+        return self.pretrained.fresh(self.y.device)
 
     @cached_property
     def views(self) -> Tensor | None:
@@ -59,7 +79,7 @@ class Task:
     @cached_property
     def prompts(self) -> Tensor | None:
         """[len(classes), prompts, text width], unit rows. A class with fewer prompts is padded with rows of zeros."""
-        if self.text is not None and not (self.rows and self.rows.has("prompts")):
+        if self.text is not None and not (self.rows and (self.rows.has("prompts") or self.rows.lost_prompts)):
             return self.text[:, None].clone()  # a cache that keeps no prompts has one feature a class
         return self._extra("prompts")
 
@@ -188,13 +208,15 @@ class Learner(metaclass=LearnerType):
     seed: int
     device: torch.device
 
-    # What `task.x`, and the `x` of `scores`, are: [rows, image width], or [rows, layers, inner width]
-    inputs: ClassVar[Literal["features", "layers"]] = "features"
-    takes_layers: ClassVar[bool] = False  # it is called as `scores(x, layers)`, with None if the cache has no layers
+    # What `task.x`, and the `x` of `scores`, are: [rows, image width], or [rows, layers, inner width]. For "images",
+    # `task.x` is a dataset that decodes on demand, and `scores` gets batches of [images, 3, height, width] pixels.
+    inputs: ClassVar[Literal["features", "layers", "images"]] = "features"
+    # It is called as `scores(x, layers)` and `forget_rows(x, y, layers)`, with None if the cache has no layers.
+    takes_layers: ClassVar[bool] = False
     merges: ClassVar[bool] = False  # a task may bring more rows of a class that is known
     takes_names: ClassVar[bool] = False  # a task may bring a class with aligned text and no rows
     takes_weights: ClassVar[bool] = False  # it counts each row as `task.weights` says
-    keeps_rows: ClassVar[bool] = False  # it stores features of single images
+    keeps_rows: ClassVar[bool] = False  # it stores single images, or their features
     uses_text: ClassVar[Literal["always", "aligned", "optional", "never"]] = "optional"  # aligned: only such text
     logit_scale: ClassVar[float] = 1.0  # turns scores into logits
     version: ClassVar[int] = 1  # raise it when saved models need this code, or newer, to answer rightly
@@ -231,6 +253,24 @@ class Learner(metaclass=LearnerType):
     def extras_used(self) -> tuple[str, ...]:
         """Name which of "views", "layers" and "prompts" it is sure to read. Its runs then share one copy of each."""
         return ("layers",) if self.inputs == "layers" or self.takes_layers else ()
+
+    # A method on images may define these. The last two are asked of a new learner, before any training.
+
+    def score_images(self, x: "Images") -> Tensor:
+        """Return the scores of many images. Define it to use `x.features`, or what a frozen network gave before."""
+        return x.map(self.scores)
+
+    def check_backbone(self, network: "Network") -> None:
+        """Raise a RapfError if it cannot use this backbone."""
+
+    def workload(self, size: "TaskSize") -> "Workload":
+        """Describe a task's work, for the estimates of time and memory. This one assumes plain training."""
+        from rapf.incremental.backbone.workload import TRAINING_PASS, Workload
+
+        epochs, batch = (
+            value if isinstance(value := getattr(self, n, 1), int) else 1 for n in ("epochs", "batch_size")
+        )
+        return Workload(epochs * size.rows, TRAINING_PASS, min(batch, size.rows), copies=1)
 
     # A method that defines these does once what several runs have in common.
 

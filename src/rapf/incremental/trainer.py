@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from logging import Logger
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ from rapf.incremental.methods import Method
 from rapf.incremental.parameters import checked_parameters, parameters_of
 from rapf.incremental.state import Saved, flatten, rebuild
 
+if TYPE_CHECKING:
+    from rapf.incremental.backbone.inputs import ImageInputs
+
 _ROWS_AT_ONCE = 8192
 _GLOBAL_GENERATORS = threading.RLock()
 
@@ -32,8 +35,16 @@ _GLOBAL_GENERATORS = threading.RLock()
 class Trainer:
     """A new learner, and the record of what it is given: its classes, and each task's metrics."""
 
-    def __init__(self, method: Method, params: Mapping[str, object], seed: int, device: torch.device) -> None:
-        self.method, self.seed, self.device = method, seed, device
+    def __init__(
+        self,
+        method: Method,
+        params: Mapping[str, object],
+        seed: int,
+        device: torch.device,
+        tasks: int = 0,  # how many it will have, if that is known
+        images: "ImageInputs | None" = None,  # for a method on images
+    ) -> None:
+        self.method, self.seed, self.device, self._tasks, self._images = method, seed, device, tasks, images
         self.ids: list[str] = []  # of the classes so far
         self.history: list[dict[str, float]] = []  # each task's metrics that are single numbers
         self.figures: dict[str, Any] = {}  # all of the last task's
@@ -54,12 +65,16 @@ class Trainer:
 
     @torch.no_grad()
     def scores(self, features: Floats | Tensor, layers: Floats | Tensor | None = None) -> Tensor:
-        """Return [rows, classes so far] scores. The rows' `layers` go to a method that reads them."""
-        given: list[Any] = [self._inputs(features, layers)]
-        if self.learner.takes_layers:
+        """Return [rows, classes so far] scores. The rows' `layers` go to a method that reads them.
+
+        For a method on images, give what `images_of` returns in place of the features.
+        """
+        on_images = self.learner.inputs == "images"
+        given: list[Any] = [features if on_images else self._inputs(features, layers)]
+        if self.learner.takes_layers and not on_images:
             given.append(None if layers is None else self._tensor(layers))
         with self.calling("scores"):
-            scores = torch.as_tensor(self.learner.scores(*given))
+            scores = torch.as_tensor(self.learner.score_images(*given) if on_images else self.learner.scores(*given))
         if scores.shape != (len(features), len(self.ids)):
             raise RapfError(
                 f"{self.method}.scores returned the shape {tuple(scores.shape)} for {len(features)} rows and "
@@ -89,6 +104,12 @@ class Trainer:
     @property
     def reads_layers(self) -> bool:
         return self.learner.inputs == "layers" or self.learner.takes_layers
+
+    def images_of(self, rows: Embeddings) -> Tensor:
+        """Return the rows' images. They stand in for a tensor of rows, and are sliced as one is."""
+        if self._images is None:
+            raise RapfError(f"{self.method} trains on images, so it makes no model. Use it in `rapf run` or `sweep`.")
+        return cast(Tensor, self._images.images(rows))
 
     def _inputs(self, features: Floats | Tensor, layers: Floats | Tensor | None) -> Tensor:
         """Return the rows as the method's `x`."""
@@ -130,7 +151,7 @@ class Trainer:
 
     def save(self) -> Saved:
         """Return the state as arrays and JSON. With `ids` and `history`, it is enough to go on from."""
-        if self.method.source is None:  # a built-in method's state is named tensors
+        if self.method.source is None and not self._images:  # a built-in method's state is named tensors
             return Saved({name: tensor.numpy(force=True).copy() for name, tensor in self.state().items()}, None)
         return flatten(self.state(), self._nameable())
 
@@ -154,7 +175,9 @@ class Trainer:
                 "This method needs text features, and the cache has none. "
                 "Extract it with --text-model, import the file with a text array, or use --method ncm."
             )
-        if copy or self.learner.inputs != "features":
+        if self.learner.inputs == "images":
+            x = self.images_of(rows)
+        elif copy or self.learner.inputs != "features":
             x = self._inputs(rows.features, rows.layers if self.learner.inputs == "layers" else None)
         else:
             x = torch.as_tensor(rows.features, device=self.device).float()
@@ -169,6 +192,8 @@ class Trainer:
             aligned=rows.backbone.aligned and rows.text is not None,
             seed=self.seed,
             rows=rows,
+            tasks=self._tasks,
+            pretrained=self._images.pretrained if self._images else None,
         )
 
     def record(self, rows: Embeddings, task: Task) -> None:
@@ -208,7 +233,8 @@ class Trainer:
         parents = [kind for kind in type(self.learner).__mro__ if kind.__module__.startswith("rapf.")]
         used = [value for kind in parents for value in vars(sys.modules[kind.__module__]).values()]
         built_in = [kind for kind in used if isinstance(kind, type) and kind.__module__.startswith("rapf.incremental.")]
-        return {kind.__name__: kind for kind in built_in} | self.method.classes
+        of_images = self._images.nameable() if self._images else {}
+        return of_images | {kind.__name__: kind for kind in built_in} | self.method.classes
 
     def _tensor(self, array: Floats | Tensor) -> Tensor:
         """Return a float32 copy on the device, which the learner may keep or change."""
