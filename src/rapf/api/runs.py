@@ -1,13 +1,14 @@
 """Running one setting, and reading its results."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rapf.cache.embeddings import Cache
 from rapf.experiment.options import one_setting, training_cache
 from rapf.experiment.result import Result, Summary
 from rapf.experiment.spec import Experiment, OnTask
-from rapf.experiment.store import read_result
+from rapf.experiment.store import read_result, runs_folder
 from rapf.files import PathLike, user_path
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def run(
 ) -> Summary:
     """Learn the cache's classes task by task, as `rapf run` does. `on_task(learner, metrics)` is called after each.
 
+    `out_model` keeps what was learned as a classifier's file.
     Other keywords are the scenario's further options, such as `shots`, and the method's parameters.
     """
     from rapf.experiment.run import run_experiment
@@ -52,11 +54,21 @@ def run(
     keywords |= {"base": base, "increment": increment, "tasks": tasks, "label_noise": label_noise}
     features = training_cache(cache, dataset, cache_dir)
     setting = one_setting(features, method, orders, order_files, also_score, seed, preset, params, **keywords)
+    if out_model is not None:
+        from rapf.classifier.from_run import check_keepable
+
+        check_keepable(user_path(out_model), setting, runs_folder(runs_dir))
+        setting = replace(setting, keeps_state=True)
     where: dict[str, Any] = {"device": device, "runs_dir": runs_dir, "workers": workers, "scheduler": scheduler}
     where["root"] = root
     experiment = Experiment(settings=[setting], reuse="nothing", save=save, needs_all=True, on_task=on_task, **where)
     outcomes, _trained, _reused = run_experiment(experiment)
-    return outcomes[0].summary
+    summary = outcomes[0].summary
+    if out_model is not None:
+        from rapf.classifier.from_run import keep_run
+
+        keep_run(user_path(out_model), setting, summary.runs[0], cache if isinstance(cache, Cache) else features.path)
+    return summary
 
 
 def load_result(path: PathLike) -> Result:

@@ -1,16 +1,18 @@
 """From a model to one that has forgotten, renamed or merged something. Nothing here writes a file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Floats, Integers
+from rapf.cache.embeddings import Integers
 from rapf.classifier.encoders import check_features
 from rapf.classifier.familiarity import comparable_margins
+from rapf.classifier.layers import made_up_rows, model_layers
 from rapf.classifier.learners import able_methods, method_of, restored_trainer, saved_model
 from rapf.classifier.model import (
     UNKNOWN_TASK,
@@ -22,7 +24,7 @@ from rapf.classifier.model import (
 )
 from rapf.classifier.options import ClassifierOptions
 from rapf.classifier.outcomes import Forgotten
-from rapf.classifier.sources import TrainingData
+from rapf.classifier.sources import HashedRows, TrainingData, no_rows
 from rapf.errors import RapfError, nearest, some
 from rapf.files import canonical
 from rapf.incremental.learner import has_step
@@ -36,17 +38,17 @@ def forget(
     """Return the model without the data's training rows, and without the classes of these labels."""
     header = model.header
     classes = [class_number(header, label) for label in labels]
-    places, features, unknown = np.empty(0, np.int64), np.empty((0, header.width), np.float32), 0
+    places, given, unknown = np.empty(0, np.int64), no_rows(header), 0
     if data is not None:
         check_features(header, data.backbone, data.train.features)
         found = model.find(data.train.digests)
-        places, features, unknown = found[found >= 0], data.train.features[found >= 0], int((found < 0).sum())
+        places, given, unknown = found[found >= 0], data.train[found >= 0], int((found < 0).sum())
         if not len(places):
             raise RapfError(
                 "The model has not learned any of these images or rows, so nothing was forgotten. Give the very "
                 "files or cache that it learned from, or name a whole class with --class."
             )
-    after = without(model, places, features, classes, options)
+    after = without(model, places, given, classes, options)
     if not after.header.classes:
         raise RapfError("That would leave the model with no class, so nothing was forgotten. Delete the file instead.")
     left = {c.id: c.rows for c in after.header.classes}
@@ -57,12 +59,14 @@ def forget(
 
 
 def without(
-    model: Model, places: Integers, features: Floats, classes: Sequence[int], options: ClassifierOptions
+    model: Model, places: Integers, rows: HashedRows, classes: Sequence[int], options: ClassifierOptions
 ) -> Model:
     """Take out whole classes, and the rows at these places of the record. A class that loses its last row goes too."""
     header, seen = model.header, model.seen
-    places, first = np.unique(places, return_index=True)
-    features, labels = features[first], seen["class"][places].astype(np.int64)
+    digests = seen["digests"][:, 1]  # a run learns a repeated row each time, and every copy goes
+    row_of = {digest: row for row, digest in reversed(list(enumerate(digests[places].tolist())))}
+    places = np.flatnonzero(np.isin(digests, digests[places]))
+    chosen, labels = [row_of[digest] for digest in digests[places].tolist()], seen["class"][places].astype(np.int64)
     lost = np.bincount(labels, minlength=len(header.classes)).tolist()
     emptied = [number for number, c in enumerate(header.classes) if lost[number] >= c.rows and not c.by_name]
     removed = sorted({*classes, *emptied})
@@ -80,17 +84,26 @@ def without(
     if removed:
         _check_able(header, options, "forget_classes", "forget a class")
     trainer = restored_trainer(model, options)
-    x, y = torch.tensor(features, dtype=torch.float32), torch.tensor(labels)
+    x, y = torch.tensor(rows.features[chosen], dtype=torch.float32), torch.tensor(labels)
     if model.sums is not None:
         sums = torch.tensor(model.sums).index_add(0, y, -normalize(x)).numpy()
         model = replace(model, sums=np.delete(sums, removed, axis=0))
     with trainer.calling("forget"):
         if len(places) and has_step(type(trainer.learner), "forget_rows"):
-            trainer.learner.forget_rows(x.to(trainer.device), y.to(trainer.device))
+            layers = model_layers(header, rows)
+            _forget_rows(trainer, x, y, None if layers is None else torch.tensor(layers[chosen], dtype=torch.float32))
         if removed:
             trainer.learner.forget_classes(removed)
     _discount_tasks(trainer, seen, gone)
     return _corrected(model, trainer, kept, left)
+
+
+def _forget_rows(trainer: Trainer, features: Tensor, y: Tensor, layers: Tensor | None) -> None:
+    """Give the learner the rows in the form in which it scores them."""
+    learner = trainer.learner
+    given = [layers if learner.inputs == "layers" else features, y, *([layers] if learner.takes_layers else [])]
+    forget_rows: Callable[..., None] = learner.forget_rows
+    forget_rows(*(None if each is None else each.to(trainer.device) for each in given))
 
 
 def _before_last_change(model: Model, classes: tuple[KnownClass, ...], seen: Seen) -> Model | None:
@@ -187,5 +200,5 @@ def _renumbered(seen: Seen, removed: list[int]) -> Seen:
 
 def _corrected(model: Model, trainer: Trainer, classes: tuple[KnownClass, ...], seen: Seen) -> Model:
     trainer.ids = [c.id for c in classes]
-    trainer.scores(np.ones((1, model.header.width), np.float32))  # it refuses a step that left the wrong classes
+    trainer.scores(*made_up_rows(model.header, 1))  # it refuses a step that left the wrong classes
     return saved_model(model, trainer, classes, comparable_margins(seen, model.header.classes, classes))

@@ -106,7 +106,9 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         rows = validate_data(self, _plain(X), reset=False, dtype=np.float32)
         columns = {label: column for column, label in enumerate(self.classes_.tolist())}
         logs = np.full((len(rows), len(columns)), -np.inf)
-        logs[:, [columns[label] for label in self._numbers]] = torch.cat(list(log_confidences(self._trainer, rows)))
+        logs[:, [columns[label] for label in self._numbers]] = torch.cat(
+            list(log_confidences(self._trainer, rows, None))
+        )
         return logs
 
     def predict_proba(self, X: ArrayLike) -> Floats:

@@ -77,7 +77,7 @@ class _Head:
 
     def answers(self, rows: Floats) -> dict[str, Tensor]:
         """Return each output, as `predict` works it out."""
-        return self._outputs(torch.tensor(rows), torch.cat(list(log_confidences(self.trainer, rows))).exp())
+        return self._outputs(torch.tensor(rows), torch.cat(list(log_confidences(self.trainer, rows, None))).exp())
 
     def of_row(self, row: Tensor) -> tuple[Tensor, ...]:
         """Return the same for one row, by steps that can be traced."""

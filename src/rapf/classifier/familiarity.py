@@ -46,7 +46,7 @@ def _counts(model: Model) -> Tensor:
 
 
 def _kept_by(learner: Learner, model: Model) -> ClassStatistics:
-    has_hook = has_step(type(learner), "class_statistics")
+    has_hook = has_step(type(learner), "class_statistics") and learner.inputs == "features"
     return learner.class_statistics(_counts(model)) if has_hook else ClassStatistics()
 
 
@@ -208,7 +208,7 @@ class OldRows:
 
 def sample_old_rows(model: Model, trainer: Trainer, task: Embeddings) -> OldRows | None:
     """Draw rows from a Gaussian for each class, or return None if the model keeps nothing to make one from."""
-    if not (counts := _counts(model)).any():
+    if not (counts := _counts(model)).any() or model.header.layer_names:  # the Gaussians are of features alone
         return None
     x, labels = torch.tensor(task.features, dtype=torch.float32), torch.tensor(task.labels)
     kept = _kept_by(trainer.learner, model)

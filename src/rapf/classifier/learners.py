@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Backbone, Embeddings, Floats, check_finite, check_told_apart
+from rapf.cache.embeddings import Embeddings, Floats, check_finite, check_told_apart
+from rapf.classifier.layers import made_up_rows
 from rapf.classifier.model import KnownClass, Model, ModelHeader, Seen, blank_model
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
 from rapf.devices import pick_device
@@ -29,6 +30,11 @@ _LATER_ROWS = 100  # a class: defaults never count on more, since a model's late
 def method_of(header: ModelHeader | None, options: ClassifierOptions) -> Method:
     """Return the model's method. A user's own must be given again: no code is imported on a file's word."""
     given = options.method
+    if given and given.load().inputs not in ("features", "layers"):
+        raise RapfError(
+            f"The method {given} trains on images, and a model holds only a method on a frozen encoder's features. "
+            f"Measure it with `rapf run`, without --out-model, or make the model with --method {DEFAULT_METHOD}."
+        )
     if header is None:
         return given or find_method(DEFAULT_METHOD)
     if given and given.name != header.method:
@@ -97,10 +103,9 @@ def first_trainer(options: ClassifierOptions, task: Embeddings | None = None) ->
     return Trainer(method, params, options.seed or 0, pick_device(options.device))
 
 
-def first_model(
-    trainer: Trainer, backbone: Backbone, encoder: EncoderOptions | None, width: int, text_width: int | None
-) -> Model:
-    """Return a model with the trainer's settings that has learned nothing."""
+def first_model(trainer: Trainer, like: Embeddings, encoder: EncoderOptions | None) -> Model:
+    """Return a model with the trainer's settings that has learned nothing. It takes rows and text `like` these."""
+    layers = like.layers if trainer.reads_layers else None
     header = ModelHeader(
         method=trainer.method.name,
         method_version=trainer.learner.version,
@@ -108,10 +113,12 @@ def first_model(
         params=_saved_params(trainer),
         seed=trainer.seed,
         keeps_rows=trainer.learner.keeps_rows,
-        backbone=backbone,
-        width=width,
-        text_width=text_width,
+        backbone=like.backbone,
+        width=like.features.shape[1],
+        text_width=None if like.text is None else like.text.shape[1],
         encoder=encoder,
+        layer_names=() if layers is None else like.layer_names,
+        layer_width=None if layers is None else layers.shape[2],
     )
     return blank_model(header)
 
@@ -152,7 +159,7 @@ def restored_trainer(model: Model, options: ClassifierOptions) -> Trainer:
         log.warning("The code of %s is not the code that made this model, so its answers may differ.", method)
     try:
         trainer.restore(Saved(model.state, header.layout), [c.id for c in header.classes], header.history)
-        if not trainer.scores(np.ones((1, header.width), np.float32)).isfinite().any():
+        if not trainer.scores(*made_up_rows(header, 1)).isfinite().any():
             raise ValueError("it does not give a score for each class")
     except (LookupError, ValueError, TypeError, RuntimeError, ArithmeticError, AttributeError, RapfError) as error:
         if method.source or is_out_of_memory(error):  # the file may well be whole
@@ -164,9 +171,11 @@ def restored_trainer(model: Model, options: ClassifierOptions) -> Trainer:
     return trainer
 
 
-def saved_model(before: Model, trainer: Trainer, classes: tuple[KnownClass, ...], seen: Seen) -> Model:
+def saved_model(
+    before: Model, trainer: Trainer, classes: tuple[KnownClass, ...], seen: Seen, saved: Saved | None = None
+) -> Model:
     """Return the model that holds the trainer's state. It has the settings and `sums` of `before`, and no undo."""
-    arrays, layout = trainer.save()
+    arrays, layout = saved or trainer.save()
     if any(np.isnan(array).any() for array in arrays.values()):
         raise RapfError("Learning gave NaN, so the model was left as it is. Scale the features down.")
     header = replace(
@@ -181,8 +190,9 @@ def saved_model(before: Model, trainer: Trainer, classes: tuple[KnownClass, ...]
     return Model(header, arrays, seen, before.sums)
 
 
-def log_confidences(trainer: Trainer, features: Floats) -> Iterator[Tensor]:
+def log_confidences(trainer: Trainer, features: Floats, layers: Floats | None) -> Iterator[Tensor]:
     """Yield [rows, classes] logarithms of confidences, a block of rows at a time."""
     for start in range(0, len(features), _ROWS_AT_ONCE):
-        scores = trainer.scores(features[start : start + _ROWS_AT_ONCE])
+        block = slice(start, start + _ROWS_AT_ONCE)
+        scores = trainer.scores(features[block], None if layers is None else layers[block])
         yield (trainer.learner.logit_scale * scores.cpu().double()).log_softmax(dim=1)

@@ -1,7 +1,7 @@
 """From a model and its next task to the next model. Nothing here writes a file."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,20 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from rapf.cache.embeddings import Embeddings, Floats, check_told_apart
+from rapf.cache.embeddings import Embeddings, check_told_apart
+from rapf.cache.extras import lacks
 from rapf.classifier.corrections import without
 from rapf.classifier.encoders import check_features, check_text
+from rapf.classifier.estimates import (
+    class_numbers,
+    evaluate,
+    evaluate_a_copy,
+    rivals_of,
+    warn_if_unlearned,
+    warn_of_harms,
+)
 from rapf.classifier.familiarity import sample_old_rows, with_familiarity
+from rapf.classifier.layers import model_layers
 from rapf.classifier.learners import (
     able_methods,
     blank_trainer,
@@ -21,38 +31,33 @@ from rapf.classifier.learners import (
     first_model,
     first_trainer,
     given_text,
-    log_confidences,
     method_of,
     restored_trainer,
     saved_model,
     uses_text,
 )
-from rapf.classifier.model import ENTRY, KnownClass, Model, ModelHeader
-from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions
-from rapf.classifier.outcomes import ClassLesson, ClassScore, Estimate, Harm, Lesson
-from rapf.classifier.prediction import class_scores
+from rapf.classifier.model import KnownClass, Model, ModelHeader
+from rapf.classifier.options import ClassifierOptions
+from rapf.classifier.outcomes import ClassLesson, ClassScore, Estimate, Lesson
 from rapf.classifier.sources import (
     HashedRows,
     Source,
     TrainingData,
     identify,
     match,
+    no_rows,
     read_source,
     training_data,
     warn_of_additions,
 )
 from rapf.errors import RapfError, some
 from rapf.files import PathLike, canonical
-from rapf.incremental.scenario import held_out_rows
 from rapf.incremental.trainer import Trainer
 from rapf.terminal import log
 
 Names = str | Iterable[str] | Mapping[str, Any]  # a mapping gives each name's text feature
 
-_HELD_OUT = 0.2
 _ON_A_COPY = "on a fifth of the new images, held out from a trial copy; the model itself learns them all"
-_MOST_RIVALS = 3
-_LEAST_CONFIDENCE = 0.01
 _NEARLY_EQUAL = 0.9999  # a cosine
 
 
@@ -105,17 +110,16 @@ def _check_templates(header: ModelHeader, options: ClassifierOptions) -> None:
 def _first_model(data: TrainingData, options: ClassifierOptions) -> Model:
     if data.backbone is None or not len(data.train.labels):
         raise RapfError("The model was deleted while the images were read. Run the command again.")
-    method, text = method_of(None, options).name, None
-    ids, names = tuple(c.id for c in data.classes), tuple(c.name for c in data.classes)
+    method, task = method_of(None, options).name, data.train.embeddings(data.classes, data.backbone)
     if uses_text(options, data.backbone.aligned, bool(data.cache) or "text_model" in options.encoder):
-        text = data.cache.train.text if data.cache else options.loader.get(None).encode_names(names)
+        text = data.cache.train.text if data.cache else options.loader.get(None).encode_names(task.names)
+        task = replace(task, text=text)
     elif "text_model" in options.encoder:
         log.warning("The method %s makes no use of a separate text model, so --text-model has no effect.", method)
-    trainer = first_trainer(
-        options, Embeddings(data.train.features, data.train.labels, ids, names, text, data.backbone)
-    )
-    text_width = None if text is None else text.shape[1]
-    return first_model(trainer, data.backbone, data.encoder, data.train.features.shape[1], text_width)
+    trainer = first_trainer(options, task)
+    if trainer.learner.inputs == "layers" and not task.has("layers"):
+        raise RapfError(f"The method {method} reads layers, and the cache {lacks('layers')}")
+    return first_model(trainer, task, data.encoder)
 
 
 def _learn_rows(model: Model, data: TrainingData, options: ClassifierOptions, relabel: bool) -> tuple[Model, Lesson]:
@@ -125,6 +129,11 @@ def _learn_rows(model: Model, data: TrainingData, options: ClassifierOptions, re
     names_encoder = options.encoder.keys() & {"model", "weights", "text_model", "templates"}
     if names_encoder and (moved := options.loader.checked(header).options.stored()) != header.encoder:
         model = replace(model, header=replace(header, encoder=moved))
+    if data.backbone and blank_trainer(header, options).reads_layers:  # it gets those that it began with, or none
+        train, test = (
+            rows.with_layers(header.layer_names, model_layers(header, rows)) for rows in (data.train, data.test)
+        )
+        data = replace(data, train=train, test=test)
     before, classes, relabelled = model, match(header.classes, data.classes), 0
     if relabel:
         model, relabelled = _without_mislabelled(model, data.train, classes, options)
@@ -142,7 +151,7 @@ def _learn_rows(model: Model, data: TrainingData, options: ClassifierOptions, re
         change += f", {relabelled:,} of them relabelled"
     if header.classes and header.encoder is None:
         log.info("Imported features do not say what made them, so only their width could be checked.")
-    _warn_of_harms(lesson.harms or ())
+    warn_of_harms(lesson.harms or ())
     if header.keeps_rows:
         log.warning("The method %s keeps features of single images in the model.", header.method)
     return model.with_undo(before, change) if header.classes else model, lesson
@@ -159,7 +168,7 @@ def _without_mislabelled(
     numbers = {c.id: number for number, c in enumerate(model.header.classes)}
     found, seen = model.find(rows.digests), model.seen
     given = np.array([numbers.get(c.id, -1) for c in classes])[rows.labels[found >= 0]]
-    places, features = found[found >= 0], rows.features[found >= 0]
+    places, rows = found[found >= 0], rows[found >= 0]
     agrees = seen["class"][places] == given
     wrong = np.setdiff1d(places[~agrees], places[agrees])
     if not len(wrong):
@@ -168,7 +177,7 @@ def _without_mislabelled(
     tasks_in_part = np.delete(seen["task"], given_one_way)
     whole = np.setdiff1d(seen["task"][wrong], tasks_in_part)
     again = np.isin(places, wrong) | np.isin(seen["task"][places], whole)
-    return without(model, places[again], features[again], (), options), len(wrong)
+    return without(model, places[again], rows[again], (), options), len(wrong)
 
 
 def _as_relabelling(lesson: Lesson, relabelled: int, before: ModelHeader, after: ModelHeader) -> Lesson:
@@ -209,40 +218,36 @@ def _train(
     header = model.header
     present: list[int] = np.unique(data.train.labels).tolist()
     _check_classes(header, data, classes, present, options)
-    ids, names = tuple(c.id for c in classes), tuple(c.name for c in classes)
-    task, test = (
-        Embeddings(rows.features, rows.labels, ids, names, None, header.backbone).select(present)
-        for rows in (data.train, data.test)
-    )
+    task, test = (rows.embeddings(classes, header.backbone).select(present) for rows in (data.train, data.test))
     if header.text_width is not None:
-        task = replace(task, text=_text_features(header, data, present, task.names, options))
+        task = _with_text(task, header, data, present, options)
     if method_of(header, options).load().uses_text == "always":  # the other methods tell classes apart by their rows
         _check_told_from_old(model, task)
     after = _with_rows(header.classes, [classes[c] for c in present], task.counts().tolist())
 
-    trial = None if len(test.labels) else _evaluate_a_copy(model, after, task, options)
+    trial = None if len(test.labels) else evaluate_a_copy(model, after, task, options)
     trainer = restored_trainer(model, options)
     old_rows = sample_old_rows(model, trainer, task)
     trainer.learn(task)
     for warning in trainer.diagnosis().warnings.values():
         log.warning("%s", warning)
-    own_scores, own_confidences = _evaluate(trainer, after, task)
-    _warn_if_unlearned(own_scores.values(), header.method)
-    scores, confidences = trial or _evaluate(trainer, after, test)
+    own_scores, own_confidences = evaluate(trainer, after, task)
+    warn_if_unlearned(own_scores.values(), header.method)
+    scores, confidences = trial or evaluate(trainer, after, test)
     tested_on = "the cache's test rows" if data.cache else "the images in the test folder"
     how = _ON_A_COPY if trial else f"on {tested_on}, which are not learned"
 
     taught = []
-    for place, (number, rows) in enumerate(zip(_numbers(trainer, task.ids), task.counts().tolist(), strict=True)):
+    for place, (number, rows) in enumerate(zip(class_numbers(trainer, task.ids), task.counts().tolist(), strict=True)):
         score = scores.get(number, ClassScore(after[number].label, 0, 0, {}))
-        rivals = _rivals((confidences if score.rows else own_confidences)[place], number, header.classes)
+        rivals = rivals_of((confidences if score.rows else own_confidences)[place], number, header.classes)
         taught.append(ClassLesson(score.label, number >= len(header.classes), rows, score.rows, score.correct, rivals))
     if scores and len(after) > 1:  # with one class, every answer is right
         estimate = Estimate(sum(c.correct for c in taught), sum(c.tested for c in taught), how)
         lesson = replace(lesson, estimate=estimate)
     if len(model.seen):
         lesson = replace(lesson, harms=old_rows.harms(trainer, [c.label for c in after]) if old_rows else None)
-    learned = replace(data.train, labels=np.array(_numbers(trainer, ids))[data.train.labels])
+    learned = replace(data.train, labels=np.array(class_numbers(trainer, [c.id for c in classes]))[data.train.labels])
     return _next_model(model, trainer, after, learned), replace(lesson, classes=tuple(taught))
 
 
@@ -264,12 +269,12 @@ def _check_classes(
         log.warning("These classes have no new image and are not added: %s.", some(classes[c].label for c in absent))
 
 
-def _text_features(
-    header: ModelHeader, data: TrainingData, positions: list[int], names: tuple[str, ...], options: ClassifierOptions
-) -> Floats:
-    """Return the text features of the data's classes at these positions. `names` are the model's names for them."""
+def _with_text(
+    task: Embeddings, header: ModelHeader, data: TrainingData, positions: list[int], options: ClassifierOptions
+) -> Embeddings:
+    """Give the task its text features and prompts. Its classes are the data's at these positions."""
     if data.cache is None:
-        return _encoded(header, names, options)
+        return _with_encoded_names(task, header, options)
     backbone = data.cache.train.backbone
     text = check_text(header, backbone, data.cache.train.text)
     if header.encoder and data.encoder and set(header.encoder.templates) != set(data.encoder.templates):
@@ -279,7 +284,8 @@ def _text_features(
         )
     if header.backbone.aligned and not backbone.aligned:
         log.warning("This cache's text does not fit its images as the model's does. Check that one CLIP made both.")
-    return text[positions]
+    prompts = {name: extra.take(positions) for name, extra in data.cache.train.extras.items() if name == "prompts"}
+    return replace(task, text=text[positions], extras={**task.extras, **prompts})
 
 
 def _check_told_from_old(model: Model, task: Embeddings) -> None:
@@ -300,77 +306,10 @@ def _with_rows(old: Sequence[KnownClass], taught: Sequence[KnownClass], rows: li
     return tuple(({c.id: c for c in old} | more).values())
 
 
-def _numbers(trainer: Trainer, ids: Sequence[str]) -> list[int]:
-    """Return the learner's number for each class, or -1."""
-    numbers = {class_id: number for number, class_id in enumerate(trainer.ids)}
-    return [numbers.get(class_id, -1) for class_id in ids]
-
-
 def _next_model(model: Model, trainer: Trainer, classes: tuple[KnownClass, ...], rows: HashedRows) -> Model:
     """Return the model of a trainer that has just learned these rows, whose labels are its own numbers."""
-    new = np.empty(len(rows.labels), ENTRY)
-    new["digests"], new["class"] = rows.digests, rows.labels
-    new["task"], new["margin"] = len(model.header.history), np.inf
-    after = saved_model(model, trainer, classes, np.concatenate([model.seen, new]))
+    after = saved_model(model, trainer, classes, np.concatenate([model.seen, rows.entries(len(model.header.history))]))
     return with_familiarity(after, model, trainer.learner, rows.features, rows.labels)
-
-
-# Measuring the task.
-
-
-def _evaluate(
-    trainer: Trainer, classes: Sequence[KnownClass], rows: Embeddings
-) -> tuple[dict[int, ClassScore], Floats]:
-    """Return the scores of the rows' classes, and their [those classes, all classes] mean confidences."""
-    sums, answers, start = torch.zeros(len(rows.ids), len(classes)), [], 0
-    for block in log_confidences(trainer, rows.features):
-        sums.index_add_(0, torch.tensor(rows.labels[start : start + len(block)]), block.exp().float())
-        answers.append(block.argmax(dim=1).numpy())
-        start += len(block)
-    truth = np.array(_numbers(trainer, rows.ids))[rows.labels]
-    return class_scores(classes, truth, np.concatenate(answers)), sums.numpy() / rows.counts().clip(min=1)[:, None]
-
-
-def _evaluate_a_copy(
-    model: Model, classes: Sequence[KnownClass], task: Embeddings, options: ClassifierOptions
-) -> tuple[dict[int, ClassScore], Floats]:
-    """Train a copy on all but a fraction of each class, and evaluate it on that. A class's only row is not held out."""
-    held, every = held_out_rows(task.labels, _HELD_OUT, (model.header.seed,)), range(len(task.ids))
-    if not held.any():
-        return {}, np.empty(0)
-    copy = restored_trainer(model, options)
-    copy.learn(task.select(every, among=~held))
-    return _evaluate(copy, classes, task.select(every, among=held))
-
-
-def _rivals(confidences: Floats, own: int, old: Sequence[KnownClass]) -> dict[str, float]:
-    """Return the old classes that get much of a class's [classes] mean confidence, and always the nearest one."""
-    ranked = [c for c in np.argsort(-confidences[: len(old)])[: _MOST_RIVALS + 1] if c != own]
-    likely = [c for c in ranked[:_MOST_RIVALS] if confidences[c] >= _LEAST_CONFIDENCE]
-    return {old[c].label: float(confidences[c]) for c in likely or ranked[:1]}
-
-
-def _warn_of_harms(harms: Sequence[Harm]) -> None:
-    if falls := [f"{h.label} from {h.before:.0f}% to {h.after:.0f}% (mostly to {h.lost_to})" for h in harms]:
-        log.warning(
-            "This task harms old classes. By an estimate on made-up rows, recall falls for %s. Check its labels, "
-            "and measure with `rapf evaluate`. `rapf undo` takes a task back, and `rapf rename` merges classes.",
-            some(falls),
-        )
-
-
-def _warn_if_unlearned(scores: Collection[ClassScore], method: str) -> None:
-    """Warn if the model gets half of its own training rows wrong, as gradient steps on few images may leave it."""
-    correct, rows = sum(c.correct for c in scores), sum(c.rows for c in scores)
-    if 2 * correct <= rows:
-        remedy = (
-            "Check that the classes differ and that their labels are right, or make a model with a stronger encoder."
-            if method == DEFAULT_METHOD
-            else f"Make a new model with --method {DEFAULT_METHOD}, which needs few images, or with many more a class."
-        )
-        log.warning(
-            "The model labels only %s of the %s images that it has just learned rightly. %s", correct, rows, remedy
-        )
 
 
 def _warn_of_conflicts(
@@ -403,8 +342,9 @@ def _learn_names(model: Model | None, given: Names, options: ClassifierOptions) 
             f"Give images of it, or make a model with a method that can: {able_methods(lambda m: m.takes_names)}."
         )
     if model is None and (encoders := options.loader.get(None)).backbone().aligned:
-        width, backbone = encoders.encode_names(("thing",)).shape[1], encoders.backbone(with_text=True)
-        model = first_model(first_trainer(options), backbone, encoders.options.stored(), width, width)
+        text, backbone = encoders.encode_names(("thing",)), encoders.backbone(with_text=True)
+        like = Embeddings(text[:0], np.empty(0, np.int64), ("thing",), ("thing",), text, backbone)
+        model = first_model(first_trainer(options), like, encoders.options.stored())
     if model is None or not model.header.backbone.aligned or model.header.text_width is None:
         raise RapfError(
             "A class can be added by its name only where images and text share one space, as with a CLIP model. "
@@ -419,27 +359,25 @@ def _learn_names(model: Model | None, given: Names, options: ClassifierOptions) 
         return model, Lesson((), None, 0, ())
     warn_of_additions(header.classes, added)
 
-    ids, names = tuple(c.id for c in added), tuple(c.name for c in added)
+    task = no_rows(header).embeddings(added, header.backbone)
     if isinstance(given, Mapping):
-        text = given_text({name: features[name] for name in names}, header.width)
+        task = replace(task, text=given_text({name: features[name] for name in task.names}, header.width))
     else:
-        text = _encoded(header, names, options)
-    no_rows = HashedRows(np.empty((0, header.width), np.float32), np.empty(0, np.int64), np.empty((0, 2), np.int64))
-    task = Embeddings(no_rows.features, no_rows.labels, ids, names, text, header.backbone)
+        task = _with_encoded_names(task, header, options)
     _check_told_from_old(model, task)
     trainer = restored_trainer(model, options)
     trainer.learn(task)
-    after = _next_model(model, trainer, (*header.classes, *added), no_rows)
+    after = _next_model(model, trainer, (*header.classes, *added), no_rows(header))
     if header.classes:
         after = after.with_undo(model, f"adding {some(c.label for c in added)} by name")
     return after, Lesson(tuple(ClassLesson(c.label, True, 0, 0, 0, {}) for c in added), None, 0, ())
 
 
-def _encoded(header: ModelHeader, names: tuple[str, ...], options: ClassifierOptions) -> Floats:
+def _with_encoded_names(task: Embeddings, header: ModelHeader, options: ClassifierOptions) -> Embeddings:
     if header.encoder is None:
         raise RapfError(
             "The model is made of imported features, so it has no encoder for a name. "
             "Give the name's text feature in Python, with classes={name: feature}."
         )
     encoders = options.loader.checked(header)
-    return check_text(header, encoders.backbone(with_text=True), encoders.encode_names(names))
+    return replace(task, text=check_text(header, encoders.backbone(with_text=True), encoders.encode_names(task.names)))

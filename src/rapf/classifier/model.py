@@ -72,6 +72,10 @@ class ModelHeader:
     width: PositiveInt
     text_width: PositiveInt | None  # None if the method does without text
     encoder: EncoderOptions | None  # None for imported features
+    layer_names: tuple[str, ...] = ()  # the inner layers that it reads
+    layer_width: PositiveInt | None = None
+    run: str | None = None  # the dataset and scenario, if it began as a run's model
+    run_cache: str | None = None  # the hash of that run's cache, until the model changes
     classes: tuple[KnownClass, ...] = ()
     history: tuple[dict[str, int | float], ...] = ()
     created: str = ""
@@ -85,7 +89,8 @@ class ModelHeader:
         """Return the header of a model that has just changed."""
         time = datetime.now(UTC).isoformat(timespec="seconds")
         versions = {name: version(name) for name in ("rapf", "torch")}
-        return replace(self, created=self.created or time, updated=time, versions=versions, last_change=None)
+        created = self.created or time
+        return replace(self, created=created, updated=time, versions=versions, last_change=None, run_cache=None)
 
     @property
     def calibrated(self) -> bool:
@@ -146,7 +151,13 @@ class Model:
 
 def blank_model(header: ModelHeader) -> Model:
     """Return a model with these settings that has learned nothing."""
-    return Model(replace(header, classes=(), history=(), layout=None, last_change=None), {}, np.empty(0, ENTRY))
+    header = replace(header, classes=(), history=(), layout=None, last_change=None, run=None)
+    return Model(header, {}, np.empty(0, ENTRY))
+
+
+def read_header(path: Path) -> ModelHeader:
+    with container.opened(path, MODEL) as file:
+        return _HEADER.validate_json(container.verified_header(file))
 
 
 def read_model(path: Path) -> Model:
@@ -155,7 +166,7 @@ def read_model(path: Path) -> Model:
         text, stored_as = container.verified_header(file), int(file.attrs["format_version"])
         header = _HEADER.validate_json(text)
         limits.CLASSES.check(len(header.classes), path)
-        limits.WIDTH.check(max(header.width, header.text_width or 0), path)
+        limits.WIDTH.check(max(header.width, header.text_width or 0, header.layer_width or 0), path)
         arrays = container.verified_arrays(file, header.arrays)
         try:
             model = _model_of(header, arrays, stored_as)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rapf.errors import RapfError, is_out_of_memory, reason
 from rapf.extract.options import given_options
-from rapf.incremental.methods import find_method
+from rapf.incremental.methods import Method, find_method
 
 if TYPE_CHECKING:
     from rapf.classifier.encoders import EncoderLoader
@@ -21,7 +21,7 @@ class ClassifierOptions:
     def __init__(
         self,
         *,
-        method: str | type | None = None,
+        method: str | type | Method | None = None,
         params: Mapping[str, object] | None = None,
         seed: int | None = None,
         device: str = "auto",

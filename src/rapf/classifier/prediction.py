@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rapf.cache.container import has_format
 from rapf.cache.embeddings import Cache, Floats, Integers, check_finite
 from rapf.cache.hdf5 import CACHE, read_cache
 from rapf.classifier.encoders import check_features, check_images, check_width
 from rapf.classifier.familiarity import Familiarity
+from rapf.classifier.layers import model_layers
 from rapf.classifier.learners import log_confidences, restored_trainer
 from rapf.classifier.model import KnownClass, Model
 from rapf.classifier.options import ClassifierOptions
@@ -75,7 +77,8 @@ class Predictor:
             log.warning("The model does not know these classes, so they are left out: %s.", some(unknown))
         if learned := int((self.model.find(rows.digests) >= 0).sum()):
             log.warning("The model has learned %s of these images or rows, so expect less on new ones.", f"{learned:,}")
-        scores = class_scores(header.classes, truth, self._trainer.predict(rows.features).cpu().numpy())
+        answers = self._trainer.predict(rows.features, model_layers(header, rows))
+        scores = class_scores(header.classes, truth, answers.cpu().numpy())
         return Score(tuple(scores.values()), dict(unknown), learned, data.unreadable)
 
     def _check_rejection(self, fraction: float) -> None:
@@ -119,37 +122,52 @@ class Predictor:
             elif items := [item for position, source in group for item in _list_images(source, position)]:
                 keys = iter(item.key for item in items)
                 for batch in encode_batches(items, self._options.loader.checked(self.model.header)):
-                    answers = self._answers(batch.features, top)
+                    answers = self._answers(batch.features, None, top)
                     for fault, key in zip(batch.faults, keys, strict=False):
                         yield Prediction(key, error=fault) if fault else replace(next(answers), source=key)
 
     def _predict_rows(self, rows: Cache | Floats, top: int, prefix: str = "") -> Iterator[Prediction]:
+        header, layers = self.model.header, None
         if isinstance(rows, Cache):
-            check_images(self.model.header, rows.test.backbone)
-            rows = rows.test.features
+            check_images(header, rows.test.backbone)
+            layers, rows = model_layers(header, rows.test), rows.test.features
+        elif header.layer_names:
+            raise RapfError(
+                f"The model reads the layers {','.join(header.layer_names)}, which rows of features lack. "
+                "Give images, or a cache whose test rows have those layers."
+            )
         if rows.ndim not in (1, 2) or rows.dtype.kind not in "fiu":
             raise RapfError(f"Cannot label {rows.dtype} values of the shape {rows.shape}. Give rows of features.")
         with np.errstate(over="ignore"):
             features = np.atleast_2d(rows).astype(np.float32, copy=False)
         check_finite(features, "features")
-        for row, answer in enumerate(self._answers(features, top)):
+        for row, answer in enumerate(self._answers(features, layers, top)):
             yield replace(answer, source=f"{prefix}{row}")
 
-    def _answers(self, rows: Floats, top: int) -> Iterator[Prediction]:
+    def _answers(self, rows: Floats, layers: Floats | None, top: int) -> Iterator[Prediction]:
         """Yield a prediction, with no source, for each row."""
         if not len(rows):
             return
         check_width(self.model.header, rows)
         classes, start = self.model.header.classes, 0
-        for block in log_confidences(self._trainer, rows):
+        for block in log_confidences(self._trainer, rows, layers):
             best, x = block.topk(min(top, len(classes))), torch.tensor(rows[start : start + len(block)]).float()
             familiarities = self._familiarity(x, block.exp()) if self._familiarity else best.values[:, 0].exp()
             start += len(block)
             for numbers, confidences, familiarity in zip(
-                best.indices.tolist(), best.values.exp().tolist(), familiarities.tolist(), strict=True
+                _first_of_equals(block, best.indices).tolist(),
+                best.values.exp().tolist(),
+                familiarities.tolist(),
+                strict=True,
             ):
                 labels = tuple(classes[number].label for number in numbers)
                 yield Prediction("", labels, tuple(confidences), familiarity=familiarity)
+
+
+def _first_of_equals(scores: Tensor, best: Tensor) -> Tensor:
+    """Of classes that tie for the best place, give it to the oldest, as a run and `evaluate` do and topk may not."""
+    first = scores.argmax(dim=1, keepdim=True)
+    return torch.cat([first, best.where(best != first, best[:, :1])[:, 1:]], dim=1)
 
 
 def class_scores(classes: Sequence[KnownClass], truth: Integers, answers: Integers) -> dict[int, ClassScore]:

@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,9 +19,11 @@ from numpy.typing import NDArray
 from rapf.cache import limits
 from rapf.cache.container import has_format
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers
+from rapf.cache.extras import Extra
 from rapf.cache.hdf5 import CACHE, read_cache
+from rapf.classifier.layers import made_up_rows
 from rapf.classifier.learners import check_mergeable, method_of, uses_text
-from rapf.classifier.model import KnownClass, Model
+from rapf.classifier.model import ENTRY, KnownClass, Model, ModelHeader, Seen
 from rapf.classifier.options import ClassifierOptions
 from rapf.errors import RapfError, some
 from rapf.extract.encode import Shard
@@ -45,9 +47,40 @@ class HashedRows:
     features: Floats  # [rows, width]
     labels: Integers  # [rows], positions in the data's classes
     digests: Integers  # [rows, 2]: of the image's file, and of the row. A cache's rows have the second twice
+    extras: Mapping[str, Extra] = field(default_factory=dict)  # their views and layers, if they have any
+    layer_names: tuple[str, ...] = ()
+
+    @property
+    def layers(self) -> Floats | None:
+        return self.extras["layers"].read() if "layers" in self.extras else None
 
     def __getitem__(self, chosen: NDArray[np.bool_]) -> "HashedRows":
-        return HashedRows(self.features[chosen], self.labels[chosen], self.digests[chosen])
+        extras = {name: extra.take(np.flatnonzero(chosen)) for name, extra in self.extras.items()}
+        return HashedRows(self.features[chosen], self.labels[chosen], self.digests[chosen], extras, self.layer_names)
+
+    def with_layers(self, names: tuple[str, ...], layers: Floats | None) -> "HashedRows":
+        """Return the rows with these layers in place of their own."""
+        extras = {name: extra for name, extra in self.extras.items() if name != "layers"}
+        if layers is not None:
+            extras["layers"] = Extra.of(layers)
+        return replace(self, extras=extras, layer_names=names)
+
+    def embeddings(self, classes: Sequence[KnownClass], backbone: Backbone) -> Embeddings:
+        """Return them as a learner takes them, as yet without text."""
+        ids, names = tuple(c.id for c in classes), tuple(c.name for c in classes)
+        return Embeddings(self.features, self.labels, ids, names, None, backbone, self.extras, self.layer_names)
+
+    def entries(self, tasks: Integers | int) -> Seen:
+        """Return them as a model records them, once their labels are its numbers."""
+        new = np.empty(len(self.labels), ENTRY)
+        new["digests"], new["class"], new["task"], new["margin"] = self.digests, self.labels, tasks, np.inf
+        return new
+
+
+def no_rows(header: ModelHeader) -> HashedRows:
+    features, layers = made_up_rows(header, 0)
+    rows = HashedRows(features, np.empty(0, np.int64), np.empty((0, 2), np.int64))
+    return rows.with_layers(header.layer_names, layers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,25 +149,26 @@ def training_data(
         return _from_images(read, class_file, model, options, scratch, only_new)
     if class_file:
         raise RapfError("A cache has its own class names. Leave out --class-file.")
-    return _from_cache(read)
-
-
-def _from_cache(cache: Cache) -> TrainingData:
-    train, backbone = cache.train, cache.train.backbone
-    imported = backbone.weights_sha256 is None
-    of_folders = cache.provenance.source is not None
-
-    def rows(split: Embeddings) -> HashedRows:
-        return HashedRows(split.features, split.labels, np.stack([_row_digests(split.features)] * 2, axis=1))
-
     return TrainingData(
-        classes=identify(train.ids, train.names, cache.sha256 if imported else None, folders=of_folders),
-        train=rows(train),
-        test=rows(cache.test),
-        backbone=backbone,
-        encoder=recorded_options(cache),
-        cache=cache,
+        classes=cache_classes(read),
+        train=hashed_rows(read.train),
+        test=hashed_rows(read.test),
+        backbone=read.train.backbone,
+        encoder=recorded_options(read),
+        cache=read,
     )
+
+
+def cache_classes(cache: Cache) -> tuple[KnownClass, ...]:
+    train, is_imported = cache.train, cache.train.backbone.weights_sha256 is None
+    of_folders = cache.provenance.source is not None
+    return identify(train.ids, train.names, cache.sha256 if is_imported else None, folders=of_folders)
+
+
+def hashed_rows(split: Embeddings) -> HashedRows:
+    digests = np.stack([_row_digests(split.features)] * 2, axis=1)
+    extras = {name: split.extras[name] for name in ("views", "layers") if split.has(name)}
+    return HashedRows(split.features, split.labels, digests, extras, split.layer_names)
 
 
 def _from_images(
