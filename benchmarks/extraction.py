@@ -109,7 +109,7 @@ def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate:
         (stock_rate, exact), (our_rate, shards) = timed(stock, len(few)), timed(ours, count)
         rates.append((stock_rate, our_rate, timed(bare, whole * len(batch))[0]))
     speed_ups, shares = ([round_[1] / round_[other] for round_ in rates] for other in (0, 2))
-    cosine = least_cosine(np.concatenate([*shards.features(0, len(few))]), exact)
+    cosine = least_cosine(np.concatenate([*shards.rows(0, len(few))]), exact)
 
     print(f"ViT-B/16 on {device} in {encoder.precision}: {count:,} images, the median of {rounds} rounds")
     print("images/s: stock {:,.2f}, ours {:,.2f}, bare {:,.2f}".format(*np.median(rates, axis=0)))

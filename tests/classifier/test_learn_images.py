@@ -123,9 +123,9 @@ def test_an_interrupted_encoding_resumes_and_gives_the_same_model(photos, tiny_c
     rapf.learn("unbroken.h5", photos, **options)
     encode, asked = Encoder.encode, []
 
-    def interrupted(encoders, items):
+    def interrupted(encoders, items, *wanted):
         asked.append(len(items))
-        for number, batch in enumerate(encode(encoders, items)):
+        for number, batch in enumerate(encode(encoders, items, *wanted)):
             if number == 2:
                 raise KeyboardInterrupt
             yield batch

@@ -134,7 +134,7 @@ def test_a_model_that_half_precision_changes_runs_in_float32(error):
 def test_features_are_never_all_in_memory(monkeypatch):
     """Whether they are encoded, verified or taken from another cache."""
     width, images = 8192, items(1000)
-    text = TextEncoder("mine", "0", lambda prompts: torch.eye(len(prompts)))
+    text = TextEncoder("mine", "0", lambda prompts: torch.eye(len(prompts), 4))
     model = encoder(lambda batch: batch.flatten(1)[:, :1].repeat(1, width) + 1)
     monkeypatch.setattr(encode, "load_image_encoder", lambda *_: model)
     monkeypatch.setattr(Encoder, "text", text)
@@ -180,7 +180,7 @@ def test_on_cuda_no_convolution_runs_in_tf32_and_the_setting_is_put_back(monkeyp
 
     def note(inputs):
         allowed.append(torch.backends.cudnn.allow_tf32)
-        return torch.eye(len(inputs))
+        return torch.eye(len(inputs), 4)
 
     made = encoders(encoder(note), EXACT)
     made.device, made.text = torch.device("cuda"), TextEncoder("mine", "0", note)

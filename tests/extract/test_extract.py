@@ -37,9 +37,9 @@ def encoded(monkeypatch):
     """The number of images given to the encoder by each extraction."""
     counts, real = [], encode.Encoder.encode
 
-    def counting(encoders, items):
+    def counting(encoders, items, *wanted):
         counts.append(len(items))
-        return real(encoders, items)
+        return real(encoders, items, *wanted)
 
     monkeypatch.setattr(encode.Encoder, "encode", counting)
     return counts

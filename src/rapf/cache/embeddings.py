@@ -72,6 +72,10 @@ class Provenance:
     copies_left_out: int | None = None  # training rows that were copies of test rows; None if they were not looked for
     model: str | None = None  # --model and --weights, with their paths in full, by which the encoder is found again
     weights: str | None = None
+    text_model: str | None = None  # likewise, if the text is another model's
+    view_seed: int | None = None  # of the views, if they were extracted
+    descriptions: str | None = None  # the name of the file whose sentences fill {description} in the templates
+    text_key: str | None = None  # equal keys mean equal text features and prompts
     places: tuple[Place, ...] = ()  # of its images, if it has their keys: one for each dataset
     folder_listing: str | None = None  # as `folder_state`, of names and sizes
     folder_content: str | None = None  # and of names and bytes, so that every copy has the same

@@ -1,13 +1,13 @@
 """The encoder: from images and class names to features."""
 
-import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from threading import Lock
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,26 +16,25 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from rapf.cache.embeddings import Backbone, Floats, check_told_apart
 from rapf.devices import check_precision, has_bfloat16, pick_device
-from rapf.errors import RapfError, brief, is_out_of_memory, some
+from rapf.errors import RapfError, is_out_of_memory
+from rapf.extract.descriptions import Descriptions
 from rapf.extract.encoders import ImageEncoder, TextEncoder, only_weights
 from rapf.extract.images import Item, try_decode
-from rapf.extract.options import EncoderOptions, ModelSpec, parse_model
+from rapf.extract.layers import check_layers, encode_with_layers
+from rapf.extract.options import PLAIN, EncoderOptions, ModelSpec, Wanted, is_open_clip, parse_model
+from rapf.extract.prompts import make_prompts
+from rapf.extract.views import views_of
 from rapf.parallel import cores
-from rapf.terminal import log
+from rapf.terminal import log, progress
 
 LEAST_COSINE = 0.999  # between features in half precision and in float32
 
 _PROMPTS_AT_ONCE = 256
-_CODE = re.compile(
-    r"((class|label|category|cluster) ?|[a-z]{0,3})[_-]?\d[\d_.-]*[a-z]?"  # 7, c0, class_3, n01440764
-    r"|[a-z]+[_-]?0\d+|(?=.*\d)[\da-f-]{8,}"  # item_003, or a hash
-    r"|(n\d{8}|0\d+)[._ -].*",  # 001.Albatross, n02085620-Chihuahua
-    re.IGNORECASE,
-)
 _IF_ALIKE = (
     "Give them names in words that it knows with --class-file, check that its tokenizer is its own, "
     "or choose another --text-model."
 )
+_IF_DESCRIBED_ALIKE = "Give each its own descriptions, or put its name in with --template '{}: {description}'."
 
 _cudnn_flags = Lock()  # they are the whole process's, and a worker encodes on several threads
 
@@ -46,8 +45,14 @@ Decoded = tuple[Tensor | None, list[str]]  # the readable images, stacked, and e
 class Shard:
     """The outcome for a run of consecutive images."""
 
-    features: Floats  # [images that could be read, width]
+    features: Floats  # [images that could be read, width], or [those images, views, width]
     faults: list[str]  # [images]: why each could not be read, or ""
+    layers: Floats | None = None  # [images that could be read, layers, inner width]; None if there are none
+
+
+class Text(NamedTuple):
+    mean: Floats  # [classes, text width], of unit length
+    prompts: Floats  # [classes, prompts, text width]: the unit features that were averaged, padded with zeros
 
 
 def load_image_encoder(spec: ModelSpec, device: torch.device, recorded: Backbone | None = None) -> ImageEncoder:
@@ -60,6 +65,15 @@ def load_image_encoder(spec: ModelSpec, device: torch.device, recorded: Backbone
         from rapf.extract.encoders.hugging_face import load
     with only_weights(spec.weights or spec.folder):
         return load(spec, device, recorded)
+
+
+def load_text_encoder(model: str, device: torch.device) -> TextEncoder:
+    """Load the text tower of an open_clip model, or else a model of Hugging Face's."""
+    if is_open_clip(model) and (tower := load_image_encoder(parse_model(model), device).text):
+        return tower
+    from rapf.extract.encoders.hugging_face import load_text
+
+    return load_text(model, device)
 
 
 class Encoder:
@@ -97,9 +111,7 @@ class Encoder:
         """The text model, or else the image model's own text tower."""
         if self.options.text_model is not None:
             self._before_loading("text_model", self.options.text_model)
-            from rapf.extract.encoders.hugging_face import load_text
-
-            return load_text(self.options.text_model, self.device)
+            return load_text_encoder(self.options.text_model, self.device)
         if self.image.text is None:
             raise RapfError(
                 f"{self.image.name} encodes only images, and text features of the class names are needed too. "
@@ -121,89 +133,107 @@ class Encoder:
 
     def encode_names(self, names: tuple[str, ...]) -> Floats:
         """Return [classes, text width] unit features: the mean over templates of each prompt's unit feature."""
-        model, templates = self.text, self.options.templates
-        if codes := [name for name in names if _CODE.fullmatch(name)]:
-            log.warning(
-                "These class names are codes or begin with one, and go into the prompts as they are: %s. "
-                "Give real names with --class-file.",
-                some(codes, 3),
-            )
-        _check_prompts(names, templates, model)
-        prompts = [template.replace("{}", name) for name in names for template in templates]
-        with torch.inference_mode(), _without_tf32(self.device):
-            parts = [model.encode(prompts[n : n + _PROMPTS_AT_ONCE]) for n in range(0, len(prompts), _PROMPTS_AT_ONCE)]
-            _check_repeatable(model.name, "prompt", model.encode(prompts[:1]), model.encode(prompts[:1]))
-        features = normalize(torch.cat(parts).float()).view(len(names), len(templates), -1)
-        if not features.isfinite().all():
+        return self.encode_text(names).mean
+
+    def encode_text(self, names: tuple[str, ...], descriptions: Descriptions | None = None) -> Text:
+        """Return the feature of each class, and of each of its prompts."""
+        model = self.text
+        by_class = make_prompts(names, self.options.templates, descriptions, model)
+        prompts = [prompt for its in by_class for prompt in its]
+        places = torch.tensor([(label, place) for label, its in enumerate(by_class) for place in range(len(its))])
+        is_long = len(prompts) > _PROMPTS_AT_ONCE
+        bar = progress("Encoding", len(prompts), "prompts") if is_long else nullcontext(lambda _: None)
+        with torch.inference_mode(), _without_tf32(self.device), bar as advance:
+            first = model.encode(prompts[:1])
+            _check_repeatable(model.name, "prompt", first, model.encode(prompts[:1]))
+            features = torch.zeros(len(names), max(map(len, by_class)), first.shape[1])
+            for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
+                part = slice(start, start + _PROMPTS_AT_ONCE)
+                features[places[part].unbind(1)] = normalize(model.encode(prompts[part]).float()).cpu()
+                advance(len(prompts[part]))
+        mean = normalize(features.mean(dim=1)).numpy()
+        if not np.isfinite(mean).all():
             raise RapfError(
                 f"{model.name} gave NaN or infinite text features. Its weights are damaged: fetch them again."
             )
-        text = normalize(features.mean(dim=1)).cpu().numpy()
-        check_told_apart(names, text, model.name, _IF_ALIKE)
-        return text
+        check_told_apart(names, mean, model.name, _IF_DESCRIBED_ALIKE if descriptions else _IF_ALIKE)
+        return Text(mean, features.numpy())
 
-    def choose_precision(self, samples: list[Item]) -> None:
+    def choose_precision(self, samples: list[Item], layers: tuple[str, ...] = ()) -> None:
         """Try the model on a few images. Refuse it if it is random, and use float32 if half precision is inexact."""
+        check_layers(self.image, layers)
         is_automatic_half = self.options.precision == "auto" and self.precision != "float32"
         if (self._is_repeatable and not is_automatic_half) or (images := self._decode(samples)[0]) is None:
             return
         if not self._is_repeatable:
-            first, second = (self._features(images[:1], "float32", 1) for _ in range(2))
+            first, second = (self._outputs(images[:1], "float32", 1) for _ in range(2))
             if first is not None and second is not None:
-                _check_repeatable(self.image.name, "image", first, second)
+                _check_repeatable(self.image.name, "image", first[0], second[0])
                 self._is_repeatable = True
         if not is_automatic_half:
             return
-        half, full = self._features(images, self.precision, 1), self._features(images, "float32", 1)
-        if half is None or full is None or (cosine := cosine_similarity(half.float(), full).min()) >= LEAST_COSINE:
+        half, full = (self._outputs(images, precision, 1, layers) for precision in (self.precision, "float32"))
+        if half is None or full is None:
             return
-        log.info("%s is inexact in %s (cosine %.4f), so it runs in float32.", self.image.name, self.precision, cosine)
+        cosines = [cosine_similarity(a.float(), b, dim=-1).flatten() for a, b in zip(half, full, strict=True)]
+        if (least := torch.cat(cosines).min()) >= LEAST_COSINE:  # which NaN is not
+            return
+        log.info("%s is inexact in %s (cosine %.4f), so it runs in float32.", self.image.name, self.precision, least)
         self.precision = "float32"
 
-    def encode(self, items: list[Item]) -> Iterator[Shard]:
+    def images_a_batch(self, wanted: Wanted) -> int:
+        """A batch holds all the views of its images."""
+        return max(1, self.batch_size // max(1, len(wanted.views)))
+
+    def encode(self, items: list[Item], wanted: Wanted = PLAIN) -> Iterator[Shard]:
         """Yield each batch's features: float32, or float16 where they were computed in half precision."""
-        name, size = self.image.name, self.batch_size
-        batches = [items[start : start + size] for start in range(0, len(items), size)]
+        name, size, step = self.image.name, self.batch_size, self.images_a_batch(wanted)
+        batches = [items[start : start + step] for start in range(0, len(items), step)]
         # Autocast keeps the weights that it has cast until its outermost block ends, so they are cast only once.
         with torch.autocast(self.device.type, enabled=False):
-            for images, faults in self._decode_ahead(batches):
+            for images, faults in self._decode_ahead(batches, partial(self._decode, wanted=wanted)):
                 if images is None:
                     yield Shard(np.empty((0, 0), np.float32), faults)
                     continue
-                while (features := self._features(images, self.precision, size)) is None:
+                while (outputs := self._outputs(images, self.precision, size, wanted.layers)) is None:
                     if (size := min(size, len(images)) // 2) == 0:
                         raise RapfError(
                             f"The device '{self.device}' has too little memory for {name} to encode one image. "
                             "Free some, or choose another --device or a smaller --model."
                         )
                     log.warning("Memory ran out, so the batch size is halved to %s.", size)
-                if not features.isfinite().all():
+                if not all(output.isfinite().all() for output in outputs):
                     cause = f"{name} gave NaN or infinite features in {self.precision}."
                     if self.precision == "float32":
                         raise RapfError(f"{cause} Its weights are damaged: fetch them again.")
                     raise RapfError(f"{cause} Run again with --precision float32.")
-                yield Shard(features.numpy(), faults)
+                features, *layers = (output.numpy() for output in outputs)
+                if wanted.views:
+                    features = features.reshape(-1, len(wanted.views), features.shape[1])
+                yield Shard(features, faults, *layers)
 
-    def _decode(self, items: list[Item]) -> Decoded:
-        images, faults = [], []
+    def _decode(self, items: list[Item], wanted: Wanted = PLAIN) -> Decoded:
+        images: list[Tensor] = []
+        faults = []
         for item in items:
             picture = try_decode(item, self.upright)
             faults.append(picture if isinstance(picture, str) else "")
             if not isinstance(picture, str):
-                images.append(self.image.transform(picture))
+                seen = views_of(picture, item.key, wanted.views, wanted.seed) if wanted.views else [picture]
+                images += map(self.image.transform, seen)
         return torch.stack(images) if images else None, faults
 
-    def _decode_ahead(self, batches: list[list[Item]]) -> Iterator[Decoded]:
+    def _decode_ahead(self, batches: list[list[Item]], decode: Callable[[list[Item]], Decoded]) -> Iterator[Decoded]:
         """Decode in order, on threads that stay one batch each ahead of the model. Pillow releases the GIL."""
         if not self._decoders or len(batches) == 1:
-            yield from map(self._decode, batches)
+            yield from map(decode, batches)
             return
         pending: deque[Future[Decoded]] = deque()
         threads = torch.get_num_threads()
         try:  # each decoder gets one of torch's threads, or its small operations would compete with the model's
             with ThreadPoolExecutor(self._decoders, initializer=torch.set_num_threads, initargs=(1,)) as pool:
                 for batch in batches:
-                    pending.append(pool.submit(self._decode, batch))
+                    pending.append(pool.submit(decode, batch))
                     if len(pending) > self._decoders:
                         yield pending.popleft().result()
                 while pending:
@@ -211,15 +241,16 @@ class Encoder:
         finally:
             torch.set_num_threads(threads)  # the decoders' setting would be the default of later threads
 
-    def _features(self, images: Tensor, precision: str, size: int) -> Tensor | None:
-        """Return [images, width] on the CPU, encoded `size` at a time, or None if memory ran out."""
-        mixed, encode = precision != "float32", self.image.encode
+    def _outputs(self, images: Tensor, precision: str, size: int, layers: tuple[str, ...] = ()) -> list[Tensor] | None:
+        """Return the features and any layers on the CPU, encoded `size` at a time, or None if memory ran out."""
+        mixed = precision != "float32"
         dtype = getattr(torch, precision) if mixed else None
         try:
             # Not inference_mode, under which autocast keeps no weights.
             with torch.no_grad(), _without_tf32(self.device), torch.autocast(self.device.type, dtype, enabled=mixed):
-                parts = [encode(part.to(self.device)) for part in images.split(size)]
-            return torch.cat(parts).to("cpu", torch.float16 if mixed else torch.float32)
+                parts = [encode_with_layers(self.image, layers, part.to(self.device)) for part in images.split(size)]
+            features, *inner = (torch.cat(output).cpu() for output in zip(*parts, strict=True))
+            return [features.half() if mixed else features.float(), *inner]
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
                 return None
@@ -244,25 +275,3 @@ def _check_repeatable(name: str, what: str, first: Tensor, second: Tensor) -> No
             f"{name} gives the same {what} other features each time, so it is random even in evaluation mode. "
             "Turn off the random masking or sampling in its configuration, or choose another model."
         )
-
-
-def _check_prompts(names: tuple[str, ...], templates: tuple[str, ...], encoder: TextEncoder) -> None:
-    """Tokenizers silently cut a long prompt. Warn of that, and refuse to lose any of the class's name."""
-    if encoder.tokens is None:
-        return
-    count, most = encoder.tokens
-
-    def too_long(template: str, among: list[str]) -> list[str]:
-        lengths = count([template.replace("{}", name) for name in among])
-        return [name for name, length in zip(among, lengths, strict=True) if length > most]
-
-    for template in templates:
-        if not (cut := too_long(template, list(names))):
-            continue
-        cause = f"{encoder.name} reads {most} tokens of a prompt, so with the template '{brief(template)}'"
-        if nameless := too_long(template.partition("{}")[0] + "{}", cut):
-            raise RapfError(
-                f"{cause} these class names would be cut off: {some(nameless)}. "
-                "Shorten the names, or move {} nearer to the start of the template."
-            )
-        log.warning("%s the prompts of these classes are cut after the name: %s.", cause, some(cut))

@@ -138,7 +138,7 @@ def _splits(images: ImageSet, identity: Identity, shards: Shards) -> dict[str, R
         stop = start + len(items)
         kept = [item for image, item in enumerate(items, start) if image not in shards.faults]
         labels = np.array([item.label for item in kept], dtype=np.int64)
-        splits[name] = Rows(labels, shards.features(start, stop), identity.extras(kept))
+        splits[name] = Rows(labels, shards.rows(start, stop), identity.extras(kept))
         start = stop
     if lost := np.setdiff1d(np.arange(len(images.ids)), splits["train"].labels).tolist():
         raise RapfError(

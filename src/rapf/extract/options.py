@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,10 +11,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rapf.errors import RapfError, reason
-from rapf.files import canonical, file_state, fingerprint, user_path
+from rapf.files import canonical, file_state, fingerprint, listed, user_path
 
 DEFAULT_MODEL = "ViT-B-16:openai"
 DEFAULT_TEMPLATE = "a good photo of a {}."
+DESCRIPTION = "{description}"  # in a template, the place of each sentence about a class
 _ENCODERS_VERSION = 2  # raise it when the same options give other features, so that no stale cache is "up to date"
 
 Library = Literal["open_clip", "timm", "transformers"]
@@ -62,6 +65,12 @@ def parse_model(model: str, weights: str | None = None) -> ModelSpec:
     return spec
 
 
+def is_open_clip(model: str) -> bool:
+    """Tell open_clip's models from those of sentence-transformers, whose names may have no slash either."""
+    folder = local_path(model)
+    return (folder / "open_clip_config.json").is_file() if folder else bool(re.fullmatch(r"[\w.-]{2,}:[\w./-]+", model))
+
+
 def _library_of(folder: Path) -> Library:
     if (folder / "open_clip_config.json").is_file():
         return "open_clip"
@@ -92,7 +101,7 @@ class EncoderOptions:
 
     def __post_init__(self) -> None:
         for template in self.templates:
-            if "{}" not in template:
+            if "{}" not in template and DESCRIPTION not in template:
                 raise RapfError(
                     f"The template '{template}' has no place for the class name. "
                     f"Mark it with {{}}, as in '{DEFAULT_TEMPLATE}'"
@@ -116,14 +125,52 @@ class EncoderOptions:
         return fingerprint([_ENCODERS_VERSION, models, self.templates, self.precision, skip_unreadable])
 
 
-def given_options(*, templates: Any = (), **keywords: Any) -> dict[str, Any]:
-    """Return the keywords that a user gave a value, as fields of `EncoderOptions`. Paths become absolute."""
+@dataclass(frozen=True)
+class Wanted:
+    """What one pass over images gives: their features and `layers`, or else the features of their `views`."""
+
+    layers: tuple[str, ...] = ()
+    views: range = range(0)  # their numbers
+    seed: int = 0  # of the views
+
+
+PLAIN = Wanted()
+
+
+def parse_layer(name: str) -> tuple[str, int]:
+    """Return "cls" or "mean", and the block's number."""
+    if not (found := re.fullmatch(r"(cls|mean)([1-9][0-9]{0,3})", name)):
+        raise RapfError(
+            f"There is no layer '{name}'. Write cls (the class token) or mean (of the patch tokens), and the number "
+            "of a block, counting from 1, as in --layers cls10,cls12,mean8,mean11."
+        )
+    return found[1], int(found[2])
+
+
+def given_layers(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Return the names in a list, or in text with commas."""
+    names = tuple(re.findall(r"[^\s,]+", ",".join(map(str, listed(given))).lower()))
+    for name, times in Counter(names).items():
+        parse_layer(name)
+        if times > 1:
+            raise RapfError(f"The layer {name} is named {times} times. Give --layers each name once.")
+    return names
+
+
+def given_options(*, templates: Any = (), described: bool = False, **keywords: Any) -> dict[str, Any]:
+    """Return the keywords that a user gave a value, as fields of `EncoderOptions`. Paths become absolute.
+
+    If classes are `described`, and no template has a place for that, each sentence is a prompt as it stands.
+    """
     given = {name: value for name, value in keywords.items() if value is not None}
     for name in given.keys() & {"model", "text_model"}:
         given[name] = str(local_path(str(given[name])) or given[name])
     if "weights" in given:
         given["weights"] = str(user_path(given["weights"]).absolute())
-    if templates := (templates,) if isinstance(templates, str) else tuple(templates or ()):
+    templates = tuple(listed(templates))
+    if described and not any(DESCRIPTION in template for template in templates):
+        templates += (DESCRIPTION,)
+    if templates:
         given["templates"] = templates
     EncoderOptions(**given)  # refuses a bad value now, before any work
     return given

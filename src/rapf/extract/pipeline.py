@@ -22,7 +22,7 @@ from rapf.errors import RapfError
 from rapf.extract.encode import Encoder, Shard
 from rapf.extract.encoders import ImageEncoder
 from rapf.extract.images import DECODER_VERSION, Item, is_readable, warn_of_low_bits
-from rapf.extract.options import EncoderOptions
+from rapf.extract.options import PLAIN, EncoderOptions, Wanted
 from rapf.files import acquire, fingerprint, publish
 from rapf.parallel import Pool
 from rapf.terminal import log, progress
@@ -46,8 +46,10 @@ def image_states(items: list[Item]) -> States:
 
 
 def join(batches: list[Shard]) -> Shard:
-    features = [batch.features for batch in batches if len(batch.features)] or [batches[0].features]
-    return Shard(np.concatenate(features), [fault for batch in batches for fault in batch.faults])
+    read = [batch for batch in batches if len(batch.features)] or batches[:1]
+    layers = [batch.layers for batch in read if batch.layers is not None]
+    faults = [fault for batch in batches for fault in batch.faults]
+    return Shard(np.concatenate([batch.features for batch in read]), faults, np.concatenate(layers) if layers else None)
 
 
 class Shards:
@@ -85,7 +87,7 @@ class Shards:
 
     def add(self, start: int, shard: Shard) -> None:
         with publish(self._path(start)) as temporary, temporary.open("wb") as file:
-            np.savez(file, features=shard.features, faults=shard.faults, key=self._key(start, shard))
+            np.savez(file, key=self._key(start, shard), **{k: v for k, v in vars(shard).items() if v is not None})
         self._note(start, shard)
 
     def add_batches(self, start: int, batches: Iterator[Shard]) -> None:
@@ -95,7 +97,7 @@ class Shards:
         try:
             for batch in batches:
                 waiting.append(batch)
-                size = len(waiting) * batch.features.nbytes
+                size = len(waiting) * (batch.features.nbytes + (0 if batch.layers is None else batch.layers.nbytes))
                 if time.monotonic() - since > _SECONDS_A_SHARD or size >= _BYTES_A_SHARD:
                     self.add(start, join(waiting))
                     start, waiting, since = self._stops[start], [], time.monotonic()
@@ -103,14 +105,16 @@ class Shards:
             if waiting:
                 self.add(start, join(waiting))
 
-    def features(self, start: int, stop: int) -> Iterator[Floats]:
-        """Yield the features of the readable images from `start` up to `stop`, a shard at a time."""
+    def rows(self, start: int, stop: int, name: str = "features") -> Iterator[Floats]:
+        """Yield the "features" or "layers" of the readable images from `start` up to `stop`, a shard at a time."""
         for first, end in sorted(self._stops.items()):
-            if first < stop and end > start:
-                shard, _ = self._read(self._path(first))
-                images = first + np.flatnonzero([not fault for fault in shard.faults])
-                if len(rows := shard.features[(start <= images) & (images < stop)]):
-                    yield rows
+            kept = [start <= image < stop for image in range(first, end) if image not in self.faults]
+            if any(kept):
+                with np.load(self._path(first), allow_pickle=False) as file:
+                    yield file[name][kept]
+
+    def joined(self) -> Shard:
+        return join([self._read(self._path(start))[0] for start in sorted(self._stops)])
 
     def _note(self, start: int, shard: Shard) -> None:
         self._stops[start] = start + len(shard.faults)
@@ -126,7 +130,7 @@ class Shards:
     @staticmethod
     def _read(path: Path) -> tuple[Shard, str]:
         with np.load(path, allow_pickle=False) as file:
-            return Shard(file["features"], file["faults"].tolist()), str(file["key"])
+            return Shard(file["features"], file["faults"].tolist(), file.get("layers")), str(file["key"])
 
 
 @contextmanager
@@ -157,46 +161,55 @@ def samples(items: list[Item]) -> list[Item]:
     return items[:: -(-len(items) // _SAMPLES)]
 
 
-def encode_batches(items: list[Item], encoder: Encoder) -> Iterator[Shard]:
+def encode_batches(items: list[Item], encoder: Encoder, wanted: Wanted = PLAIN) -> Iterator[Shard]:
     """Yield the features a batch at a time, and write nothing."""
     warn_of_low_bits(items)
-    encoder.choose_precision(samples(items))
+    encoder.choose_precision(samples(items), wanted.layers)
     with progress("Encoding", len(items), "images") as advance:
-        for batch in encoder.encode(items):
+        for batch in encoder.encode(items, wanted):
             yield _report(batch, advance, may_skip=True)
 
 
-def encode_to_memory(items: list[Item], encoder: Encoder, folder: Path | None) -> Shard:
+def encode_to_memory(items: list[Item], encoder: Encoder, folder: Path | None, wanted: Wanted = PLAIN) -> Shard:
     """Return all the features. Given a `folder` to work in, a long job resumes after an interruption."""
     if folder is None or len(items) < _WORTH_RESUMING:
-        return join(list(encode_batches(items, encoder)))
-    encoder.choose_precision(samples(items))
-    with encode_to_shards(items, encoder, folder, ascii(items[0].source), may_skip=True) as shards:
-        features = np.concatenate(list(shards.features(0, len(items))) or [np.empty((0, 0), np.float32)])
-        return Shard(features, [shards.faults.get(image, "") for image in range(len(items))])
+        return join(list(encode_batches(items, encoder, wanted)))
+    encoder.choose_precision(samples(items), wanted.layers)
+    with encode_to_shards(items, encoder, folder, ascii(items[0].source), may_skip=True, wanted=wanted) as shards:
+        return shards.joined()
 
 
 @contextmanager
 def encode_to_shards(
-    items: list[Item], encoder: Encoder, folder: Path, job: str, may_skip: bool, workers: Pool | None = None
+    items: list[Item],
+    encoder: Encoder,
+    folder: Path,
+    job: str,
+    may_skip: bool,
+    workers: Pool | None = None,
+    wanted: Wanted = PLAIN,
 ) -> Iterator[Shards]:
     """Yield the features on disk, within `folder`. Unless the block succeeds they stay, and the same `job` resumes."""
     warn_of_low_bits(items)
     image, upright = encoder.image, encoder.upright
+    asked: list[object] = list(wanted.layers)
+    if wanted.views:  # a pass of its own, beside that of the plain images
+        job, asked = f"views of {job}", [list(wanted.views), wanted.seed, [item.key for item in items]]
     with _partial_folder(folder, fingerprint([job, image.weights_sha256])) as place:
-        key = fingerprint([(*image.identity, encoder.precision), upright])
+        key = fingerprint([(*image.identity, encoder.precision), upright, *asked])
         shards = Shards(place, key, image_states(items), lambda n: may_skip and not is_readable(items[n], upright))
         how = f"with {image.name} on {encoder.device} in {encoder.precision}"
-        log.info("Encoding %s images %s.", f"{len(items):,}", how)
+        views = f"{len(wanted.views)} view{'s' if len(wanted.views) > 1 else ''} of each of " if wanted.views else ""
+        log.info("Encoding %s%s images %s.", views, f"{len(items):,}", how)
         if done := len(items) - sum(map(len, shards.gaps())):
             log.info("Resuming: %s were encoded before.", f"{done:,}")
         with progress("Encoding", len(items), "images", done) as advance:
             report = partial(_report, advance=advance, may_skip=may_skip)
             if workers is None:
                 for gap in shards.gaps():
-                    shards.add_batches(gap.start, map(report, encoder.encode(items[gap.start : gap.stop])))
+                    shards.add_batches(gap.start, map(report, encoder.encode(items[gap.start : gap.stop], wanted)))
             else:
-                for start, shard in _encode_on(workers, items, encoder, shards):
+                for start, shard in _encode_on(workers, items, encoder, wanted, shards):
                     shards.add(start, report(shard))
         yield shards
 
@@ -214,19 +227,24 @@ def _report(batch: Shard, advance: Callable[[int], None], may_skip: bool) -> Sha
     return batch
 
 
-def choose_precision_on(workers: Pool, items: list[Item], encoder: Encoder, options: EncoderOptions) -> None:
+def choose_precision_on(
+    workers: Pool, items: list[Item], encoder: Encoder, options: EncoderOptions, layers: tuple[str, ...] = ()
+) -> None:
     """Let a worker settle the `options`, and give `encoder` the device, precision and batch size that it chose."""
-    choose = partial(_choose, options, encoder.image.identity, encoder.upright, samples(items))
+    choose = partial(_choose, options, encoder.image.identity, encoder.upright, samples(items), layers)
     encoder.device, encoder.precision, encoder.batch_size = workers.call(choose)
     encoder.options = replace(options, precision=encoder.precision, batch_size=encoder.batch_size)
 
 
-def _encode_on(workers: Pool, items: list[Item], encoder: Encoder, shards: Shards) -> Iterator[tuple[int, Shard]]:
+def _encode_on(
+    workers: Pool, items: list[Item], encoder: Encoder, wanted: Wanted, shards: Shards
+) -> Iterator[tuple[int, Shard]]:
     """Yield each missing shard with the number of its first image. The workers read the images and the model."""
     # Whole batches, so that each image is in the same batch as it would be in one process.
-    size = encoder.batch_size * (_BATCHES_A_CALL_ON_A_CPU if encoder.device.type == "cpu" else _BATCHES_A_CALL_ON_A_GPU)
+    batches = _BATCHES_A_CALL_ON_A_CPU if encoder.device.type == "cpu" else _BATCHES_A_CALL_ON_A_GPU
+    size = batches * encoder.images_a_batch(wanted)
     parts = [slice(start, min(start + size, gap.stop)) for gap in shards.gaps() for start in gap[::size]]
-    encode = partial(_encode, encoder.options, encoder.image.identity, encoder.upright)
+    encode = partial(_encode, encoder.options, encoder.image.identity, encoder.upright, wanted)
     for number, shard in workers.map([partial(encode, items[part], shards.states[part]) for part in parts]):
         for item, fault in zip(items[parts[number]], shard.faults, strict=True):
             if fault and is_readable(item, encoder.upright):
@@ -238,17 +256,19 @@ def _encode_on(workers: Pool, items: list[Item], encoder: Encoder, shards: Shard
 
 
 def _choose(
-    options: EncoderOptions, identity: object, upright: bool, samples: list[Item]
+    options: EncoderOptions, identity: object, upright: bool, samples: list[Item], layers: tuple[str, ...]
 ) -> tuple[torch.device, str, int]:
     encoder = _worker_encoder(options, identity, upright)
-    encoder.choose_precision(samples)
+    encoder.choose_precision(samples, layers)
     return encoder.device, encoder.precision, encoder.batch_size
 
 
-def _encode(options: EncoderOptions, identity: object, upright: bool, items: list[Item], states: States) -> Shard:
+def _encode(
+    options: EncoderOptions, identity: object, upright: bool, wanted: Wanted, items: list[Item], states: States
+) -> Shard:
     if len(other := np.flatnonzero(image_states(items) != states)):
         raise RapfError(f"A worker on {platform.node()} does not see the image {items[other[0]].source}. {_REMEDY}")
-    return join(list(_worker_encoder(options, identity, upright).encode(items)))
+    return join(list(_worker_encoder(options, identity, upright).encode(items, wanted)))
 
 
 def _worker_encoder(options: EncoderOptions, identity: object, upright: bool) -> Encoder:

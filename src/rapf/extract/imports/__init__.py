@@ -103,7 +103,7 @@ def _checked_splits(
         log.warning("These classes have no test rows, so no accuracy will count them: %s.", some(untested))
     text = train.text if train.has("prompts") else _oriented_text(train)
     if aligned is None:
-        backbone = Backbone("imported", aligned=_looks_aligned(train, text))
+        backbone = Backbone("imported", aligned=looks_aligned(train, text))
     if text is not None:
         text = np.array(text, np.float32, order="C")
         if "names" in arrays:
@@ -166,7 +166,7 @@ def _clearly_above(accuracy: float, other: float) -> bool:
     return accuracy >= other + 0.1 * (1 - other)
 
 
-def _looks_aligned(train: Embeddings, text: Floats | None) -> bool:
+def looks_aligned(train: Embeddings, text: Floats | None) -> bool:
     """Equal widths prove nothing, so see whether text picks training rows' classes clearly better than chance."""
     if text is None or text.shape[1] != train.features.shape[1]:
         return False
