@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rapf.api.caches import cache_from_arrays, concat_caches, extract_features, import_features
+    from rapf.api.errors import find_errors
     from rapf.api.runs import load_result, run
     from rapf.api.sweeps import sweep
     from rapf.classifier.classifier import Classifier, learn
@@ -32,6 +33,7 @@ __all__ = [
     "cache_from_arrays",
     "concat_caches",
     "extract_features",
+    "find_errors",
     "import_features",
     "learn",
     "load_cache",
@@ -53,6 +55,7 @@ _MODULES = dict.fromkeys(__all__, "api.caches") | {
     "Results": "report.results",
     "Workload": "incremental.backbone.workload",
     "check_method": "incremental.contract",
+    "find_errors": "api.errors",
     "learn": "classifier.classifier",
     "load_cache": "experiment.options",
     "load_results": "report.results",

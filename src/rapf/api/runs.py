@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rapf.cache.embeddings import Cache
 from rapf.experiment.options import one_setting, training_cache
-from rapf.experiment.result import Result, Summary
+from rapf.experiment.result import Result
 from rapf.experiment.spec import Experiment, OnTask
 from rapf.experiment.store import read_result, runs_folder
 from rapf.files import PathLike, user_path
+from rapf.report.records import RunSummary
 
 if TYPE_CHECKING:
     from rapf.incremental.learner import Learner
@@ -43,7 +44,7 @@ def run(
     params: Params | None = None,
     on_task: OnTask | None = None,
     **keywords: object,
-) -> Summary:
+) -> RunSummary:
     """Learn the cache's classes task by task, as `rapf run` does. `on_task(learner, metrics)` is called after each.
 
     `out_model` keeps what was learned as a classifier's file.
@@ -68,7 +69,7 @@ def run(
         from rapf.classifier.from_run import keep_run
 
         keep_run(user_path(out_model), setting, summary.runs[0], cache if isinstance(cache, Cache) else features.path)
-    return summary
+    return RunSummary(summary.runs, summary.files)
 
 
 def load_result(path: PathLike) -> Result:

@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from rapf import __version__
-from rapf.cli import caches, classifier, experiments, report
+from rapf.cli import caches, classifier, errors, experiments, report
 from rapf.errors import RapfError, is_methods_fault, reason
 from rapf.terminal import StderrHandler, log
 
@@ -26,6 +26,7 @@ app.command()(experiments.ablate)
 app.command()(experiments.reproduce)
 app.command()(report.report)
 app.command()(report.compare)
+app.command()(errors.errors)
 app.command()(classifier.learn)
 app.command()(classifier.predict)
 app.command()(classifier.export)

@@ -1,16 +1,25 @@
 """Results as flat records of unrounded metrics: the rows of the CSV report, and of pandas frames."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from rapf.errors import RapfError
-from rapf.experiment.result import Result, Spread
+import numpy as np
+from numpy.typing import NDArray
+
+from rapf.errors import RapfError, missing_extra
+from rapf.experiment.predictions import NOT_SCORED
+from rapf.experiment.result import Result, Spread, Summary
 from rapf.experiment.selection import tied_with_winner
-from rapf.report.groups import Group, Row
+from rapf.files import PathLike
+from rapf.report.answers import answers, cache_with_keys, class_labels, image_keys
+from rapf.report.groups import Group, Row, make_groups
+from rapf.terminal import log
 
 Record = dict[str, Any]
 
 _METRICS = "Validation Avg", "Validation Last", "Test Avg", "Test Last", "Test Forgetting"
+_ALWAYS_NAMED = "method", "setting", "dataset", "scenario", "order", "seed"  # in a frame of test rows
+_ROW_COLUMNS = "task", "row", "image", "label", "predicted", "confidence", "correct"
 
 
 def _names(group: Group, row: Row) -> Record:
@@ -84,20 +93,77 @@ def _by_task(group: Group, row: Row) -> Iterator[Record]:
             yield record | {f"task_{name}": value for name, value in run.tasks[task].items()}
 
 
-_RECORDS = {"setting": _by_setting, "run": _by_run, "task": _by_task}
+def _before_rows(group: Group, row: Row) -> Iterator[Record]:
+    """A run's record, with the columns that its test rows will fill."""
+    for run in row.summary.runs:
+        yield {"order": run.order, "seed": run.seed} | dict.fromkeys(_ROW_COLUMNS)
 
 
-def frame_records(groups: list[Group], per: str) -> list[Record]:
-    """Return a record for each setting, run or task. A parameter with the name of another column is `param_NAME`."""
-    if per not in _RECORDS:
-        raise RapfError(f"A frame cannot have a row for each '{per}'. Choose from: {', '.join(_RECORDS)}.")
+_RECORDS = {"setting": _by_setting, "run": _by_run, "task": _by_task, "row": _before_rows}
+
+
+def _frame_records(groups: list[Group], records_of: Callable[[Group, Row], Iterator[Record]]) -> list[Record]:
+    """A parameter with the name of another column is `param_NAME`."""
     found = []
     for group in groups:
         for row in group.settings:
             # `method` tells versions apart here, so that grouping by it does not average them.
             names = _names(group, row) | {"method": row.method}
-            for metrics in _RECORDS[per](group, row):
+            for metrics in records_of(group, row):
                 rest = metrics | names
                 found.append(({f"param_{n}" if n in rest else n: value for n, value in row.first.params.items()}, rest))
     first_columns = dict.fromkeys(["method", *(name for params, _ in found for name in params)])
     return [first_columns | params | rest for params, rest in found]
+
+
+def _row_columns(groups: list[Group], cache_dir: PathLike | None) -> Iterator[dict[str, NDArray[Any]]]:
+    """Yield each run's columns: an entry for each task, and each test row whose class had arrived by then."""
+    warnings = []
+    for group in (group for group in groups if group.settings):
+        keys = None
+        try:
+            keys = np.array(image_keys(cache_with_keys(group.settings[0].summary, cache_dir)), object)
+        except RapfError as error:
+            warnings.append(f"The column `image` is empty for {group.first.cache.dataset}. {error}")
+        for run in (row.whole(run) for row in group.settings for run in row.summary.runs):
+            (classes, confidences), lacking = answers(run)
+            warnings.append(lacking)
+            tasks, rows = scored = np.nonzero(classes != NOT_SCORED)
+            names, labels = np.array(class_labels(run.names), object), np.array(run.labels)[rows]
+            images, predicted = np.full(len(rows), None) if keys is None else keys[rows], classes[scored]
+            columns = tasks, rows, images, names[labels], names[predicted], confidences[scored], labels == predicted
+            yield dict(zip(_ROW_COLUMNS, columns, strict=True))
+    for warning in filter(None, dict.fromkeys(warnings)):
+        log.warning("%s", warning)
+
+
+def frame(groups: list[Group], per: str, cache_dir: PathLike | None = None) -> Any:
+    """Return a pandas DataFrame with a line for each setting, run, task or test row."""
+    if per not in _RECORDS:
+        raise RapfError(f"A frame cannot have a row for each '{per}'. Choose from: {', '.join(_RECORDS)}.")
+    try:
+        import pandas
+    except ImportError as error:
+        raise missing_extra("to_frame", "pandas") from error
+    records = pandas.DataFrame(_frame_records(groups, _RECORDS[per]))
+    if per != "row" or records.empty:
+        return records
+    # A run has very many lines, so they repeat only what tells settings apart.
+    differs = {name: len(set(map(repr, records[name]))) > 1 for name in records}
+    runs = records[[name for name in records if name in _ALWAYS_NAMED or differs[name]]]
+    each = list(_row_columns(groups, cache_dir))
+    lines = runs.take(np.repeat(runs.index, [len(columns["row"]) for columns in each])).reset_index(drop=True)
+    return lines.assign(**{name: np.concatenate([columns[name] for columns in each]) for name in _ROW_COLUMNS})
+
+
+def own_group(summary: Summary) -> Group:
+    """Return the group of one setting's runs alone."""
+    return make_groups([Row(summary)], summary.runs, "last")[0]
+
+
+class RunSummary(Summary):
+    """What `rapf.run` returns."""
+
+    def to_frame(self, per: str = "setting", *, cache_dir: PathLike | None = None) -> Any:
+        """Return a pandas DataFrame, as `Results.to_frame` does."""
+        return frame([own_group(self)], per, cache_dir)

@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.console import Console
 
-from rapf.errors import RapfError, missing_extra, some
+from rapf.errors import RapfError, some
 from rapf.experiment.result import Result, Summary, named_alike
 from rapf.experiment.selection import check_metric
 from rapf.experiment.spec import Experiment, Outcome
@@ -22,7 +22,7 @@ from rapf.report.compare import class_tables, compared_rows
 from rapf.report.groups import Group, Row, make_groups, summarise
 from rapf.report.logs import with_logs
 from rapf.report.picking import with_asked
-from rapf.report.records import csv_rows, frame_records
+from rapf.report.records import csv_rows, frame
 from rapf.report.table import Table, counted, in_terminal
 from rapf.report.tables import group_tables, main_tables, matrix_table, named_tables
 from rapf.terminal import log
@@ -101,13 +101,9 @@ class Results:
             "Run rapf.sweep with validation above 0, or take one of `summaries`."
         )
 
-    def to_frame(self, per: str = "setting") -> Any:
-        """Return a pandas DataFrame with a row for each "setting" (as in `summaries`), "run" or "task"."""
-        try:
-            import pandas
-        except ImportError as error:
-            raise missing_extra("to_frame", "pandas") from error
-        return pandas.DataFrame(frame_records(self.groups, per))
+    def to_frame(self, per: str = "setting", *, cache_dir: PathLike | None = None) -> Any:
+        """Return a pandas DataFrame with a line for each "setting" (as in `summaries`), "run", "task" or test "row"."""
+        return frame(self.groups, per, cache_dir)
 
     def comparing(self, names: Sequence[str] | None) -> "Results":
         """Return these results with two settings named, whose errors a report is to compare."""
