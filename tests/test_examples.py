@@ -1,11 +1,13 @@
 """The files in examples/ and the README's commands do what they say."""
 
+import json
 import re
 import runpy
 import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import REPOSITORY, blobs
@@ -106,3 +108,46 @@ def test_the_readmes_idea_runs(make_cache, cli):
     command = re.search("^rapf (sweep .*idea.py.*)", README, re.MULTILINE)[1]
     assert cli(*shlex.split(command), "--set=epochs=2", "--set=replay=50").code == 0
     assert {summary.runs[0].method for summary in rapf.load_results().summaries} == {"rapf", "Distilled"}
+
+
+def last(arrays, method, **options):
+    method = f"{EXAMPLES}/{method}" if ":" in method else method
+    return rapf.run(rapf.cache_from_arrays(**arrays), method=method, increment=2, save=False, **options).last.mean
+
+
+def test_the_views_example_ignores_what_views_change():
+    arrays, random = blobs(noise=0.1), np.random.default_rng(1)
+    nuisance = random.normal(size=(2, 16))
+    arrays["train_views"] = arrays["train_x"][:, None] + random.normal(size=(120, 4, 2)) @ nuisance
+    arrays["test_x"] = arrays["test_x"] + 1.5 * random.normal(size=(60, 2)) @ nuisance
+    assert last(arrays, "views.py:Invariant", ridge=0.1) > last(arrays, "ncm") + 10
+
+
+def test_the_descriptions_example_prefers_those_that_fit():
+    arrays = blobs()
+    right = arrays.pop("text")
+    arrays["prompts"] = np.stack([np.roll(right, 1, axis=0), right, np.roll(right, 1, axis=0), 0 * right], axis=1)
+    frozen = {"start": "identity", "lr": 1e-6, "epochs": 1}
+    arrays["aligned"] = True
+    assert last(arrays, "descriptions.py:Described", **frozen) > 90
+    assert last(arrays, "descriptions.py:Described", sharpness=0, **frozen) == last(arrays, "rapf", **frozen) < 30
+
+
+def test_the_layers_example_reads_the_layers():
+    arrays, clean = blobs(noise=20), blobs(noise=0.3)
+    arrays |= {f"{split}_layers": np.stack([clean[f"{split}_x"] + 50] * 2, axis=1) for split in ("train", "test")}
+    assert last(arrays, "layers.py:LayerMeans") > 90 > 50 > last(arrays, "ncm")
+
+
+@pytest.mark.parametrize("file", ["views.py", "descriptions.py", "layers.py"])
+def test_an_example_of_a_caches_extras_is_short_and_its_commands_run(file, photos, tiny_clip, cli):
+    text = Path(shutil.copy(EXAMPLES / file, file)).read_text()
+    assert len(text.splitlines()) < 30
+    sentences = {name: [f"a {name} with {n} legs" for n in range(len(name))] for name in ("ant", "bee", "cat fish")}
+    Path("descriptions.json").write_text(json.dumps(sentences))
+    extract, sweep = (shlex.split(line) for line in re.findall("^rapf (.*)", text, re.MULTILINE))
+    extract = [re.sub("cls10.*", "cls1,mean2", word) for word in extract]  # this model has two blocks
+    assert cli(*extract, "--model", tiny_clip, "--decoders", 0).code == 0
+    done = cli(*sweep, "--base", 2, "--increment", 1, "--workers", 1)
+    assert (done.code, "failed" in done.out + done.err) == (0, False)
+    assert len(rapf.load_results().summaries) == 2

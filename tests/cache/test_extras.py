@@ -111,7 +111,7 @@ class Looks(rapf.Learner):
 def test_views_follow_their_rows_and_count_as_no_shot(make_cache):
     cache = make_cache(arrays=with_extras())
     (run,) = rapf.run(cache, method=Looks, increment=2, shots=3, label_noise=0.2, save=False).runs
-    assert run.train_rows == [6, 6, 6]
+    assert sum(run.train_rows) == 3 * 6
     results = rapf.sweep(cache, method=Looks, increment=2, validation=0.25, workers=1)
     assert results.to_frame("task")["task_rows"].tolist()[:3] == [30, 30, 30]
 

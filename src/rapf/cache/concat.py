@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rapf.cache import limits
 from rapf.cache.copies import is_published, originals, rows_to_keep
 from rapf.cache.embeddings import Cache, Embeddings, Floats, Place, Provenance, check_same_encoders
-from rapf.cache.extras import IMAGE_EXTRAS, ROW_EXTRAS, packed_keys
+from rapf.cache.extras import IMAGE_EXTRAS, ROW_EXTRAS, packed_keys, part_of
 from rapf.cache.hdf5 import Rows, check_replaceable, write_cache
 from rapf.cache.places import folders_at, place_of
 from rapf.errors import RapfError, some
@@ -103,8 +103,8 @@ def _numbered_keys(caches: Sequence[Cache], splits: list[Embeddings]) -> Iterato
     before = 0
     for cache, split in zip(caches, splits, strict=True):
         for key in split.images or []:
-            number, _, own_key = key.partition(":") if len(cache.provenance.places) > 1 else ("1", "", key)
-            yield f"{before + int(number)}:{own_key}"
+            part, own_key = part_of(key, len(cache.provenance.places))
+            yield f"{before + part + 1}:{own_key}"
         before += len(cache.provenance.places)
 
 

@@ -74,3 +74,9 @@ def packed_keys(keys: Iterable[str]) -> NDArray[np.uint8]:
 
 def unpacked_keys(packed: NDArray[np.uint8]) -> list[str]:
     return [row.tobytes().rstrip(b"\0").decode(errors="surrogateescape") for row in packed]
+
+
+def part_of(key: str, datasets: int) -> tuple[int, str]:
+    """Return which of a cache's datasets an image is of, from 0, and its key there. Joined caches count from 1."""
+    number, _, own_key = key.partition(":") if datasets > 1 else ("1", "", key)
+    return int(number) - 1, own_key

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rapf.cache.embeddings import Cache, Integers, Place
-from rapf.cache.extras import lacks, unpacked_keys
+from rapf.cache.extras import lacks, part_of, unpacked_keys
 from rapf.cache.places import folders_at, known_copies
 from rapf.cache.sources import dataset_images, is_empty
 from rapf.errors import RapfError, some
@@ -38,8 +38,8 @@ def find_images(
     keys, expected = unpacked_keys(chosen.extras["images"].take(rows).read()), chosen.extras["digests"].take(rows)
     places, by_part = cache.provenance.places, defaultdict(list)
     for position, key in enumerate(keys):
-        part, _, own_key = key.partition(":") if len(places) > 1 else ("1", "", key)  # as `rapf concat` numbers them
-        by_part[int(part) - 1].append((position, own_key))
+        part, own_key = part_of(key, len(places))
+        by_part[part].append((position, own_key))
     found: dict[int, Item] = {}
     for part, wanted in by_part.items():
         positions, own_keys = zip(*wanted, strict=True)
@@ -73,7 +73,7 @@ def _verified(place: Place, folders: list[Path], split: str, keys: Sequence[str]
             misses.append((len(missing), f"{folder} lacks these images of the cache: {some(missing, 3)}. {_ROOT}"))
             continue
         items = [known[key] for key in keys]
-        if not (changed := [keys[row] for row in np.flatnonzero((digests(items) != expected).any(axis=1))]):
+        if not (changed := [keys[row] for row in np.flatnonzero((digests(items) != expected).any(axis=1)).tolist()]):
             return items
         remedy = "Run `rapf extract` again, or give an unchanged copy with --root."
         misses.append(

@@ -48,10 +48,13 @@ def test_the_accelerator_trains_on_the_same_views_as_the_definition(cache):
 
 
 def test_settings_that_differ_in_views_share_no_rows(cache):
-    together = rapf.sweep(cache, views=[0, 3], workers=1, **{k: v for k, v in QUICK.items() if k != "save"})
-    for summary in together.summaries:
-        (alone,) = rapf.run(cache, views=summary.runs[0].params["views"], **QUICK).runs
-        assert [task["loss"] for task in summary.runs[0].tasks] == [task["loss"] for task in alone.tasks]
+    def losses(views):
+        results = rapf.sweep(cache, views=views, epochs=4, increment=3, validation=0.2, workers=1, runs_dir=str(views))
+        return {each.runs[0].params["views"]: each.runs[0].tasks[-1]["loss"] for each in results.summaries}
+
+    together = losses([0, 3])
+    assert together == losses(0) | losses(3)
+    assert together[0] != together[3]
 
 
 def test_more_views_than_the_cache_has_are_refused(cache):
