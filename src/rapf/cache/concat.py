@@ -111,7 +111,7 @@ def _numbered_keys(caches: Sequence[Cache], splits: list[Embeddings]) -> Iterato
 def _places(caches: Sequence[Cache], out: Path) -> Iterator[Place]:
     for cache in caches:
         for place in cache.provenance.places:
-            yield place_of([*folders_at(place, cache.path), place.path][0], place.benchmark, out)
+            yield place_of([*folders_at(place, cache.path), Path(place.path)][0], place.benchmark, out)
 
 
 def _prompts(caches: Sequence[Cache]) -> Floats | None:

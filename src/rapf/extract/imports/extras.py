@@ -20,7 +20,7 @@ def with_row_extras(splits: list[Embeddings], arrays: Mapping[str, StoredArray])
     if "train_views" in arrays:
         rows, width = splits[0].features.shape
         views = read_stack(arrays["train_views"], f"[{rows} training rows, views, {width}]", rows, width)
-        if len(zero := np.flatnonzero(~views.any(axis=2).all(axis=1))):
+        if len(zero := np.flatnonzero((np.count_nonzero(views, axis=2) == 0).any(axis=1))):
             raise RapfError(
                 f"{arrays['train_views'].name} has a view of zeros in row {some(zero)} (counting from 0). "
                 "Give every row the same number of views."
