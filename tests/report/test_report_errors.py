@@ -69,7 +69,7 @@ def test_an_image_is_forgotten_at_the_task_from_which_it_stays_wrong():
     assert (ant.label, ant.rows, ant.wrong, ant.forgotten) == ("ant", 5, 4, 3)
     assert (ant.first_accuracy, ant.last_accuracy) == (60, 20)
     assert [(to.label, to.count, to.neighbours) for to in ant.lost_to] == [("cat", 2, True), ("dog", 1, False)]
-    assert re.search(r"ant +3 of 5 +60.0 +20.0 +cat† 2, dog 1", repr(errors))
+    assert re.search(r"ant +3 of 5 +cat† \(2\), dog \(1\) +60.0 +20.0", repr(errors))
 
 
 def test_random_pairs_are_no_neighbours_and_unsaved_pairs_are_mentioned():

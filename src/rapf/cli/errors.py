@@ -33,4 +33,10 @@ def errors(
 ) -> None:
     """Show the classes that lost most, and the images that were forgotten."""
     found = errors_of(*saved_setting(setting, table, runs_dir, may_fork=True), out, root, cache_dir)
-    show(found.to_dict() if as_json else user_path(out) if out else found.tables())
+    if as_json:
+        show(found.to_dict())
+    elif out:
+        show(user_path(out))
+    else:
+        has_images = any(mistake.image for mistake in found.images)
+        show(found.tables() + (["To see the images, add --out errors.html."] if has_images else []))

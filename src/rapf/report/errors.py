@@ -19,7 +19,6 @@ from rapf.report.answers import answers
 from rapf.report.forgetting import (
     FORGOTTEN,
     ClassErrors,
-    Confusion,
     Mistake,
     by_class,
     by_image,
@@ -89,10 +88,10 @@ class Errors:
 
     def tables(self) -> list[Table | str]:
         """Return the tables and notes that `rapf errors` prints."""
-        totals = [("Wrong at the end", self._fraction(len(self.images)))]
+        totals = [("Wrong at the end", f"{len(self.images):,}, or {self._fraction(len(self.images))}")]
         if self.forgotten:
-            at = (f"{task}: {count:,}" for task, count in enumerate(self._by_task or [], start=1) if count)
-            totals += [("Forgotten", self._fraction(self.forgotten)), ("At each task", some(at, 20))]
+            at = (f"{count:,} at task {task}" for task, count in enumerate(self._by_task or [], start=1) if count)
+            totals += [("Forgotten", f"{self.forgotten:,}, or {self._fraction(self.forgotten)}"), ("", some(at, 20))]
         blocks: list[Table | str] = [Table(facts=[*self._facts(), *totals]), ""]
         if self.images:
             blocks += [self._class_table(_IN_TERMINAL), self._image_table()]
@@ -129,7 +128,7 @@ class Errors:
             "errors.html",
             errors=self,
             facts=self._facts(),
-            rows=self._rows,
+            fraction=self._fraction,
             by_task=self._by_task,
             losers=len(self._losers),
             table=self._class_table(_CLASSES_ON_PAGE),
@@ -163,8 +162,8 @@ class Errors:
         return [each for each in self.classes if (each.forgotten if self.forgotten else each.wrong)]
 
     def _fraction(self, count: int) -> str:
-        runs = f" in {len(self.runs):,} runs" if len(self.runs) > 1 else ""
-        return f"{count:,} of {counted(self._rows, 'test image')}{runs} ({count / self._rows:.1%})"
+        runs = f" \N{MULTIPLICATION SIGN} {len(self.runs):,} runs" if len(self.runs) > 1 else ""
+        return f"{count / self._rows:.1%} of {counted(len(self.runs[0].labels), 'test image')}{runs}"
 
     def _run_name(self, order: int | str, seed: int) -> str:
         """Name a run by what tells it from the others."""
@@ -176,22 +175,21 @@ class Errors:
         runs = f"{'orders' if len(self._orders) > 1 else 'order'} {some(self._orders.values(), 10)}; "
         runs += f"{'seeds' if len(seeds) > 1 else 'seed'} {some(seeds, 10)}"
         cache = describe_cache(self.runs[0].cache)
-        return [("Setting", self.setting), ("Table", self.table), ("Cache", cache), ("Runs", runs)]
+        return [("Setting", self.setting), ("Scenario", self.table), ("Cache", cache), ("Runs", runs)]
 
     def _class_table(self, most: int) -> Table:
-        def listed(confusions: list[Confusion]) -> str:
-            return some((f"{_marked(each.label, each.neighbours)} {each.count:,}" for each in confusions), _CONFUSIONS)
-
         rows = []
         for each in self._losers[:most]:
             count, to = (each.forgotten, each.lost_to) if self.forgotten else (each.wrong, each.taken_for)
+            others = some((f"{_marked(other.label, other.neighbours)} ({other.count:,})" for other in to), _CONFUSIONS)
             first = [f"{each.first_accuracy:.1f}"] if self.forgotten else []
-            rows.append([each.label, f"{count:,} of {each.rows:,}", *first, f"{each.last_accuracy:.1f}", listed(to)])
+            rows.append([each.label, f"{count:,} of {each.rows:,}", others, *first, f"{each.last_accuracy:.1f}"])
         if self.forgotten:
-            columns = ["Class", "Forgotten", "When learned, %", "At the end, %", "Lost to"]
-            return Table("The classes that lost most", columns, rows, words=(0, 4))
-        columns = ["Class", "Wrong", "At the end, %", "Taken for"]
-        return Table("The classes with most mistakes", columns, rows, words=(0, 3))
+            accuracies = [("Accuracy", when) for when in ("when new", "at end")]
+            return Table(
+                "The classes that lost most", ["Class", "Forgotten", "Lost to", *accuracies], rows, words=(0, 2)
+            )
+        return Table("The classes with most mistakes", ["Class", "Wrong", "Taken for", "Accuracy"], rows, words=(0, 2))
 
     def _image_table(self) -> Table:
         """An image has a line for its first run."""
@@ -227,7 +225,7 @@ class Errors:
         if len(self.runs) > 1 and self.images:
             notes.append(f"Counts add up the {len(self.runs):,} runs, and accuracies are their means.")
         if any(mistake.neighbours for image in self._shown for mistake in image):
-            notes.append(f"{NEIGHBOURS} The two classes were a neighbour pair, which the method tried to keep apart.")
+            notes.append(f"{NEIGHBOURS} The two classes were a neighbour pair.")
         return [*notes, *self._caveats(), *self.lacking]
 
     def _caveats(self) -> list[str]:
