@@ -14,7 +14,7 @@ from sets import SHARED
 
 import rapf
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Provenance, splits_hash
-from rapf.experiment.paper import Published, published
+from rapf.experiment.published import Published, published
 from rapf.extract.encode import Encoder
 from rapf.extract.options import EncoderOptions
 
@@ -61,7 +61,7 @@ def main() -> None:
         entry
         for method in args.methods
         for entry in sorted(quoted, key=lambda entry: (entry.name != "RAPF", entry.name, entry.base, entry.increment))
-        if entry.dataset == "cifar100" and entry.recipe and entry.recipe[0] == method
+        if entry.dataset == "cifar100" and entry.recipe[0] == method
         if entry.name != "PROOF" or (entry.base, entry.increment) == (0, 10)  # each of its cells takes minutes
     ]
     caches = {template: read(file, template) for template in {entry.template for entry in rows}}

@@ -11,14 +11,19 @@ import pytest
 import torch
 from helpers import blobs, shared
 from learners import new_learner
+from report_inputs import result
 
 import rapf
 from rapf.cache.embeddings import Backbone, Provenance
 from rapf.cache.hdf5 import Rows, write_cache
-from rapf.experiment.paper import TITLES, differences, published
+from rapf.experiment.paper import differences
+from rapf.experiment.published import TITLES, published
+from rapf.experiment.result import Summary
+from rapf.experiment.spec import Outcome
 from rapf.extract import encode
 from rapf.extract.datasets import benchmarks
 from rapf.extract.encoders import TextEncoder
+from rapf.incremental.methods import find_method
 
 PAPERS_NAMES = tuple(Path(benchmarks.__file__).with_name("cifar100-classes.txt").read_text().split())
 PAPERS_BACKBONE = Backbone("ViT-B-16:openai", "0" * 64, aligned=True)
@@ -44,7 +49,7 @@ def test_ablate_gives_table_5s_rows_with_paired_differences(make_cache, cli):
 def test_the_quoted_figures_are_the_published_ones():
     with shared("paper-results.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["table"] in TITLES]
-    quoted = [entry for table in TITLES if table != "fig6" for entry in published(table)]
+    quoted = [entry for table in TITLES if table not in ("7", "fig6") for entry in published(table)]
     assert [(e.dataset, e.base, e.increment, e.name, e.avg or 0, e.last) for e in quoted] == [
         (r["dataset"], int(r["base"]), int(r["increment"]), r["method"], float(r["avg"] or 0), float(r["last"]))
         for r in rows
@@ -52,17 +57,11 @@ def test_the_quoted_figures_are_the_published_ones():
     assert [entry.label_noise for entry in published("15")] == [0, 0.05, 0.1, 0.2] * 2
 
 
-def test_every_entry_runs_a_real_method_or_is_one_that_trains_the_backbone():
-    every = [entry for table in TITLES for entry in published(table)]
-    assert {entry.name for entry in every if not entry.recipe} == {
-        "L2P++",
-        "DualPrompt",
-        "CODA",
-        "SLCA",
-        "ADAM-Adapter",
-    }
-    for method, params in (entry.recipe for entry in every if entry.recipe):
+def test_every_entry_runs_a_real_method_and_says_whether_it_trains_the_backbone():
+    for entry in {entry.name: entry for table in TITLES for entry in published(table)}.values():
+        method, params = entry.recipe
         assert params.keys() <= new_learner(method, **params).params.keys()
+        assert entry.trains_backbone == (find_method(method).load().inputs == "images")
 
 
 @pytest.mark.parametrize(
@@ -179,7 +178,7 @@ def test_imported_features_get_the_authors_settings_and_are_not_compared(as_the_
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [(("--base", 7), "B50 Inc10"), (("--method", "rapf", "--method", "RanPAC"), "one of: proof, zero-shot, rapf")],
+    [(("--base", 7), "B50 Inc10"), (("--method", "rapf", "--method", "RanPAC"), "one of: proof, l2p++, dualprompt")],
 )
 def test_a_cell_that_the_table_lacks_is_refused(cli, options, words):
     assert words in cli("reproduce", "1", *options).err
@@ -214,3 +213,48 @@ def test_continual_clip_gets_its_own_prompt_or_is_not_run(as_the_papers, cli, mo
     (row,) = table_1(cli, *options)["rows"]
     assert (row["ours"], row["last_difference"]) == (None, None)
     assert "other weights" in row["failure"]
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """Answer each setting with a made-up run, whose Last is 60 with a text head and else 50."""
+    settings = []
+
+    def answer(experiment):
+        settings[:] = experiment.settings
+        cost = {"trained_weights": 46_080, "state_bytes": 2_500_000}
+        runs = [result(60 if each.params else 50, method=each.method.name, **cost) for each in settings]
+        return [Outcome(each, Summary((run,))) for each, run in zip(settings, runs, strict=True)], len(runs), 0
+
+    monkeypatch.setattr("rapf.experiment.run.run_experiment", answer)
+    return settings
+
+
+def test_methods_that_train_the_backbone_run_only_when_named(as_the_papers, asked, cli):
+    as_the_papers("papers.h5")
+    cell = "--base", 0, "--increment", 5
+    rows = table_1(cli, *cell, "--method", "proof,rapf")["rows"]
+    assert [row["published"]["name"] for row in rows] == ["PROOF", "RAPF"]
+    quoted = json.loads(cli("reproduce", "7", "--json").out)["tables"][0]["rows"]
+    assert (asked, {row["quoted_only"] for row in quoted}) == ([], {True})
+
+    shown = " ".join(cli("reproduce", "1", *cell, "--method", "l2p++,coda", "--method", "finetune").out.split())
+    assert [each.method.name for each in asked] == ["l2p++", "coda", "finetune"]
+    assert "L2P++ 70.00 50.00 79.18 68.67 -18.67 46,080 2.50 1.50" in shown
+    assert "finetune 70.00 50.00 46,080" in shown
+
+
+def test_table_7_sets_our_change_beside_the_papers(as_the_papers, asked, cli):
+    as_the_papers("papers.h5")
+    (table,) = json.loads(cli("reproduce", "7", "--method", "coda", "--json").out)["tables"]
+    assert [each.params for each in asked] == [{}, {"head": "text"}]
+    assert table["rows"][1]["text_head_change"] == {"published": 2.4, "ours": 10}
+    assert "+10.00 +2.4" in " ".join(cli("reproduce", "7", "--method", "coda").out.split())
+
+
+def test_table_10_marks_exemplars_and_takes_the_settings_for_imagenet_r(make_cache, asked, cli):
+    shown = " ".join(cli("reproduce", "10").out.split())
+    assert "iCaRL † 77.25 64.52" in shown
+    assert "RAPF 85.58 80.28" in shown
+    cli("reproduce", "10", "--cache", make_cache(arrays=blobs(classes=200, rows=2)), "--method", "icarl")
+    assert [(each.method.name, each.preset) for each in asked] == [("icarl", "imagenet-r")]

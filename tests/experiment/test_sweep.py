@@ -15,7 +15,7 @@ from learners import spy_on
 
 import rapf
 from rapf.experiment import search
-from rapf.experiment.options import parse_values
+from rapf.experiment.options import grid_settings, parse_values
 from rapf.experiment.spec import Range, RunSpec
 
 QUICK = "--set epochs=2 --set replay=50"
@@ -176,7 +176,7 @@ def test_a_search_prunes_weak_trials_and_answers_again_without_training(make_cac
         ("--set colour=1,2", "Choose from: alpha, pairs"),
         ("--set fusion=svd,max", "'svd', 'plain' or 'none'"),
         ("--method rapf,magic", "There is no method 'magic'"),
-        ("--method rapf,ncm --alpha 0.5", "--set METHOD.NAME=VALUES"),
+        ("--method gda,ncm --alpha 0.5", "no parameter 'alpha'"),
         ("--set ncm.alpha=1", "not swept"),
         ("--alpha 1 --set rapf.alpha=2", "given twice"),
         ("--alpha 0.5,,0.6", "empty value"),
@@ -331,3 +331,20 @@ def test_an_experiment_files_failure_names_its_values(cache, cli):
     datasets = f"datasets: {{D: {{cache: {cache}, scenarios: {{S: {{increment: 3}}}}}}}}"
     Path("e.yaml").write_text(datasets + "\nrows: {Ours: {method: rapf, set: {lr: [1e30, 0.01], epochs: 1}}}")
     assert "Ours lr=1e30 epochs=1 on D, S failed" in cli("sweep", "e.yaml").err
+
+
+class OwnPresets(rapf.Learner):
+    presets = {"wide": {}}  # noqa: RUF012
+
+    def learn(self, task): ...
+
+    def scores(self, x): ...
+
+
+def test_a_parameter_or_a_preset_goes_to_the_methods_that_have_it():
+    settings = grid_settings([None], {}, ["rapf", "ncm", OwnPresets], "paper,wide", {"alpha": "0.5"}, {})
+    assert [(each.method.name, each.preset, each.varied) for each in settings] == [
+        ("rapf", "paper", {"alpha": ["0.5"]}),
+        ("ncm", None, {}),
+        ("OwnPresets", "wide", {}),
+    ]

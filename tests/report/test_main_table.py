@@ -13,6 +13,7 @@ from rich.console import Console
 import rapf
 from rapf.experiment.result import Summary
 from rapf.experiment.spec import Experiment, Outcome, Setting
+from rapf.report.layout import Entry, Layout
 from rapf.report.table import in_terminal
 
 CARS = replace(SOURCE, path="/home/me/cars.h5", sha256="c" * 64, dataset="cars")
@@ -73,9 +74,8 @@ def test_users_names_stay_text_and_the_ablation_pairs_its_rows():
         for name, summary in zip(rows, summaries, strict=True)
     ]
     captions = {table: (HOSTILE[2], f"tab:{table}") for table in ("main", "ablation")}
-    results = rapf.Results.of(
-        Experiment(settings=[each.setting for each in outcomes], captions=captions), outcomes, 0, 4
-    )
+    layout = Layout(captions, [Entry(*each.setting.place) for each in outcomes])
+    results = rapf.Results.of(Experiment(settings=[]), outcomes, 0, 4, layout)
     page = results.save_report("a.html").read_text(encoding="utf-8")
     assert "<script" not in page
     assert "\N{MINUS SIGN}2.00 ± 1.41" in page

@@ -64,14 +64,15 @@ def test_methods_are_compared_on_shared_orders():
 
 
 def test_the_further_measures_are_reported(cli):
-    save(result(correct=[[90], [60, 80]], protocol={"shots": 5}, state_bytes=1234), result(method="ncm", order=1))
+    save(result(correct=[[90], [60, 80]], protocol={"shots": 5}, state_bytes=1234567), result(method="ncm", order=1))
     for ending in "csv", "md", "tex":
         assert cli("report", "--out", f"r.{ending}").code == 0
     rows = {row["method"]: row for row in csv.DictReader(Path("r.csv").read_text("utf-8").splitlines())}
     names = "shots", "state_bytes", "backward_transfer_mean", "base_accuracy_mean", "new_accuracy_mean"
-    assert [rows["rapf"][name] for name in names] == ["5", "1234", "-30.0", "60.0", "80.0"]
+    assert [rows["rapf"][name] for name in names] == ["5", "1234567", "-30.0", "60.0", "80.0"]
     assert rows["ncm"]["state_bytes"] == ""
-    assert "| rapf | -30.00 | 60.00 | 80.00 | 68.57 | 1,234 |" in Path("r.md").read_text("utf-8")
+    assert "| rapf | -30.00 | 60.00 | 80.00 | 68.57 |" in Path("r.md").read_text("utf-8")
+    assert "| n/a | 1.23 | 1.50 |" in Path("r.md").read_text("utf-8")
     assert "2 & 60.0 & 80.0" in Path("r.tex").read_text("utf-8")
 
 

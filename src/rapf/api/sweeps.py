@@ -2,17 +2,22 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from rapf.api.experiment_files import prepare
 from rapf.api.runs import Caches, Params
 from rapf.errors import RapfError, within
-from rapf.experiment.experiment_file import ENDINGS, contradiction, experiment_of, read_experiment
+from rapf.experiment.experiment_file import ENDINGS, contradiction, read_experiment
 from rapf.experiment.options import grid_settings, parse_list, split_keywords, training_cache
 from rapf.experiment.paper import PaperTable, ablation_settings
 from rapf.experiment.spec import Experiment, OnTask, Setting
+from rapf.experiment.store import runs_folder
 from rapf.files import PathLike, listed, user_path, user_paths
 from rapf.incremental.scenario import checked_option
-from rapf.report.results import Results, check_destinations
+from rapf.report.layout import Layout, save_layout
+from rapf.report.results import Results, check_destinations, check_only
 from rapf.terminal import log
 
 if TYPE_CHECKING:
@@ -55,6 +60,7 @@ def sweep(
     large: bool = False,
     reuse: bool = False,
     out: PathLike | Iterable[PathLike] = (),
+    only: str | None = None,
     figures: PathLike | None = None,
     marks: bool | None = None,
     device: str = "auto",
@@ -81,6 +87,7 @@ def sweep(
         "validation": checked_option("validation", validation, float | None),
         "choose": choose,
         "marks": marks,
+        "only": only,
     }
     repeats = {name: value for name, value in repeats.items() if value is not None}
     options: dict[str, Any] = {"device": device, "reuse": "all" if reuse else "built-in", "large": large}
@@ -94,11 +101,14 @@ def sweep(
         if flags := [f"--{name.replace('_', '-')}" for name, value in asked.items() if value is not None]:
             raise contradiction(flags[0], path)
         file = read_experiment(path).model_copy(update=repeats)
-        marks, outs = file.marks, outs or tuple(path.parent / each for each in user_paths(file.out))
+        marks, only = file.marks, file.only
+        outs = outs or tuple(path.parent / each for each in user_paths(file.out))
         figures = figures or (path.parent / user_path(file.figures) if file.figures else None)
+        _check_output(outs, figures, only, has_ablation=file.ablation is not None)
         with within(path):
-            experiment = experiment_of(file, path.parent, cache_dir, **options)
+            experiment, layout = prepare(path, file, cache_dir, options)
     else:
+        _check_output(outs, figures, only, has_ablation=False)
         common = {
             "orders": repeats.get("orders"),
             "order_files": user_paths(order_files),
@@ -113,16 +123,20 @@ def sweep(
         ]
         settings = grid_settings(caches, scenario, "rapf" if method is None else method, preset, varied, common)
         experiment = Experiment(settings=settings, choose=choose or "last", trials=trials, prune=prune, **options)
+        layout = None
 
-    for destination in outs or [None]:
-        check_destinations(destination, figures)
-    results = _results(experiment, marks is not False)
+    results = replace(_results(experiment, layout), marks=marks is not False, only=only)
     if not results.finished:
         raise RapfError(f"No setting finished. {results.failed[0].reason}")
     for failed in results.failed:
         log.warning(
             "The setting %s failed on %s, and is left out. %s", failed.setting, failed.setting.cache.path, failed.reason
         )
+    for layout in results.layouts:
+        try:
+            save_layout(layout, runs_folder(runs_dir))
+        except RapfError as error:  # someone else's runs are still of use
+            log.warning("%s Until then, other commands do not know this file's names.", error)
     for destination in outs:
         log.info("Saved %s.", results.save_report(destination))
     if figures:
@@ -130,7 +144,13 @@ def sweep(
     return results
 
 
-def _results(experiment: Experiment, marks: bool = True) -> Results:
+def _check_output(outs: Iterable[Path], figures: Path | None, only: str | None, has_ablation: bool) -> None:
+    check_only(only, has_ablation)
+    for out in (None, *outs):
+        check_destinations(out, figures)
+
+
+def _results(experiment: Experiment, layout: Layout | None = None) -> Results:
     from rapf.experiment.run import run_experiment
 
-    return Results.of(experiment, *run_experiment(experiment), marks)
+    return Results.of(experiment, *run_experiment(experiment), layout)

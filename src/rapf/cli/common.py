@@ -43,6 +43,9 @@ Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="NAME=VALUE", help="Set a parameter of the method; repeat for several."),
 ]
+Only = Annotated[
+    str | None, Option(metavar="main|ablation|cost", help="Show this one table alone.  [default: every table]")
+]
 MARKS_HELP = "Put * on each gap to the best that the orders are too few to tell."
 METHOD_NAMES = f"{', '.join(METHODS)}, or your own: FILE.py:Class or module:Class"
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]

@@ -16,6 +16,7 @@ from rapf.cli.common import (
     CacheDir,
     Device,
     Json,
+    Only,
     Reuse,
     Root,
     RunsDir,
@@ -27,12 +28,14 @@ from rapf.cli.common import (
 )
 from rapf.errors import RapfError
 from rapf.experiment.experiment_file import ENDINGS, contradiction
-from rapf.experiment.options import one_setting, training_cache
-from rapf.experiment.paper import TITLES, plan_tables
+from rapf.experiment.options import one_setting, parse_list, training_cache
+from rapf.experiment.paper import plan_tables
+from rapf.experiment.published import TITLES
 from rapf.experiment.spec import MOST_RUNS
 from rapf.files import user_path, user_paths
 from rapf.incremental.scenario import OPTIONS
 from rapf.report import experiments as printed
+from rapf.report.reproduced import paper_dict, paper_tables
 
 Command = Callable[..., None]
 
@@ -137,7 +140,8 @@ def reproduce(
     base: Annotated[int | None, Option(metavar="N", help="Run only the scenarios with this base.")] = None,
     increment: Annotated[int | None, Option(metavar="N", help="Run only the scenarios with this increment.")] = None,
     method: Annotated[
-        list[str] | None, Option(metavar="M", help="Run only this method's rows, such as rapf; repeat for several.")
+        list[str] | None,
+        Option(metavar="M,...", help="Run only these methods' rows. Those that train the backbone run only if named."),
     ] = None,
     orders: Orders = None,
     order_file: OrderFiles = None,
@@ -148,11 +152,10 @@ def reproduce(
     """Run a table of the paper, and show ours beside the published accuracies."""
     repeats = {"orders": orders, "order_files": user_paths(order_file), "seeds": (seed,)}
     features, folder = training_cache(cache) if cache else None, cache_folder(places.pop("cache_dir"))
-    tables = plan_tables(
-        table, dataset, base, increment, method or (), features, folder, repeats, encode_with_papers_model
-    )
+    methods = [name for names in method or () for name in parse_list("method", names)]
+    tables = plan_tables(table, dataset, base, increment, methods, features, folder, repeats, encode_with_papers_model)
     results = sweeps.reproduce(tables, **places)
-    show(printed.paper_dict(tables, results) if as_json else printed.paper_tables(tables, results))
+    show(paper_dict(tables, results) if as_json else paper_tables(tables, results))
 
 
 def _sweep_options(
@@ -176,6 +179,7 @@ def _sweep_options(
     out: Annotated[
         list[Path] | None, Option(metavar="FILE", help="Write a report: .html, .md, .csv or .tex. Repeat for several.")
     ] = None,
+    only: Only = None,
     figures: Annotated[
         Path | None, Option(metavar="DIR", help="Save each figure in this folder, as PDF and PNG.")
     ] = None,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rapf.cli.common import MARKS_HELP, Json, RunsDir, show
+from rapf.cli.common import MARKS_HELP, Json, Only, RunsDir, show
 from rapf.experiment.store import runs_folder
 from rapf.files import user_path, user_paths
 from rapf.report.compare import paired_test
@@ -15,12 +15,15 @@ from rapf.report.results import check_destinations, read_results
 def report(
     runs: Annotated[
         list[Path] | None,
-        Argument(metavar="[RUNS]...", help="Result files, or folders of them.  [default: --runs-dir]"),
+        Argument(
+            metavar="[RUNS]...", help="Result files, folders of them, or experiment files.  [default: --runs-dir]"
+        ),
     ] = None,
     out: Annotated[
         Path | None,
         Option(metavar="FILE", help="A file ending in .html, .md, .csv or .tex.  [default: print the tables]"),
     ] = None,
+    only: Only = None,
     figures: Annotated[
         Path | None, Option(metavar="DIR", help="Also save each figure in this folder, as PDF and PNG.")
     ] = None,
@@ -41,14 +44,17 @@ def report(
     folder = runs_folder(runs_dir)
     only_logs = logs and not any(folder.glob("[!.]*.json"))
     places = runs or ([] if only_logs else [folder])
-    results = read_results(places, choose, marks, user_paths(logs), may_fork=True).comparing(compare)
+    results = read_results(places, choose, marks, user_paths(logs), may_fork=True, runs_dir=folder)
+    results = results.comparing(compare).showing(only)
     show(results.save_report(out) if out else results.tables())
     if figures:
         results.save_figures(figures)
 
 
 def compare(
-    a: Annotated[str, Argument(metavar="A", help="A setting as the report names it, such as 'rapf alpha=0.55'.")],
+    a: Annotated[
+        str, Argument(metavar="A", help="A setting as the report names it: a row's name, or 'rapf alpha=0.55'.")
+    ],
     b: Annotated[str, Argument(metavar="B", help="The setting that is subtracted.")],
     table: Annotated[
         str | None,

@@ -1,22 +1,27 @@
-"""The experiment file: datasets with their scenarios, and named rows that are methods with settings."""
+"""The experiment file: datasets with their scenarios, and named rows that are run or quoted."""
 
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from rapf.cache.embeddings import Cache
 from rapf.errors import RapfError, nearest, reason, within
-from rapf.experiment.options import load_cache, training_cache
+from rapf.experiment.options import has_preset, load_cache
 from rapf.experiment.spec import MAIN_CAPTION, Experiment, Setting
-from rapf.files import PathLike, read_text, user_path
+from rapf.files import read_text, user_path
 from rapf.incremental.methods import Method, find_method
+from rapf.incremental.parameters import checked_parameters
 from rapf.incremental.scenario import OPTIONS, scenario_options
 
 ENDINGS = ".yaml", ".yml"
+# The key that says what a row is, and those that go with it.
+_ROW_KINDS = {"method": ("preset", "set"), "log": ("pick",), "paper": (), "quote": ("source", "exemplars")}
+_FIGURE = re.compile(r"(\d+(?:\.\d+)?) ?(%?)(?: *(?:±|\+/?-) *(\d+(?:\.\d+)?) ?%?)?")
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -34,7 +39,7 @@ class _TextLoader(yaml.SafeLoader):
         return node
 
 
-def _check_names(given: Iterable[str], known: Collection[str], what: str = "key") -> None:
+def check_names(given: Iterable[str], known: Collection[str], what: str = "key") -> None:
     for name in given:
         if name not in known:
             raise RapfError(f"There is no {what} '{name}'.{nearest(name, known)} Choose from: {', '.join(known)}.")
@@ -47,7 +52,7 @@ def contradiction(flag: str, path: Path) -> RapfError:
 def _with_known_keys(given: Any, known: Collection[str]) -> Any:
     """Check a mapping's keys with a ValueError, to which pydantic adds the place."""
     try:
-        _check_names(given if isinstance(given, dict) else (), known)
+        check_names(given if isinstance(given, dict) else (), known)
     except RapfError as error:
         raise ValueError(str(error)) from error
     return given or {}
@@ -68,10 +73,42 @@ class _Part(BaseModel):
         return _with_known_keys(given, cls.model_fields)
 
 
+def _figure(text: Any) -> tuple[float, float | None]:
+    """Read an accuracy, and its ± if it has one."""
+    if not (found := _FIGURE.fullmatch(str(text).strip())) or (mean := float(found[1])) > 100:
+        raise ValueError(f"'{text}' is not an accuracy in percent. Write it as 79.04, or as 79.04 ± 0.31")
+    if 0 < mean < 1 and not found[2]:
+        raise ValueError(f"{text} looks like a fraction. Give it in percent, or write {found[1]}% if it is so low")
+    return mean, None if found[3] is None else float(found[3])
+
+
+Figures = Annotated[
+    dict[str, Annotated[tuple[float, float | None], BeforeValidator(_figure)]],
+    BeforeValidator(lambda given: _with_known_keys(given, ("avg", "weighted_avg", "last"))),
+    Field(min_length=1),
+]
+
+
 class FileRow(_Part):
-    method: Text
+    method: Text | None = None
     preset: Text | None = None
     set: dict[str, Annotated[list[Any], _one_or_more, Field(min_length=1)]] = {}  # each parameter's values
+    log: Texts = []  # another toolbox's
+    pick: Text | None = None  # words of the one to take, where the logs have several rows
+    paper: Text | None = None  # a row of the RAPF paper
+    quote: dict[str, dict[str, Figures]] = {}  # by dataset and scenario
+    source: Text | None = None
+    exemplars: bool = False
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if len(kinds := [kind for kind in _ROW_KINDS if getattr(self, kind)]) != 1:
+            raise ValueError(f"A row has exactly one of the keys {', '.join(_ROW_KINDS)}")
+        if others := sorted(self.model_fields_set - {*kinds, *_ROW_KINDS[kinds[0]]}):
+            raise ValueError(f"`{others[0]}` does not go with `{kinds[0]}`. Leave it out")
+        if self.quote and not (self.source or "").strip():
+            raise ValueError("Quoted figures need a `source`, such as a paper and its table. Add it")
+        return self
 
 
 Rows = Annotated[
@@ -80,12 +117,26 @@ Rows = Annotated[
 ]
 
 
+def _extraction(given: Any) -> Any:
+    return ({"dataset": given} if given else {}) if isinstance(given, str) else given
+
+
 class FileDataset(_Part):
     dataset: Text | None = None  # by default, its name in the tables
     cache: Text | None = None
+    extract: Annotated[dict[str, Any] | None, BeforeValidator(_extraction)] = None  # keywords of `extract_features`
     scenarios: Annotated[dict[str, Scenario], Field(min_length=1)]  # by their names in the tables
     order_files: Texts = []
     also_score: Texts = []
+
+    def stored(self, name: str, folder: Path) -> tuple[Path | None, str | None]:
+        """Return its cache's path, or else the dataset whose latest cache it is."""
+        if self.cache and self.dataset and self.extract is None:
+            raise RapfError("Both a cache and a dataset are named. Keep one.")
+        if self.cache:
+            return folder / user_path(self.cache), None
+        wanted = self.dataset or name
+        return None, str(folder / user_path(wanted)) if "/" in wanted else wanted
 
 
 class FileAblation(_Part):
@@ -107,8 +158,36 @@ class ExperimentFile(_Part):
     caption: str = MAIN_CAPTION
     label: Label = "tab:main"
     out: Texts = []
+    only: Text | None = None
     figures: Text | None = None
     marks: bool = True
+
+    @property
+    def tables(self) -> dict[str, "ExperimentFile | FileAblation"]:
+        return {"main": self, "ablation": self.ablation} if self.ablation else {"main": self}
+
+    def columns(self, table: str = "main") -> list[tuple[str, str]]:
+        """Return a table's datasets and scenarios, by their names."""
+        every = [(name, scenario) for name, dataset in self.datasets.items() for scenario in dataset.scenarios]
+        if table == "main" or not self.ablation:
+            return every
+        shown = [each for each in every if each[0] in (self.ablation.datasets or self.datasets)]
+        with within(table):
+            check_names(self.ablation.datasets, self.datasets, "dataset")
+            check_names(self.ablation.scenarios, dict.fromkeys(scenario for _, scenario in shown), "scenario")
+        return [each for each in shown if each[1] in (self.ablation.scenarios or each[1:])]
+
+    @model_validator(mode="after")
+    def _check_rows(self) -> Self:
+        rows = [row for part in self.tables.values() for row in part.rows.items()]
+        if not any(row.method for _, row in rows):
+            raise RapfError("Every row is quoted, so there is nothing to run. Add a row with a method.")
+        for name, row in rows:
+            with within(f"{name}: quote"):
+                check_names(row.quote, self.datasets, "dataset")
+                for dataset, scenarios in row.quote.items():
+                    check_names(scenarios, self.datasets[dataset].scenarios, "scenario")
+        return self
 
 
 def read_experiment(path: Path) -> ExperimentFile:
@@ -139,32 +218,30 @@ _REMEDIES = {
 }
 
 
-def experiment_of(file: ExperimentFile, folder: Path, cache_dir: PathLike | None, **options: Any) -> Experiment:
-    """Return a setting for each row under each dataset and scenario. The file's paths start from `folder`."""
+def experiment_of(file: ExperimentFile, folder: Path, caches: Mapping[str, Cache], **options: Any) -> Experiment:
+    """Return a setting for each row that runs, under each dataset and scenario. The file's paths start from `folder`.
+
+    If `caches` lacks a dataset that is still to be extracted, the experiment serves only to check the file.
+    """
+    to_come = [folder / user_path(its.cache) for name, its in file.datasets.items() if its.cache and name not in caches]
     columns: dict[tuple[str, str], dict[str, Any]] = {}
     for name, dataset in file.datasets.items():
         with within(name):
             files = tuple(folder / user_path(path) for path in dataset.order_files)
-            common: dict[str, Any] = {"cache": _cache(name, dataset, folder, cache_dir), "order_files": files}
+            common: dict[str, Any] = {"cache": caches.get(name), "order_files": files}
             common |= {"orders": None if files else file.orders, "seeds": tuple(file.seeds)}
-            common["also_score"] = tuple(load_cache(folder / user_path(path)) for path in dataset.also_score)
+            others = [folder / user_path(path) for path in dataset.also_score]
+            common["also_score"] = tuple(load_cache(path) for path in others if path not in to_come)
             for scenario, given in dataset.scenarios.items():
                 with within(scenario):
                     columns[name, scenario] = common | {"scenario": scenario_options(given)}
 
-    tables: dict[str, tuple[ExperimentFile | FileAblation, list[tuple[str, str]]]] = {"main": (file, list(columns))}
-    if ablation := file.ablation:
-        datasets = ablation.datasets or list(file.datasets)
-        with within("ablation"):
-            _check_names(datasets, file.datasets, "dataset")
-            scenarios = dict.fromkeys(scenario for dataset, scenario in columns if dataset in datasets)
-            _check_names(ablation.scenarios, scenarios, "scenario")
-        shown = [each for each in columns if each[0] in datasets and each[1] in (ablation.scenarios or scenarios)]
-        tables["ablation"] = ablation, shown
-
     settings, method_of = [], cache(partial(_method, folder))
-    for table, (part, shown) in tables.items():
+    for table, part in file.tables.items():
+        shown = file.columns(table)
         for name, row in part.rows.items():
+            if not row.method:
+                continue
             with within(name):
                 has_choice = any(len(values) > 1 for values in row.set.values())
                 if has_choice and not file.validation:
@@ -176,17 +253,18 @@ def experiment_of(file: ExperimentFile, folder: Path, cache_dir: PathLike | None
                 settings += [
                     Setting(table=table, row=name, column=column, **columns[column], **own) for column in shown
                 ]
-    captions = {table: (part.caption, part.label) for table, (part, _) in tables.items()}
-    return Experiment(settings=settings, refit=True, choose=file.choose, captions=captions, **options)
+    return Experiment(settings=settings, refit=True, choose=file.choose, **options)
 
 
-def _cache(name: str, dataset: FileDataset, folder: Path, cache_dir: PathLike | None) -> Cache:
-    if dataset.cache and dataset.dataset:
-        raise RapfError("Both a cache and a dataset are named. Keep one.")
-    if dataset.cache:
-        return training_cache(folder / user_path(dataset.cache))
-    wanted = dataset.dataset or name
-    return training_cache(None, str(folder / user_path(wanted)) if "/" in wanted else wanted, cache_dir)
+def check_values(experiment: Experiment) -> None:
+    """Check each row's preset and parameters, as far as that needs no cache."""
+    for grid in {(setting.table, setting.row): setting for setting in experiment.settings}.values():
+        with within(grid.row):
+            presets = (kind := grid.method.load()).presets
+            if grid.preset and not has_preset(grid.method, grid.preset):
+                check_names([grid.preset], ["none", "data", *presets], "preset")
+            for setting in grid.grid():
+                checked_parameters(kind, {**presets.get(grid.preset or "", {}), **setting.params}, grid.method.name)
 
 
 def _method(folder: Path, name: str) -> Method:

@@ -10,11 +10,13 @@ from rapf.cache.catalog import cache_folder, find_cache
 from rapf.cache.copies import without_copies
 from rapf.cache.embeddings import Cache
 from rapf.cache.hdf5 import read_cache
-from rapf.errors import RapfError
+from rapf.errors import RapfError, some
 from rapf.experiment.spec import Range, Setting, Values
 from rapf.files import PathLike, listed, user_path, user_paths
 from rapf.incremental.methods import Method, find_method
-from rapf.incremental.scenario import OPTIONS, checked_option, scenario_options
+from rapf.incremental.parameters import parameter_types
+from rapf.incremental.scenario import OPTIONS, USUAL_INCREMENT, checked_option, scenario_options
+from rapf.terminal import log
 
 _FORMS = "Write a list A,B,C, steps LOW:HIGH:STEP or, with --trials, a range LOW:HIGH or LOW:HIGH:log."
 _MOST_STEPS = 1_000_000
@@ -74,13 +76,25 @@ def grid_settings(
     """Return a setting for each cache, scenario, method and preset. Each has its parameters' values to try."""
     methods = _parse_methods(method)
     values = {name: parse_values(name, given) for name, given in varied.items()}
-    with_presets = [each for each in methods if each.load().presets] or methods
+    presets = parse_list("preset", preset)
+    # A parameter or a preset goes to the methods that have it. One that none has goes to all, and is refused.
+    takers = {key: [each for each in methods if key in parameter_types(each.load())] or methods for key in values}
+    with_preset = {name: [each for each in methods if has_preset(each, name)] or methods for name in presets}
+    for name, its in (*takers.items(), *((name and f"The preset {name}", own) for name, own in with_preset.items())):
+        if name and len(its) < len(methods):
+            log.info("%s applies only to %s.", name, some(its))
     settings = []
     for cache, tasks, each in itertools.product(caches, _parse_scenarios(scenario), methods):
-        own = _own_params(each, values, methods)
-        for name in parse_list("preset", preset) if each in with_presets else [None]:
+        own = _own_params(each, {key: given for key, given in values.items() if each in takers[key]}, methods)
+        for name in [name for name in presets if each in with_preset[name]] or [None]:
             settings.append(Setting(cache=cache, scenario=tasks, method=each, preset=name, varied=own, **common))
     return settings
+
+
+def has_preset(method: Method, name: str | None) -> bool:
+    """A dataset's name stands for the authors' settings on it, in a method that has the paper's."""
+    presets = method.load().presets
+    return bool(presets) and name in (None, "none", "data", *presets, *(USUAL_INCREMENT if "paper" in presets else ()))
 
 
 def split_keywords(
@@ -158,9 +172,9 @@ def _own_params(method: Method, params: Mapping[str, Any], methods: Sequence[Met
 
 def _parse_range(name: str, text: str) -> Values:
     low_text, high_text, *rest = (part.strip() for part in text.split(":"))
-    log = rest == ["log"]
+    is_log = rest == ["log"]
     try:
-        low, high, *steps = map(Decimal, [low_text, high_text, *([] if log else rest)])
+        low, high, *steps = map(Decimal, [low_text, high_text, *([] if is_log else rest)])
     except InvalidOperation as error:
         raise RapfError(f"{name} cannot be '{text}': a range needs a number at each end. {_FORMS}") from error
     if len(steps) > 1 or not all(part.is_finite() for part in (low, high, *steps)):
@@ -168,10 +182,10 @@ def _parse_range(name: str, text: str) -> Values:
     if low >= high:
         fault = "empty" if low == high else "reversed"
         raise RapfError(f"The range {text} of {name} is {fault}. Give a low end, then a higher one. {_FORMS}")
-    if log and low <= 0:
+    if is_log and low <= 0:
         raise RapfError(f"The range {text} of {name} is logarithmic, so it cannot reach 0. Raise its low end.")
     if not steps:
-        return Range(low_text, high_text, log)
+        return Range(low_text, high_text, is_log)
     if steps[0] <= 0 or (high - low) / steps[0] > _MOST_STEPS:
         raise RapfError(f"The step of {name} in {text} is too small. Give a larger one, above 0.")
     return [f"{low + step * steps[0]:f}" for step in range(int((high - low) / steps[0]) + 1)]

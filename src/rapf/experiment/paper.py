@@ -1,6 +1,5 @@
 """The paper's own experiments: its ablation on any cache, and its tables beside their published accuracies."""
 
-import csv
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,72 +9,15 @@ from rapf.cache.catalog import headers
 from rapf.cache.embeddings import Backbone, Cache, Floats, Provenance, splits_hash
 from rapf.errors import RapfError
 from rapf.experiment.options import training_cache
+from rapf.experiment.published import CLASSES, LOWER_BOUND, STEPS, TITLES, Published, published
 from rapf.experiment.spec import Setting
 from rapf.extract.options import DEFAULT_MODEL, DEFAULT_TEMPLATE
 from rapf.extract.text_tables import has_papers_names
 from rapf.incremental.methods import find_method
 
-TITLES = {
-    "1": "Table 1: CIFAR-100",
-    "2": "Table 2: ImageNet-100",
-    "3": "Table 3: ImageNet-R",
-    "4": "Table 4: CUB-200 and ImageNet-1K",
-    "5": "Table 5: ablation",
-    "8": "Table 8: other ways to sample old classes",
-    "14": "Table 14: RanPAC",
-    "15": "Table 15: label noise",
-    "fig6": "Figure 6: the neighbour threshold",
-}
-CLASSES = {"cifar100": 100, "imagenet100": 100, "imagenet-r": 200, "cub200": 200, "imagenet1k": 1000}
-# Table 5: RAPF's parts, added one at a time.
-STEPS = {
-    "baseline": {"pairs": "none", "fusion": "none"},
-    "random pairs": {"pairs": "random", "fusion": "none"},
-    "text pairs": {"pairs": "text", "fusion": "none"},
-    "text pairs + plain fusion": {"pairs": "text", "fusion": "plain"},
-    "text pairs + SVD fusion": {"pairs": "text", "fusion": "svd"},
-}
-
 _STAR_WEIGHTS = 512 * 512  # RanPAC* has as many trained weights as the paper's adapter
-_THRESHOLDS = [f"{0.35 + 0.05 * step:.2f}" for step in range(11)]
-# The rows that can run on cached features. The others train inside the backbone, and are only quoted.
-_RECIPES: dict[str, tuple[str, dict[str, str]]] = {
-    "RAPF": ("rapf", {}),
-    "Continual-CLIP": ("zero-shot", {}),
-    "PROOF": ("proof", {}),
-    "RanPAC": ("ranpac", {}),
-    "RanPAC*": ("ranpac-star", {}),
-    "PASS sampling": ("rapf", {"sampler": "pass", "replay_classes": "all"}),  # PASS mixes them in every step
-    "NAPA-VQ sampling": ("rapf", {"sampler": "napa"}),
-    **{name: ("rapf", params) for name, params in STEPS.items()},
-    **{f"alpha {alpha}": ("rapf", {"alpha": alpha}) for alpha in _THRESHOLDS},
-}
 
 EncodeNames = Callable[[Cache, str], Floats]  # a cache's class names in a template, through the paper's model
-
-
-@dataclass(frozen=True)
-class Published:
-    """A row of one of the paper's tables, in one scenario."""
-
-    dataset: str
-    base: int
-    increment: int
-    name: str
-    avg: float | None = None  # weighted, as `Result.weighted_avg` is
-    last: float | None = None
-    label_noise: float = 0.0
-    note: str = ""
-
-    @property
-    def recipe(self) -> tuple[str, dict[str, str]] | None:
-        """The method and parameters that run it."""
-        return _RECIPES.get(self.name)
-
-    @property
-    def template(self) -> str | None:
-        """The prompt that its published accuracies match, where that is known to differ from RAPF's."""
-        return "a bad photo of a {}." if (self.dataset, self.name) == ("cifar100", "Continual-CLIP") else None
 
 
 @dataclass(frozen=True)
@@ -85,6 +27,7 @@ class PaperTable:
     key: str
     dataset: str
     rows: list[Published]
+    named: bool = False  # its methods were asked for by name
     cache: Path | None = None
     settings: dict[Published, Setting | RapfError] = field(default_factory=dict)  # or why a row cannot run
     differences: list[str] = field(default_factory=list)  # between the cache and the paper's data
@@ -93,6 +36,10 @@ class PaperTable:
     @property
     def comparable(self) -> bool:
         return self.cache is not None and not self.differences
+
+    def runs(self, row: Published) -> bool:
+        """A method that trains the backbone takes hours, so it is only quoted unless it is named."""
+        return self.named or not row.trains_backbone
 
 
 def ablation_settings(setting: Setting) -> list[Setting]:
@@ -125,7 +72,8 @@ def plan_tables(
         datasets = list(dict.fromkeys(row.dataset for row in rows))
         if cache is not None:
             datasets = [name for name in datasets if name == cache.provenance.benchmark] or datasets[:1]
-        tables += [PaperTable(table, name, [row for row in rows if row.dataset == name]) for name in datasets]
+        for name in datasets:
+            tables.append(PaperTable(table, name, [row for row in rows if row.dataset == name], bool(methods)))
     caches = {name: cache or _best_cache(folder, name) for name in dict.fromkeys(table.dataset for table in tables)}
     if repeats["order_files"] and len({its for its in caches.values() if its}) > 1:
         raise RapfError("An order file is for one dataset, and several are to be run. Name one with --dataset.")
@@ -147,10 +95,13 @@ def _cells(
         raise RapfError(
             f"The paper has no such scenario there. Give the --base and --increment of one of: {scenarios}."
         )
-    known = dict.fromkeys(row.recipe[0] for _, row in found if row.recipe)
+    if LOWER_BOUND in methods:
+        beside = [(key, row) for key, row in found if row.trains_backbone and key != "7"]
+        found += dict.fromkeys((key, Published(r.dataset, r.base, r.increment, LOWER_BOUND)) for key, r in beside)
+    known = dict.fromkeys(row.recipe[0] for _, row in found)
     if absent := [method for method in methods if method not in known]:
         raise RapfError(f"No row of the paper there runs '{absent[0]}'. Give --method one of: {', '.join(known)}.")
-    found = [(key, row) for key, row in found if not methods or (row.recipe and row.recipe[0] in methods)]
+    found = [(key, row) for key, row in found if not methods or row.recipe[0] in methods]
     return {key: [row for its, row in found if its == key] for key in keys}
 
 
@@ -182,7 +133,7 @@ def _planned(table: PaperTable, cache: Cache, repeats: Mapping[str, Any], encode
     for row in table.rows:
         if isinstance(its := prompted.get(row.template, cache), RapfError):
             settings[row] = its
-        elif row.recipe:
+        elif table.runs(row):
             method, params = find_method(row.recipe[0]), row.recipe[1]
             if method.name == "ranpac-star":
                 params = {"columns": str(_STAR_WEIGHTS // classes)}
@@ -190,7 +141,7 @@ def _planned(table: PaperTable, cache: Cache, repeats: Mapping[str, Any], encode
             if classes == CLASSES[dataset]:
                 scenario, preset = scenario | {"base": row.base, "increment": row.increment}, dataset
             options = {"params": params, "scenario": scenario, **repeats}
-            options["preset"] = preset if method.load().presets else None
+            options["preset"] = preset if method.load().presets.keys() & {preset, "paper"} else None
             settings[row] = Setting(cache=its, method=method, table=table.key, row=str(row), **options)
     return replace(table, cache=cache.path, settings=settings, differences=found, notes=notes)
 
@@ -204,27 +155,6 @@ def _with_template(cache: Cache, template: str, encode: EncodeNames) -> Cache | 
     train, test = replace(cache.train, text=text), replace(cache.test, text=text)
     provenance = replace(cache.provenance, templates=(template,))
     return Cache(cache.path, splits_hash(train, test), train, test, provenance, in_memory=True)
-
-
-def published(table: str) -> list[Published]:
-    """Return a table's rows. Figure 6 is a plot, so it has no accuracies to quote."""
-    if table == "fig6":
-        return [Published("imagenet100", 0, 10, f"alpha {alpha}") for alpha in _THRESHOLDS]
-    with Path(__file__).with_name("paper-results.csv").open(encoding="utf-8", newline="") as file:
-        rows = [row for row in csv.DictReader(file) if row["table"] == table]
-    return [
-        Published(
-            row["dataset"],
-            int(row["base"]),
-            int(row["increment"]),
-            row["method"],
-            float(row["avg"]) if row["avg"] else None,
-            float(row["last"]),
-            float(row["label_noise"]),
-            row["note"],
-        )
-        for row in rows
-    ]
 
 
 def extract_command(dataset: str) -> str:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from statistics import fmean, harmonic_mean
 from typing import Protocol, TypeVar
 
@@ -73,22 +73,26 @@ def paired_difference(a: Summary, b: Summary, metric: str = "last", validation: 
     return difference
 
 
-def _effective_rows(rows: Sequence[int], metric: str) -> float:
-    """Return how many rows of equal weight would measure as finely as these tasks' rows measure "last" or "avg".
+def _effective_rows(rows: Sequence[int], classes: Sequence[int], metric: str) -> float:
+    """Return how many rows of equal weight would measure as finely as these tasks' rows measure this metric.
 
     A row of task s enters every A_t from s on, so its weight in Avg is the sum of 1 / (T N_t) over those t, where N_t
     counts the rows so far. It is taken to stay right or wrong throughout, so the margin is wide for rows that change.
+    In the weighted Avg, the fraction of the classes that task t brought takes the place of 1 / T.
     """
     if metric == "last":
         return sum(rows)
-    weights = accumulate(1 / (len(rows) * so_far) for so_far in reversed(list(accumulate(rows))))
+    brought = [after - before if metric == "weighted_avg" else 1 for before, after in pairwise([0, *classes])]
+    terms = [count / (sum(brought) * so_far) for count, so_far in zip(brought, accumulate(rows), strict=True)]
+    weights = accumulate(reversed(terms))
     return 1 / sum(count * weight**2 for count, weight in zip(reversed(rows), weights, strict=True))
 
 
 def margin_of_error(summary: Summary, metric: str = "last", validation: bool = False) -> float:
     """Return half the 95% interval of one run's "last" or "avg", in points, from the rows that it scored."""
     scored = [run.validation.rows if validation and run.validation else run.test_rows for run in summary.runs]
-    rows = harmonic_mean([_effective_rows(each, metric) for each in scored])  # tasks' rows vary with the class order
+    classes = summary.runs[0].classes
+    rows = harmonic_mean([_effective_rows(each, classes, metric) for each in scored])  # they vary with the class order
     p = fmean(_score(run, metric, validation) for run in summary.runs) / 100
     p = min(max(p, 1 / (rows + 1)), rows / (rows + 1))  # a perfect score on few rows is not certain
     return 100 * _NORMAL_QUANTILE * math.sqrt(p * (1 - p) / rows)

@@ -112,7 +112,6 @@ class Experiment:
     trials: int | None = None  # search each setting's varied values, in place of trying their grid
     prune: bool = True
     large: bool = False  # it may have more than MOST_RUNS
-    captions: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # each named table's, and its LaTeX label
 
     def __post_init__(self) -> None:
         check_metric(self.choose)

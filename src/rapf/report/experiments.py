@@ -1,19 +1,29 @@
-"""What `rapf run`, `sweep`, `ablate` and `reproduce` print, as tables and as JSON."""
+"""What `rapf run`, `sweep` and `ablate` print, as tables and as JSON."""
 
 import shlex
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
-from rapf.experiment.paper import STEPS, TITLES, PaperTable, Published, extract_command
+from rapf.experiment.published import STEPS
 from rapf.experiment.result import Spread, Summary
 from rapf.experiment.selection import margin_of_error, paired_difference, rank, tied_with_winner
 from rapf.experiment.spec import Outcome
 from rapf.report.groups import method_names
 from rapf.report.results import Results
-from rapf.report.table import Table, assignments, counted, describe_weights
-from rapf.report.tables import TOO_FEW, UNDECIDED, describe_cache, describe_margin, method_notes
+from rapf.report.table import Cell, Table, assignments, counted, describe_weights
+from rapf.report.tables import (
+    COSTS,
+    EXEMPLARS,
+    TOO_FEW,
+    UNDECIDED,
+    cost_cells,
+    describe_cache,
+    describe_margin,
+    mark_notes,
+    method_notes,
+)
 
 _MOST_ROWS = 40  # of a sweep's table
 
@@ -74,7 +84,7 @@ def _test_scores(summary: Summary) -> dict[str, str]:
 
 def sweep_tables(sweep: Results) -> list[Table | str]:
     """Show an experiment file's tables, or else a ranking for each cache and scenario."""
-    if sweep.experiment.captions:
+    if sweep.layouts or sweep.only:
         done = f"{sweep.trained:,} runs trained, {sweep.reused:,} runs reused, {len(sweep.failed):,} settings failed."
         return [*(block for table in sweep.main_tables() for block in (table, "")), done]
     blocks: list[Table | str] = []
@@ -93,16 +103,17 @@ def _ranking(rows: list[Outcome], sweep: Results) -> Table:
     common = [word for word in words[0] if len(rows) > 1 and all(word in others for others in words)]
     tied, body = tied_with_winner(rows, metric), []
     for place, (row, own) in enumerate(zip(rows[:_MOST_ROWS], words, strict=False), start=1):
-        cells = {"Setting": " ".join(word for word in own if word not in common)}
+        name = " ".join(word for word in own if word not in common)
+        cells: dict[str, object] = {"Setting": marked(name, row.summary.runs[0].keeps_rows)}
         if check:
             mark = UNDECIDED if sweep.marks and any(row is other for other in tied) else ""
             score = row.summary.validation[metric].text(len(row.summary.runs))
             cells = {"Rank": f"{place}{mark}", **cells, f"Validation {metric.title()}": score}
-        body.append(cells | _test_scores(row.summary))
+        body.append({**cells, **_test_scores(row.summary), **cost_cells(row.summary)})
 
     facts = [*_scenario_facts(best), ("Every row", " ".join(common))]
     facts += [("Preset", ", ".join(dict.fromkeys(row.summary.runs[0].preset_name for row in rows)))]
-    notes = method_notes(row.summary.runs[0] for row in rows)
+    notes = [*mark_notes(cells.values() for cells in body), *method_notes(row.summary.runs[0] for row in rows)]
     if len(rows) > _MOST_ROWS:
         notes.append(f"{len(rows) - _MOST_ROWS:,} more settings are in --json and in `rapf report`.")
     if check is None:
@@ -116,10 +127,14 @@ def _ranking(rows: list[Outcome], sweep: Results) -> Table:
         if rows[-1].summary.runs[0].is_reference and not best.runs[0].is_reference:
             notes.append(f"{rows[-1].summary.runs[0].method} is not incremental, so it is listed last.")
         notes += ["To run the best setting on all training rows:", _command(rows[0], sweep.experiment.device)]
-    return _table_of(body, notes=notes, words=(0, 1) if check else (0,), facts=facts)
+    return table_of(body, notes=notes, words=(0, 1) if check else (0,), facts=facts, optional=len(COSTS))
 
 
-def _table_of(records: Sequence[dict[str, str]], **fields: Any) -> Table:
+def marked(name: str, keeps_rows: bool) -> Cell:
+    return Cell(name, marks=EXEMPLARS if keeps_rows else "")
+
+
+def table_of(records: Sequence[Mapping[str, object]], **fields: Any) -> Table:
     """Return a table of rows that give their cells by the column's name."""
     columns = list(dict.fromkeys(name for record in records for name in record))
     return Table("", columns, [[record.get(name, "") for name in columns] for record in records], **fields)
@@ -166,7 +181,13 @@ def sweep_dict(sweep: Results) -> dict[str, Any]:
         "pruned": list(map(_stopped, sweep.pruned)),
         "trained": sweep.trained,
         "reused": sweep.reused,
-    }
+    } | ({"quoted": _quoted(sweep)} if sweep.layouts else {})
+
+
+def _quoted(sweep: Results) -> list[dict[str, Any]]:
+    """Return the cells of an experiment file's tables that are not our runs, as the CSV has them."""
+    sheets = [sheet for sheet in replace(sweep, only=None).sheets if sheet.kind != "cost"]
+    return [record for sheet in sheets for record in sheet.records() if record["source"]]
 
 
 def _place(row: Outcome) -> dict[str, object]:
@@ -212,98 +233,4 @@ def ablation_table(ablation: Results) -> Table:
     facts = [*_scenario_facts(full), ("Method", " ".join([first.method, *params]))]
     facts += [("Preset", first.preset_name), ("Note", first.defaults_note)]
     notes = ["Differences are taken within each order, and ± is their standard deviation."] if runs > 1 else []
-    return _table_of(body, notes=notes, facts=facts)
-
-
-def _reproduced(part: PaperTable, results: Results) -> tuple[dict[Published, Summary], dict[Published, str]]:
-    """Return our runs of each published row that has any, and why each of those that failed did."""
-    outcomes: dict[object, Outcome] = {outcome.setting: outcome for outcome in results.outcomes}
-    ours, failures = {}, {}
-    for row, planned in part.settings.items():
-        outcome = outcomes.get(planned)
-        if outcome and not outcome.reason:
-            ours[row] = outcome.summary
-        else:
-            failures[row] = outcome.reason if outcome else str(planned)
-    return ours, failures
-
-
-def paper_dict(parts: Sequence[PaperTable], results: Results) -> dict[str, Any]:
-    tables = []
-    for part in parts:
-        (ours, failures), rows = _reproduced(part, results), []
-        for row in part.rows:
-            summary = ours.get(row)
-            record = {
-                "published": asdict(row),
-                "quoted_only": row.recipe is None,
-                "ours": summary and summary.to_dict(),
-            }
-            for name, published in ("weighted_avg", row.avg), ("last", row.last):
-                is_known = summary and part.comparable and published is not None
-                record[f"{name}_difference"] = getattr(summary, name).mean - published if is_known else None
-            rows.append(record | {"failure": failures.get(row)})
-        table = {"table": part.key, "dataset": part.dataset, "cache": part.cache and str(part.cache)}
-        checks = {"comparable": part.comparable, "differences": part.differences, "notes": part.notes}
-        tables.append({**table, **checks, "rows": rows})
-    missing = {part.dataset: extract_command(part.dataset) for part in parts if part.cache is None}
-    return {"tables": tables, "missing": missing}
-
-
-def paper_tables(parts: Sequence[PaperTable], results: Results) -> list[Table | str]:
-    """Show ours beside each of the paper's tables, and end with the caches that are missing."""
-    blocks = [block for part in parts for block in _paper_part(part, *_reproduced(part, results))]
-    if missing := list(dict.fromkeys(part.dataset for part in parts if part.cache is None)):
-        blocks += ["These caches are missing. To make them:", *(f"  {extract_command(name)}" for name in missing)]
-    return blocks
-
-
-def _paper_part(part: PaperTable, ours: dict[Published, Summary], failures: dict[Published, str]) -> list[Table | str]:
-    runs = [summary.runs[0] for summary in ours.values()]
-    facts: list[tuple[str, object]] = [("Dataset", part.dataset), ("Cache", part.cache or "missing")]
-    if runs:
-        presets = dict.fromkeys(run.preset for run in runs if run.preset)
-        facts += [("Weights", describe_weights(runs[0].cache.backbone))]
-        facts += [("Orders", len(next(iter(ours.values())).runs)), ("Preset", ", ".join(presets))]
-    facts += [("Differs", text) for text in part.differences]
-    quotable = any(row.last is not None for row in part.rows)
-
-    blocks: list[Table | str] = [Table(TITLES[part.key], facts=facts)]
-    if part.comparable:
-        blocks += [_paper_rows(part.rows, ours, quotable)]
-    elif part.cache:
-        blocks += ["", "Ours, on this cache's test rows. These cannot be compared with the paper's accuracies."]
-        blocks += [_paper_rows([row for row in part.rows if row.recipe], ours, quoted=False)]
-    if quotable and not part.comparable:
-        blocks += ["", "Quoted from the paper, on its own features.", _paper_rows(part.rows, None, quoted=True)]
-
-    notes = [f"{row.name} did not run. {failure}" for row, failure in failures.items()]
-    notes += [f"In the paper, {row.name}: {row.note}." for row in part.rows if row.note]
-    notes += [*method_notes(runs), *part.notes]
-    if runs:
-        notes.append("Avg is weighted, as in the paper: each task counts by the classes that it brought.")
-    if not quotable:
-        notes.append("The paper plots this curve, so no accuracy is quoted.")
-    return [*blocks, *dict.fromkeys(notes), ""]
-
-
-def _paper_rows(rows: Sequence[Published], ours: dict[Published, Summary] | None, quoted: bool) -> Table:
-    """Return a row for each scenario and method, with our metrics, the paper's, or both."""
-    by_scenario: dict[str, dict[str, dict[str, str]]] = {}
-    for row in rows:
-        summary = ours.get(row) if ours else None
-        sizes = summary.runs[0] if summary else row
-        noise = f", {row.label_noise:.0%} label noise" if row.label_noise else ""
-        cells = {"Scenario": f"B{sizes.base} Inc{sizes.increment}{noise}", "Method": row.name}
-        if summary:
-            runs = len(summary.runs)
-            cells |= {"Our weighted Avg": summary.weighted_avg.text(runs), "Our Last": summary.last.text(runs)}
-        elif ours is not None:
-            cells |= {"Our weighted Avg": "failed" if row.recipe else "quoted only", "Our Last": ""}
-        if quoted:
-            published = {"Paper's Avg": row.avg, "Paper's Last": row.last}
-            cells |= {name: "" if value is None else f"{value:.2f}" for name, value in published.items()}
-        if quoted and summary and row.last is not None:
-            cells["Last, ours less paper's"] = f"{summary.last.mean - row.last:+.2f}"
-        by_scenario.setdefault(cells["Scenario"], {})[row.name] = cells
-    return _table_of([cells for methods in by_scenario.values() for cells in methods.values()], words=(0, 1))
+    return table_of(body, notes=notes, facts=facts)

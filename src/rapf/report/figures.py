@@ -131,7 +131,7 @@ def _series(group: Group, colours: dict[str, str]) -> tuple[list[_Series], str]:
 
 
 def _legend_label(group: Group, row: Row) -> str:
-    keeps_rows = row.first.keeps_rows and not row.is_logged  # a log's label says so itself
+    keeps_rows = row.first.keeps_rows and "exemplars" not in row.label  # a log's own label says so
     kind = " (not incremental)" if row.first.is_reference else " (exemplars)" if keeps_rows else ""
     return row.label + kind + ("" if group.has_usual_orders(row) else " (other orders)")
 

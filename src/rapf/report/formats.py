@@ -5,7 +5,7 @@ import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -34,6 +34,12 @@ _LONGEST_TEXT = 2000  # a cell or a note is a box, and TeX limits a box's size
 _NO_FONT = re.compile("[^\x20-\u0148\u014a-\u017f\u0391-\u03ce\u2012-\u2026\u2212]")
 _OWN_MACROS = {'"': r"\textquotedbl", "`": r"\textasciigrave", "[": "[", "*": "*", "\N{MINUS SIGN}": "$-$"}
 _LIGATURE = re.compile(r"([-',])(?=\1)")
+
+
+def csv_of_records(records: Sequence[Mapping[str, object]]) -> str:
+    """Return a row for each record, under a column for each key that any has."""
+    columns = list(dict.fromkeys(column for record in records for column in record))
+    return csv_text([columns, *([record.get(column) for column in columns] for record in records)])
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:
@@ -148,7 +154,7 @@ def _column_types(table: Table) -> str:
         for column in zip(*lines, strict=True)
     ]
     words = sum(widths[column] for column in table.words)
-    room = max(_LINE - (sum(widths) - words) - 2 * len(widths), _LINE // 4)
+    room = max(_LINE - (sum(widths) - words) - 2 * len(widths), _LINE // 5)
     wrapped = rf">{{\raggedright\arraybackslash}}p{{{room / len(table.words) / _LINE:.2f}\textwidth}}"
     left = "l" if words <= room else wrapped
     return "".join(left if column in table.words else "r" for column in range(len(widths)))

@@ -30,7 +30,11 @@ class Row:
     varied: tuple[str, ...] = ()  # the parameters in which it differs from its group's other rows of the method
     name: str = ""  # given by an experiment file or a log
     other_names: tuple[str, ...] = ()  # that experiment files give it
-    is_logged: bool = False  # it is from another toolbox's log: shown, and never ranked
+    source: str | None = None  # its runs in another toolbox's logs, if it is from those: shown, and never ranked
+
+    @property
+    def is_logged(self) -> bool:
+        return self.source is not None
 
     @property
     def first(self) -> Result:
@@ -75,6 +79,9 @@ class Row:
         if all(run.matrix for run in summary.runs):  # a log may lack it
             scores["Test Forgetting"] = summary.forgetting
         return scores
+
+    def score(self, metric: str) -> Spread | None:
+        return self.summary.weighted_avg if metric == "Test Weighted Avg" else self.scores.get(metric)
 
     def whole(self, run: Result) -> Result:
         """Return one of its runs with the test rows and all neighbours, from its file if it was read without them."""
@@ -142,6 +149,11 @@ class Group:
     def orders(self) -> set[tuple[int, ...]]:
         """The class orders of the comparable settings, or else of the first log."""
         return (self.comparable or self.logged)[0].orders
+
+    @property
+    def is_in_files(self) -> bool:
+        """Whether experiment files have all its rows."""
+        return all(row.name for row in self.settings) and all(row.name in self.quoted for row in self.logged)
 
     def has_usual_orders(self, row: Row) -> bool:
         return row.orders == self.orders if row.is_logged else row in self.comparable

@@ -32,6 +32,7 @@ _OLD_KEYS = {"Seed": "seed", "Model": "model_name", "Convnet": "convnet_type", "
 _DATASETS = {"cifar224": "cifar100", "imagenetr": "imagenet-r", "cub": "cub200", "imagenet1000": "imagenet1k"}
 _NOT_PARAMETERS = {"config", "seed", "device", "nb_classes", "nb_tasks", "dataset", "init_cls", "increment"}
 _WITHOUT_EXEMPLARS = {"finetune", "lwf", "ewc"}  # whatever memory their configs give
+_REPEAT = ", repeat "
 
 
 @dataclass(frozen=True)
@@ -187,8 +188,8 @@ def _logged(run: _Printed, classifier: str, where: str) -> LoggedRun:
     )
 
 
-def with_logs(groups: list[Group], paths: Sequence[Path]) -> tuple[list[Group], list[str]]:
-    """Add the logs' runs to each group of their dataset and tasks, or to a new one. Return notes on those left out."""
+def read_logs(paths: Sequence[Path]) -> tuple[list[LoggedRun], list[str]]:
+    """Return the logs' finished runs, and notes on those that are left out."""
     runs, left_out = [], []
     for path in {path.resolve(): path for path in paths}.values():
         finished, notes = _read_log(path)
@@ -196,16 +197,26 @@ def with_logs(groups: list[Group], paths: Sequence[Path]) -> tuple[list[Group], 
         left_out += notes
     for note in left_out:
         log.warning("%s", note)
+    return runs, left_out
+
+
+def with_logs(groups: list[Group], paths: Sequence[Path]) -> tuple[list[Group], list[str]]:
+    """Add the logs' runs to each group of their dataset and tasks, or to a new one. Return notes on those left out."""
+    runs, left_out = read_logs(paths)
     if not runs and not groups:
         raise RapfError(f"There is no finished run in {some(paths)}. Let one finish, and run the command again.")
     ours, apart = list(groups), []
     for alike in gather(runs, lambda run: (run.cache.dataset, *run.classes)):
-        settings, notes = _settings(alike)
+        settings = logged_rows(alike)
+        notes = [f"{setting.label} is {setting.source}." for setting in settings]
+        if any(_REPEAT in setting.label for setting in settings):
+            notes.append("Repeats of one seed are not class orders, so they are not averaged.")
         mismatches = [_mismatch(alike[0], group.first) for group in groups]
         for place, group in enumerate(groups):
             if not mismatches[place]:
                 checks = [note for setting in settings for note in _order_mismatch(setting, group)]
-                ours[place] = replace(group, logged=settings, log_notes=notes + checks)
+                logged, every_note = [*group.logged, *settings], [*group.log_notes, *notes, *checks]
+                ours[place] = replace(group, logged=logged, log_notes=every_note)
         if all(mismatches):
             if groups:
                 notes.append(f"In a table apart from rapf's runs: {some(dict.fromkeys(mismatches))}.")
@@ -214,9 +225,14 @@ def with_logs(groups: list[Group], paths: Sequence[Path]) -> tuple[list[Group], 
     return ours + apart, left_out
 
 
-def _settings(runs: list[LoggedRun]) -> tuple[list[Row], list[str]]:
+def row_of(runs: tuple[LoggedRun, ...], name: str) -> Row:
+    source = some(f"{run.where} (seed {run.seed})" for run in runs)
+    return Row(Summary(runs), runs[0].method, name=name, source=source)
+
+
+def logged_rows(runs: list[LoggedRun]) -> list[Row]:
     """Gather runs by method and config. A seed's second run, with other accuracies, begins another row."""
-    settings, notes = [], []
+    settings = []
     for of_method in gather(runs, lambda run: run.method):
         varied = sorted(varied_parameters(of_method))
         for alike in gather(of_method, lambda run: frozenset(run.params.items())):
@@ -227,19 +243,19 @@ def _settings(runs: list[LoggedRun]) -> tuple[list[Row], list[str]]:
             repeats = max(map(len, seeds))
             for repeat in range(repeats):
                 own = tuple(seed[repeat] for seed in seeds if repeat < len(seed))
-                name = f"{label}, repeat {repeat + 1}" if repeats > 1 else label
-                settings.append(Row(Summary(own), first.method, name=name, is_logged=True))
-                notes.append(f"{name} is {some(f'{run.where} (seed {run.seed})' for run in own)}.")
-            if repeats > 1:
-                notes.append("Repeats of one seed are not class orders, so they are not averaged.")
-    return settings, list(dict.fromkeys(reversed(notes)))[::-1]
+                settings.append(row_of(own, f"{label}{_REPEAT}{repeat + 1}" if repeats > 1 else label))
+    return settings
+
+
+def is_called(ours: str, classes: int, theirs: str) -> bool:
+    """Say whether our dataset has their name. Ours may go on, as "cifar100-dinov2" does."""
+    beginnings = accumulate(re.findall(r"[a-z0-9]+", ours.lower()))
+    return re.sub(r"[^a-z0-9]", "", theirs) in {name + count for name in beginnings for count in ("", str(classes))}
 
 
 def _mismatch(theirs: LoggedRun, ours: Result) -> str:
-    """Say how the dataset or tasks differ. Our dataset's name may go on, as "cifar100-dinov2" does."""
-    beginnings = accumulate(re.findall(r"[a-z0-9]+", ours.cache.dataset.lower()))
-    names = {name + classes for name in beginnings for classes in ("", str(ours.classes[-1]))}
-    if re.sub(r"[^a-z0-9]", "", theirs.cache.dataset) not in names:
+    """Say how the dataset or tasks differ."""
+    if not is_called(ours.cache.dataset, ours.classes[-1], theirs.cache.dataset):
         return f"the dataset is {theirs.cache.dataset}, not {ours.cache.dataset}"
     if theirs.classes[-1] != ours.classes[-1]:
         return f"the dataset has {theirs.classes[-1]} classes, not {ours.classes[-1]}"

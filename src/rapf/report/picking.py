@@ -56,11 +56,16 @@ def _has(row: Row, word: str) -> bool:
     return value is not None and str(value) == text
 
 
+def _called(group: Group, name: str) -> list[Row]:
+    """Return the rows to which an experiment file gives this name."""
+    found = [row for row in group.rows if row.name and _words(row.label) == _words(name)]
+    return found or [row for row in group.rows if _words(name) in map(_words, row.other_names)]
+
+
 def _matching(group: Group, words: str) -> list[Row]:
-    """Return the rows that have this label or name, or else those with all these words: METHOD and NAME=VALUE."""
+    """Return the rows that have this name or label, or else those with all these words: METHOD and NAME=VALUE."""
     asked = _words(words)
-    found = [row for row in group.rows if asked in map(_words, (row.label, *row.other_names))]
-    if found or asked in map(_words, group.quoted):
+    if (found := _called(group, words)) or asked in map(_words, group.quoted):
         return found
     found = [row for row in group.rows if _words(replace(row, name="").label) == asked]
     return found or [row for row in group.rows if all(_has(row, word) for word in asked)]
@@ -126,6 +131,7 @@ def _group_with(groups: list[Group], names: Sequence[str], table: str | None) ->
             f"{named} are in different tables, so their runs cannot be paired. "
             "Run both on the same cache, scenario and validation fraction."
         )
+    found = [group for group in found if all(_called(group, name) for name in names)] or found
     if len(found) > 1:
         raise RapfError(f"{len(found)} tables have {named or 'settings'}. Choose one with --table: {titles(found)}.")
     return found[0]

@@ -57,8 +57,8 @@ def _metrics(group: Group, row: Row) -> Record:
     return record | {"caveat": row.first.caveat}
 
 
-def csv_rows(groups: list[Group]) -> list[list[Any]]:
-    """Return the names of the columns, and then a row for each setting, with every parameter."""
+def csv_records(groups: list[Group]) -> list[Record]:
+    """Return a record for each setting, with every parameter."""
     records = []
     for group in groups:
         leaders = {*group.ranked[:1], *tied_with_winner(group.ranked, group.metric)}
@@ -66,9 +66,9 @@ def csv_rows(groups: list[Group]) -> list[list[Any]]:
             record = _names(group, row) | _metrics(group, row)
             record["tied_with_best"] = row in leaders if record["validation_rank"] else None
             records.append(record | {f"param_{name}": value for name, value in row.first.params.items()})
-        records += [_names(group, row) | _metrics(group, row) | {"from_log": True} for row in group.logged]
-    columns = list(dict.fromkeys(column for record in records for column in record))
-    return [columns, *([record.get(column) for column in columns] for record in records)]
+        for row in group.logged:
+            records.append(_names(group, row) | _metrics(group, row) | {"from_log": True, "source": row.source})
+    return records
 
 
 def _by_setting(group: Group, row: Row) -> Iterator[Record]:

@@ -1,35 +1,34 @@
 """`Results`: the settings of an experiment or of a folder, and every report that is made of them."""
 
-import sys
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
 from rapf.errors import RapfError, some
-from rapf.experiment.result import Result, Summary, named_alike
+from rapf.experiment.result import Result, Summary
 from rapf.experiment.selection import check_metric
 from rapf.experiment.spec import Experiment, Outcome
-from rapf.experiment.store import read_result, runs_folder
-from rapf.files import PathLike, listed, publish, user_path
-from rapf.parallel import Forked, cores
+from rapf.experiment.store import runs_folder
+from rapf.files import PathLike, publish, user_path
 from rapf.report import formats
 from rapf.report.compare import class_tables, compared_rows
 from rapf.report.groups import Group, Row, make_groups, summarise
+from rapf.report.layout import Layout, with_names
 from rapf.report.logs import with_logs
+from rapf.report.main_table import KINDS, Sheet, sheet_of_groups, sheets_of_file
 from rapf.report.picking import with_asked
-from rapf.report.records import csv_rows, frame
+from rapf.report.records import csv_records, frame
+from rapf.report.saved import find_saved, read_saved
 from rapf.report.table import Table, counted, in_terminal
-from rapf.report.tables import group_tables, main_tables, matrix_table, named_tables
+from rapf.report.tables import group_tables, matrix_table
 from rapf.terminal import log
 
 _ENDINGS = ".html", ".md", ".csv", ".tex"
-_FILES_A_CALL = 50
-_REMEDY = "some with `rapf run` or `rapf sweep`"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -44,22 +43,29 @@ class Results:
     outcomes: Sequence[Outcome] = ()  # of the experiment's settings, in its order
     unreadable: Sequence[Path] = ()
     log_notes: Sequence[str] = ()  # on the logged runs that are left out
+    layouts: Sequence[Layout] = ()  # the tables of the experiment files that have these runs
+    saved: Mapping[str, tuple[Path, Result]] = field(default_factory=dict)  # their runs, by the names of their files
+    only: str | None = None  # the one kind of table to show
 
     @classmethod
     def of(
-        cls, experiment: Experiment, outcomes: Sequence[Outcome], trained: int, reused: int, marks: bool = True
+        cls,
+        experiment: Experiment,
+        outcomes: Sequence[Outcome],
+        trained: int,
+        reused: int,
+        layout: Layout | None = None,
     ) -> "Results":
-        """Rows and columns keep an experiment file's names. Of two names for the same runs, the first counts."""
-        rows, titles = dict[object, Row](), dict[object, str]()
-        for outcome in outcomes:
-            name, column = (outcome.setting.row, outcome.setting.column) if experiment.captions else ("", ())
-            for summary in (each for each in (outcome.summary, *outcome.tried) if each.runs):
-                rows.setdefault(summary.files, Row(summary, name=name))
-                titles.setdefault(summary.runs[0].conditions, ", ".join(column))
-        runs = [run for row in rows.values() for run in row.summary.runs]
-        groups = make_groups(list(rows.values()), runs, experiment.choose)
-        groups = [replace(group, names=listed(titles[group.first.conditions] or None)) for group in groups]
-        return cls(groups, marks, trained, reused, experiment, outcomes)
+        """Return what came of an experiment. `layout` has the tables of its file, if it is a file's."""
+        summaries = {each.files: each for its in outcomes for each in (its.summary, *its.tried) if each.runs}.values()
+        runs, layouts = (
+            [run for each in summaries for run in each.runs],
+            [layout.with_outcomes(outcomes)] if layout else [],
+        )
+        groups = with_names(make_groups(list(map(Row, summaries)), runs, experiment.choose), layouts)
+        files = [pair for each in summaries for pair in zip(each.files, each.runs, strict=True)] if layout else []
+        saved = {path.name: (path, run) for path, run in files}
+        return cls(groups, True, trained, reused, experiment, outcomes, layouts=layouts, saved=saved)
 
     @property
     def summaries(self) -> list[Summary]:
@@ -109,10 +115,15 @@ class Results:
         """Return these results with two settings named, whose errors a report is to compare."""
         return replace(self, groups=with_asked(self.groups, names)) if names else self
 
-    def save_report(self, path: PathLike, *, compare: Sequence[str] | None = None) -> Path:
+    def showing(self, only: str | None) -> "Results":
+        """Return these results with only their "main", "ablation" or "cost" table to show."""
+        check_only(only, any("ablation" in layout.captions for layout in self.layouts))
+        return replace(self, only=only) if only else self
+
+    def save_report(self, path: PathLike, *, compare: Sequence[str] | None = None, only: str | None = None) -> Path:
         """Write what `rapf report --out` does: .html, .md, .csv or .tex, by the path's ending. Return the path."""
         check_destinations(out := user_path(path), None)
-        text = self.comparing(compare)._document(out.suffix.lower())
+        text = self.comparing(compare).showing(only)._document(out.suffix.lower())
         with publish(out) as temporary:
             temporary.write_text(text, encoding="utf-8", newline="")
         return out
@@ -124,23 +135,45 @@ class Results:
         check_destinations(None, folder := user_path(folder))
         log.info("Saved %d figures in %s, each as PDF and PNG.", save_figures(self.groups, folder), folder)
 
+    @cached_property
+    def sheets(self) -> list[Sheet]:
+        """The experiment files' tables, and one of all settings if those leave some out."""
+        sheets = []
+        for layout in self.layouts:
+            main, *others = sheets_of_file(layout, self.saved, named=len(self.layouts) > 1)
+            sheets += [main, *others, main.costs()]
+        if self.only:
+            sheets = sheets or [main := sheet_of_groups(self.groups), main.costs()]
+            return [sheet for sheet in sheets if sheet.kind == self.only]
+        columns = {(group.first.cache.dataset, *group.first.conditions[:2]) for group in self.groups}
+        if len(columns) == 1 or all(group.is_in_files for group in self.groups):
+            return sheets
+        return [*sheets, sheet_of_groups(self.groups, "All settings. " if sheets else "")]
+
+    @property
+    def _detailed(self) -> list[Group]:
+        """The groups that get tables and figures of their own."""
+        return [] if self.only else self.groups
+
     def main_tables(self) -> list[Table]:
         """Return the tables that lead a report, across datasets and scenarios."""
-        return named_tables(self.experiment, self.outcomes, self.marks) or main_tables(self.groups, self.marks)
+        return [table for sheet in self.sheets for table in sheet.tables(self.marks)]
 
     def tables(self) -> list[Table | str]:
         """Return the tables and notes that `rapf report` prints."""
-        tables = [table for group in self.groups for table in group_tables(group, self.marks)]
+        tables = [table for group in self._detailed for table in group_tables(group, self.marks)]
         return [*(block for table in self.main_tables() + tables for block in (table, "")), *self._notes()]
 
     def __repr__(self) -> str:
         return in_terminal(self.tables(), Console(width=1000, color_system=None, force_jupyter=False))
 
     def _repr_html_(self) -> str:
-        tables = [*self.main_tables(), *(group_tables(group, self.marks)[0] for group in self.groups)]
+        tables = [*self.main_tables(), *(group_tables(group, self.marks)[0] for group in self._detailed)]
         return formats.html("notebook.html", tables=tables, notes=self._notes())
 
     def _notes(self, paths: bool = True) -> list[str]:
+        if self.only:
+            return []
         rows = [row for group in self.groups for row in group.settings + group.logged]
         stopped = {"failed": self.failed, "pruned": self.pruned}
         return [
@@ -157,12 +190,14 @@ class Results:
 
     def _document(self, ending: str) -> str:
         if ending == ".csv":
-            return formats.csv_text(csv_rows(self.groups))
+            cells = [record for sheet in self.sheets if self.only or sheet.kind != "cost" for record in sheet.records()]
+            quoted = [cell for cell in cells if cell["quoted"]]
+            return formats.csv_of_records(cells if self.only else csv_records(self.groups) + quoted)
         if ending == ".html":
             return self._page()
         paths = ending != ".tex"  # a paper names no file on its author's machine
         results = self if paths else replace(self, groups=[group.without_paths() for group in self.groups])
-        chapters = [[*self._chapter(group, paths), *class_tables(group).values()] for group in results.groups]
+        chapters = [[*self._chapter(group, paths), *class_tables(group).values()] for group in results._detailed]
         render = formats.latex if ending == ".tex" else formats.markdown
         return render(results.main_tables(), self._notes(paths), chapters)
 
@@ -171,7 +206,7 @@ class Results:
         from rapf.report.figures import draw  # imports matplotlib
 
         chapters = []
-        for group, plots in zip(self.groups, draw(self.groups, ["svg"]), strict=True):
+        for group, plots in zip(self._detailed, draw(self._detailed, ["svg"]), strict=True):
             images = [(plot, b64encode(plot.files["svg"]).decode()) for plot in plots]
             tables = {"tables": self._chapter(group), "classes": class_tables(group)}
             chapters.append({"group": group, "images": images, "compared": compared_rows(group), **tables})
@@ -188,8 +223,14 @@ def check_destinations(out: Path | None, figures: Path | None) -> None:
         raise RapfError(f"--figures {figures} is a file. Name a folder.")
 
 
+def check_only(only: str | None, has_ablation: bool) -> None:
+    kinds = [kind for kind in KINDS if has_ablation or kind != "ablation"]
+    if only not in (None, *kinds):
+        raise RapfError(f"There is no table '{only}' to show alone. Give --only one of: {', '.join(kinds)}.")
+
+
 def load_results(*places: PathLike, choose: str = "last", marks: bool = True) -> Results:
-    """Read the results in these files and folders, by default the runs folder. The options are `rapf report`'s."""
+    """Read the results in these files and folders, or of these experiment files. By default, it is the runs folder."""
     return read_results(places or [runs_folder(None)], choose, marks)
 
 
@@ -199,63 +240,18 @@ def read_results(
     marks: bool = True,
     logs: Sequence[Path] = (),
     may_fork: bool = False,
+    runs_dir: PathLike | None = None,
 ) -> Results:
     """Read saved results and other toolboxes' logs. A damaged file is named and left out."""
     check_metric(choose)
-    files = sorted(_result_files(places), key=_age)
-    found: dict[Path, Result] = {}
-    for path, result in (_read_side_by_side(files) if may_fork else _read(files)).items():
-        if isinstance(result, Result):
-            found[path] = result
-        else:
-            log.warning("%s It is left out.", result)
-    if places and not found:
-        raise RapfError(
-            f"There is no {'readable result' if files else 'result'} in {some(places)}. "
-            f"Make {_REMEDY}, or name the folder that has them: rapf report FOLDER."
-        )
-    runs = named_alike(list(found.values()))
-    rows = [Row(summary) for summary in summarise(dict(zip(found, runs, strict=True)))]
-    groups = make_groups(rows, runs, choose)
+    files, layouts = find_saved(places, runs_folder(runs_dir))
+    found = read_saved(files, places, may_fork)
+    saved = {path.name: (path, run) for path, run in found.items()} if layouts else {}
+    layouts = [layout for layout in layouts if any(name in saved for name in layout.run_names)]
+    rows = [Row(summary) for summary in summarise(found)]
+    groups = with_names(make_groups(rows, list(found.values()), choose), layouts)
     groups, log_notes = with_logs(groups, logs) if logs else (groups, [])
     reused, unreadable = sum(len(row.runs) for row in rows), [path for path in files if path not in found]
-    return Results(groups, marks, reused=reused, unreadable=unreadable, log_notes=log_notes)
-
-
-def _read_side_by_side(files: list[Path]) -> dict[Path, Result | RapfError]:
-    """Parsing is most of a large report's time. Only forked processes start quickly enough to help."""
-    batches = [files[start : start + _FILES_A_CALL] for start in range(0, len(files), _FILES_A_CALL)]
-    processes = min(len(batches) // 3, cores(), 8)  # each needs a few batches to repay its start
-    if processes < 2 or sys.platform != "linux":
-        return _read(files, whole=False)
-    read = sorted(Forked(processes).map([partial(_read, batch, whole=False) for batch in batches]))
-    return {path: result for _, batch in read for path, result in batch.items()}
-
-
-def _read(files: list[Path], whole: bool = True) -> dict[Path, Result | RapfError]:
-    """Unless `whole`, drop the test rows and neighbours, which are most of a result. `Row.whole` reads them again."""
-    found: dict[Path, Result | RapfError] = {}
-    for path in files:
-        try:
-            run = read_result(path)
-            found[path] = run if whole else replace(run, labels=[], predictions=[], neighbours=run.neighbours[:1])
-        except RapfError as error:
-            found[path] = error
-    return found
-
-
-def _age(path: Path) -> int:
-    """Sort files oldest first. A broken link has no time, and is found out when it is read."""
-    return path.stat().st_mtime_ns if path.exists() else 0
-
-
-def _result_files(places: Sequence[PathLike]) -> list[Path]:
-    files = []
-    for place in map(user_path, places):
-        if place.is_dir():
-            files += sorted(path for path in place.iterdir() if path.suffix == ".json" and path.name[0] != ".")
-        elif place.is_file():
-            files.append(place)
-        else:
-            raise RapfError(f"There is no result or folder of results at {place}. Check the path, or make {_REMEDY}.")
-    return list({path.resolve(): path for path in files}.values())
+    return Results(
+        groups, marks, reused=reused, unreadable=unreadable, log_notes=log_notes, layouts=layouts, saved=saved
+    )

@@ -1,7 +1,6 @@
-"""A report's tables of settings: one for each group, and the main table across datasets and scenarios."""
+"""A report's tables of each group's settings, and the cells, marks and notes that all tables share."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from statistics import fmean
@@ -14,52 +13,54 @@ from rapf.experiment.selection import (
     gather,
     margin_of_error,
     on_shared_orders,
-    paired_difference,
     tied_with_best,
     tied_with_winner,
 )
-from rapf.experiment.spec import MAIN_CAPTION, Experiment, Outcome
 from rapf.report.groups import Group, Row
 from rapf.report.table import Cell, Table, assignments, counted, describe_weights
 
-Columns = Mapping[tuple[str, str], Mapping[str, Row]]  # of a main table: by dataset and scenario, its rows by name
-
 TOO_FEW = "the class orders or validation rows are too few to tell it from"
-UNDECIDED = "*"
+COSTS = "Weights", "State, MB", "Seconds"
+UNDECIDED, EXEMPLARS, QUOTED = "*", "†", "‖"
 _MARKS = {
     UNDECIDED: "Below the column's best, but the class orders are too few to tell whether the gap is real (paired "
     "t-test, 5% level). On validation rows, and where the runs allow no test, it also marks a gap within the margin of "
     "error of the rows.",
-    "†": "Keeps exemplars: training rows of old classes.",
+    EXEMPLARS: "Keeps exemplars: training rows of old classes.",
     "§": "Not incremental: a reference, neither ranked nor in bold.",
     "‡": "Not over the same class orders as the other rows, so not ranked among them, nor in bold.",
     "¶": "From another toolbox's log, with its own backbone and test images: neither ranked nor in bold.",
+    QUOTED: "Quoted as published, on its own class orders, and not run here: neither tested nor in bold.",
 }
-_ABSENT = "\N{EN DASH}"
-_MOST_SCENARIOS = 6  # across a page
 _MOST_TASKS = 12  # of a matrix
 
 
-def _score_cells(rows: Sequence[Row], metric: str, rivals: Sequence[Row], marks: bool) -> list[Cell]:
+def score_cells(rows: Sequence[Row], metric: str, rivals: Sequence[Row], marks: bool) -> list[Cell]:
     """Return a column. The best of the rivals is bold and, with `marks`, those too close to it to tell are marked."""
-    split, name = metric.lower().split()
+    split, name = metric.lower().replace(" ", "_").split("_", 1)
+    spreads = {row: spread for row in rows if (spread := row.score(metric))}
     contenders, sign = (_learners(rivals), -1) if name == "forgetting" else (rivals, 1)
-    merits = {row: sign * round(row.scores[metric].mean, 2) for row in contenders if len(rivals) > 1}
+    merits = {row: sign * round(spreads[row].mean, 2) for row in contenders if len(rivals) > 1}
     most = max(merits.values(), default=None)
     best, tied = {row for row, merit in merits.items() if merit == most}, set[Row]()
     if marks and merits and name != "forgetting":
         ties = tied_with_best([row.summary for row in rivals], name, split == "validation")
         tied = {row for row, is_tied in zip(rivals, ties, strict=True) if is_tied} - best
-    texts = {row: row.scores[metric].text(len(row.runs)) if metric in row.scores else "n/a" for row in rows}
+    texts = {row: spreads[row].text(len(row.runs)) if row in spreads else "n/a" for row in rows}
     return [Cell(texts[row], row in best, UNDECIDED if row in tied else "") for row in rows]
 
 
-def _label_cell(label: str, row: Row, has_usual_orders: bool = True) -> Cell:
-    marks = {"†": row.first.keeps_rows, "§": row.first.is_reference, "‡": not has_usual_orders, "¶": row.is_logged}
+def label_cell(label: str, row: Row, has_usual_orders: bool = True) -> Cell:
+    marks = {
+        EXEMPLARS: row.first.keeps_rows,
+        "§": row.first.is_reference,
+        "‡": not has_usual_orders,
+        "¶": row.is_logged,
+    }
     return Cell(label, marks="".join(mark for mark, applies in marks.items() if applies))
 
 
-def _mark_notes(rows: Iterable[Iterable[object]]) -> list[str]:
+def mark_notes(rows: Iterable[Iterable[object]]) -> list[str]:
     used = "".join(cell.marks for row in rows for cell in row if isinstance(cell, Cell))
     return [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in used]
 
@@ -94,23 +95,32 @@ def group_tables(group: Group, marks: bool, paths: bool = True) -> list[Table]:
 def _settings_table(group: Group, marks: bool) -> Table:
     rows = group.rows + group.logged
     metrics = list(rows[0].scores)
-    scores = zip(*(_score_cells(rows, metric, group.ranked, marks) for metric in metrics), strict=True)
+    scores = zip(*(score_cells(rows, metric, group.ranked, marks) for metric in metrics), strict=True)
     body = []
     for row, cells in zip(rows, scores, strict=True):
         runs, orders, seeds = len(row.runs), row.summary.orders, len(row.summary.seeds)
         product = f"{orders} \N{MULTIPLICATION SIGN} {seeds}"
         repeats = product if runs == orders * seeds else f"{runs} of {product}"
-        costs = _count(row.summary.trained_weights), "n/a" if row.is_logged else f"{row.summary.seconds:.2f}"
-        body.append([_label_cell(row.label, row, group.has_usual_orders(row)), repeats, *cells, *costs])
+        costs = ["n/a"] * len(COSTS) if row.is_logged else list(cost_cells(row.summary).values())
+        body.append([label_cell(row.label, row, group.has_usual_orders(row)), repeats, *cells, *costs])
     headings = [tuple(metric.split()) for metric in metrics]
-    return Table(group.title, ["Setting", "Runs", *headings, "Weights", "Seconds"], body, _mark_notes(body), optional=2)
+    return Table(group.title, ["Setting", "Runs", *headings, *COSTS], body, mark_notes(body), optional=len(COSTS))
 
 
-def _count(number: int | None) -> str:
-    return "n/a" if number is None else f"{number:,}"
+def cost_cells(summary: Summary) -> dict[str, str]:
+    weights, state = summary.trained_weights, summary.state_bytes
+    texts = "n/a" if weights is None else f"{weights:,}", "n/a" if state is None else f"{state / 1e6:,.2f}"
+    return dict(zip(COSTS, (*texts, f"{summary.seconds:,.2f}"), strict=True))
 
 
-def _on_shared_orders(rows: Sequence[Row]) -> list[Row]:
+def cost_note(runs: Iterable[Result]) -> str:
+    return (
+        "Weights are those trained, and State is what the method keeps between tasks. Seconds are for one run, on "
+        f"{' and '.join(sorted({run.device for run in runs}))}, without the extraction of the cache."
+    )
+
+
+def rows_on_shared_orders(rows: Sequence[Row]) -> list[Row]:
     summaries = on_shared_orders([row.summary for row in rows])
     return [replace(row, summary=summary) for row, summary in zip(rows, summaries, strict=False)]
 
@@ -118,7 +128,7 @@ def _on_shared_orders(rows: Sequence[Row]) -> list[Row]:
 def _shared_orders_table(group: Group, marks: bool) -> Table | None:
     """Return the table again on the class orders that its rows share, if some have others too."""
     rows = [row for row in group.settings + group.logged if row.orders & group.orders]
-    if all(row.orders == rows[0].orders for row in rows) or not (shared := _on_shared_orders(rows)):
+    if all(row.orders == rows[0].orders for row in rows) or not (shared := rows_on_shared_orders(rows)):
         return None
     ours = sum(not row.is_logged for row in shared)
     table = _settings_table(replace(group, settings=shared[:ours], logged=shared[ours:]), marks)
@@ -132,14 +142,14 @@ def _measures_table(group: Group) -> Table:
     body = []
     for row, measures in measured.items():
         cells = [measures[name].text(len(row.runs)) if name in measures else "n/a" for name in names]
-        body.append([row.label, *cells, _count(row.summary.state_bytes)])
+        body.append([row.label, *cells])
     notes = [
         "Accuracies are on test rows after the last task. Base classes are the first task's, and new classes the rest. "
-        "Backward transfer is the mean change on a task since it was learned. State is what the method keeps."
+        "Backward transfer is the mean change on a task since it was learned."
     ]
     others = {name: kept.zero_shot for row in group.rows for name, kept in row.first.retention.items()}
     notes += [f"Zero-shot accuracy on {name} is {score:.2f}." for name, score in others.items() if score is not None]
-    return Table(f"Further measures of {group.title}", ["Setting", *names, "State bytes"], body, notes)
+    return Table(f"Further measures of {group.title}", ["Setting", *names], body, notes)
 
 
 def matrix_table(group: Group, row: Row) -> Table:
@@ -212,8 +222,7 @@ def _provenance(group: Group, paths: bool) -> list[str]:
         backbone = replace(backbone, model=_last_part(backbone.model), text_model=_last_part(backbone.text_model or ""))
     notes = [
         "Accuracies are in percent: mean ± sample standard deviation over the runs (orders \N{MULTIPLICATION SIGN} "
-        "seeds). Bold is a column's best. Weights are those trained. Seconds are for one run, on "
-        f"{' and '.join(sorted({run.device for run in runs}))}.",
+        f"seeds). Bold is a column's best. {cost_note(runs)}",
         f"Cache: {describe_cache(cache, paths)}. Backbone: {describe_weights(backbone)}.",
     ]
     for rows in gather(group.settings, lambda row: row.method):
@@ -248,109 +257,3 @@ def _code(digest: str | None) -> str:
     if digest is None:
         return "code that was not recorded"
     return "code that could not be identified" if digest.startswith("unidentified-") else f"the code {digest[:12]}"
-
-
-def main_tables(groups: Sequence[Group], marks: bool) -> list[Table]:
-    """Return the table that papers print, if the groups are of several datasets or scenarios."""
-    caches = {(group.first.cache.dataset, group.first.cache.sha256) for group in groups}  # a log has no hash
-    if len(caches) < 2 and len({tuple(group.first.scenario.flags()) for group in groups}) < 2:
-        return []
-    # A label has each parameter that varies in any column, so that one setting is one row across them all.
-    unranked = [row for group in groups if not group.validation for row in group.settings]
-    varied = {(row.method, name) for row in unranked for name in row.varied}
-    columns = {}
-    for group in (group for own in gather(groups, lambda group: group.first.cache.dataset) for group in own):
-        dataset, scenario = group.first.cache.dataset, str(group.first.scenario)
-        if sum(name == dataset for name, _ in caches) > 1:
-            dataset += f" ({group.first.cache.sha256[:8] or 'logs'})"
-        if group.validation:  # the rows are ranked, so the first of each method is its best
-            scenario += f", validation {group.validation:g}"
-            rows = [replace(own[0], name="", varied=()) for own in gather(group.rows, lambda row: row.method)]
-        else:
-            rows = [replace(r, varied=tuple(n for n in r.params if (r.method, n) in varied)) for r in group.rows]
-        columns[dataset, scenario] = {row.label: row for row in rows + group.logged}
-    notes = ["A method's parameters may differ between columns. The table of each dataset and scenario gives them."]
-    if any(group.validation for group in groups):
-        notes.append("Where validation rows were held out, they were not trained on, and chose each method's setting.")
-    names = [name for column in columns.values() for name in column]
-    return _in_parts(Table(MAIN_CAPTION, notes=notes, label="tab:main"), names, columns, marks)
-
-
-def named_tables(experiment: Experiment, outcomes: Sequence[Outcome], marks: bool) -> list[Table]:
-    """Return the tables that an experiment file names: its main table, and its ablation if it has one."""
-    tables, finished = [], {outcome.setting.place: outcome for outcome in outcomes if not outcome.reason}
-    for key, (caption, label) in experiment.captions.items():
-        asked = [setting for setting in experiment.settings if setting.table == key]
-        columns: dict[tuple[str, str], dict[str, Row]] = {setting.column: {} for setting in asked}
-        choices = defaultdict(list)
-        for setting in asked:
-            if outcome := finished.get(setting.place):
-                columns[setting.column][setting.row] = Row(outcome.summary)
-                if chosen := " ".join(assignments(outcome.chosen)):
-                    choices[setting.row, setting.validation].append(f"{chosen} on {', '.join(setting.column)}")
-        notes = [
-            f"{row} was chosen by {experiment.choose.title()} on {100 * validation:g}% of the training rows, held out, "
-            f"and then trained on all of them: {'; '.join(values)}."
-            for (row, validation), values in choices.items()
-        ]
-        names = [setting.row for setting in asked]
-        tables += _in_parts(Table(caption, notes=notes, label=label), names, columns, marks, key == "ablation")
-    return tables
-
-
-def _in_parts(head: Table, names: list[str], columns: Columns, marks: bool, changes: bool = False) -> list[Table]:
-    """Return a main table with the title, notes and label of `head`, in several parts if a page is too narrow."""
-    tables, items = [], list(columns.items())
-    for number, start in enumerate(range(0, len(items), _MOST_SCENARIOS), start=1):
-        table = _main_table(list(dict.fromkeys(names)), dict(items[start : start + _MOST_SCENARIOS]), marks, changes)
-        title, label = (f"{head.title} Part {number}.", f"{head.label}-{number}") if start else (head.title, head.label)
-        tables.append(replace(table, title=title, label=label, notes=[*table.notes, *head.notes]))
-    return tables
-
-
-def _main_table(names: list[str], columns: Columns, marks: bool, changes: bool) -> Table:
-    """Return a row for each name. With `changes`, each scenario also has Last less that of the first row."""
-    headings: list[tuple[str, ...]] = [("Setting" if changes else "Method",)]
-    body, repeats, notes = {name: [Cell(name)] for name in names}, [], []
-    for (dataset, scenario), rows in columns.items():
-        ours = {name: row for name, row in rows.items() if not row.is_logged}
-        shared = dict(zip(ours, _on_shared_orders(list(ours.values())), strict=False))
-        if any(row.orders != ours[name].orders for name, row in shared.items()):
-            notes.append(f"Under {dataset}, {scenario}, only the class orders that all rows share are used.")
-        shown = {**rows, **shared}
-        usual = next((row.orders for row in shown.values() if shared or not ours), None)
-        rivals = [row for row in shared.values() if not row.first.is_reference]
-        cells = {}
-        for metric in "Avg", "Last":
-            column = _score_cells(list(shown.values()), f"Test {metric}", rivals, marks)
-            cells[metric] = {
-                name: cell if row.orders == usual else replace(cell, marks="‡")
-                for (name, row), cell in zip(shown.items(), column, strict=True)
-            }
-        if changes:
-            cells["Δ Last"] = _changes(ours, names[0])
-        for metric, by_name in cells.items():
-            headings.append((dataset, scenario, metric))
-            for name in names:
-                body[name].append(by_name.get(name, Cell(_ABSENT)))
-        for name, row in rows.items():
-            body[name][0] = max(body[name][0], _label_cell(name, row), key=lambda cell: len(cell.marks))
-        for row in (shared or rows).values():
-            seeds = len(row.summary.seeds)
-            repeats.append(counted(len(row.orders), "class order") + (f" with {seeds} seeds" if seeds > 1 else ""))
-
-    key = f"Mean ± sample standard deviation over {' or '.join(dict.fromkeys(repeats))}. Bold is a column's best."
-    key += " Δ is taken within each order and seed." if changes else ""
-    key += f" {_ABSENT} has no result." if any(Cell(_ABSENT) in row[1:] for row in body.values()) else ""
-    notes += method_notes(rows[name].first for name in names for rows in columns.values() if name in rows)
-    return Table("", headings, list(body.values()), [key, *_mark_notes(body.values()), *notes])
-
-
-def _changes(rows: Mapping[str, Row], first: str) -> dict[str, Cell]:
-    if first not in rows:
-        return {}
-    cells = {first: Cell("")}
-    for name, row in rows.items():
-        if name != first and (change := paired_difference(row.summary, rows[first].summary)):
-            cells[name] = Cell(change.spread.text(change.pairs, sign="+").replace("-", "\N{MINUS SIGN}"))
-    return cells
