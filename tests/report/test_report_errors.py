@@ -285,3 +285,12 @@ def test_the_page_is_made_without_torch(project):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert len(pictures()) == 8
+
+
+def test_an_experiment_files_row_is_found_by_its_name(make_cache):
+    datasets = {"Blobs": {"cache": str(make_cache()), "scenarios": {"Pairs": {"increment": 2}}}}
+    rows = {"Class means": "ncm", "Text alone": "zero-shot"}
+    Path("paper.yaml").write_text(json.dumps({"orders": 1, "datasets": datasets, "rows": rows}))
+    assert rapf.sweep("paper.yaml").to_frame("row")["setting"].unique().tolist() == list(rows)
+    errors = rapf.find_errors("Class means")
+    assert (errors.setting, errors.table, errors.runs[0].method) == ("Class means", "Blobs, Pairs", "ncm")
