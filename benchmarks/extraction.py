@@ -2,7 +2,8 @@
 
 Speed and cosine use ViT-B/16 with random weights, on JPEG files of ImageNet's usual size. Memory uses a tiny model with
 wide features, which would show if they were held. Beside the release, the whole command is timed, with ViT-B/16 and
-with a tiny model that leaves only the decoding. Fails if an aim that applies to this device is missed.
+with a tiny model that leaves only the decoding. Layers are timed from files to shards, in turn with plain features.
+Fails if an aim that applies to this device is missed.
 """
 
 import argparse
@@ -26,15 +27,17 @@ from torch.nn.functional import cosine_similarity
 from rapf.devices import pick_device
 from rapf.extract.encode import LEAST_COSINE, Encoder
 from rapf.extract.images import Item
-from rapf.extract.options import EncoderOptions
+from rapf.extract.options import PLAIN, EncoderOptions, Wanted
 from rapf.extract.pipeline import Shards, image_states, join
 
 LEAST_SPEED_UP = 2  # on a CPU with bfloat16 instructions
 LEAST_SHARE = 0.85  # of the bare encoder's rate, on a GPU
 MOST_TIMES = 1.05  # as long as release 0.2 takes
+MOST_TIMES_WITH_LAYERS = 1.05
 MOST_GROWTH = 0.1  # of memory, as a share of the added features' size
 
-PARTS = "memory", "speed", "release"
+PARTS = "memory", "speed", "layers", "release"
+LAYERS = Wanted(("cls10", "cls12", "mean8", "mean11"))
 MOST_FILES = 16_384
 WIDE = 8192
 TINY = {
@@ -128,6 +131,26 @@ def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate:
     return cosine >= LEAST_COSINE and statistics.median(ratios) >= aim
 
 
+def layers(scratch: Path, device: torch.device, count: int, rounds: int) -> bool:
+    """Time short turns with and without four layers. Each pair reverses their order, and the median ratio counts."""
+    location = save_model(scratch / "vit with layers", open_clip.get_model_config("ViT-B-16-quickgelu"))
+    encoder = Encoder(EncoderOptions(location, device=str(device)), upright=False)
+    count = max(1, count // 4)
+    files = [save_photo(scratch / f"photos/{n}.jpg", n, (500, 375)) for n in range(min(count, 256))]
+    items = [Item(str(n), 0, files[n % len(files)]) for n in range(count)]
+
+    def rate(wanted: Wanted) -> float:
+        shards = Shards(Path(tempfile.mkdtemp(dir=scratch)), "", image_states(items), bool)
+        return timed(lambda: shards.add_batches(0, encoder.encode(items, wanted)), count)[0]
+
+    rate(LAYERS)  # warms up
+    pairs = [{wanted: rate(wanted) for wanted in (PLAIN, LAYERS)[:: (-1) ** n]} for n in range(4 * rounds)]
+    ratios = [pair[PLAIN] / pair[LAYERS] for pair in pairs]
+    print(f"ViT-B/16 on {device} in {encoder.precision}: {len(pairs)} pairs of turns of {count:,} images")
+    print(f"time with layers / without: {statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})")
+    return statistics.median(ratios) <= MOST_TIMES_WITH_LAYERS
+
+
 def least_cosine(features: np.ndarray, exact: torch.Tensor) -> float:
     return cosine_similarity(torch.from_numpy(features).float(), exact).min().item()
 
@@ -192,6 +215,8 @@ def main() -> None:
             passed &= memory(Path(scratch), device, args.sizes)
         if "release" in args.only:
             passed &= beside_release(Path(scratch), device, count, args.rounds)
+        if "layers" in args.only:
+            passed &= layers(Path(scratch), device, count, args.rounds)
         if "speed" in args.only:
             passed &= speed(Path(scratch), device, count, args.rounds, min(args.emulate, count))
     sys.exit(not passed)

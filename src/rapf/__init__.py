@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rapf.api.caches import cache_from_arrays, concat_caches, extract_features, import_features
+    from rapf.api.caches import cache_from_arrays, concat_caches, encode_prompts, extract_features, import_features
     from rapf.api.errors import find_errors
     from rapf.api.runs import load_result, run
     from rapf.api.sweeps import sweep
@@ -32,6 +32,7 @@ __all__ = [
     "Results",
     "cache_from_arrays",
     "concat_caches",
+    "encode_prompts",
     "extract_features",
     "find_errors",
     "import_features",

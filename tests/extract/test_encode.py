@@ -20,9 +20,9 @@ from rapf import RapfError, devices, load_cache
 from rapf.extract import encode, pipeline
 from rapf.extract.encode import Encoder, load_image_encoder
 from rapf.extract.encoders import ImageEncoder, TextEncoder
-from rapf.extract.extraction import extract
+from rapf.extract.extraction import Extraction
 from rapf.extract.images import ImageSet, Item, decode
-from rapf.extract.options import EncoderOptions, parse_model
+from rapf.extract.options import EncoderOptions, Request, parse_model
 
 CPU = torch.device("cpu")
 EXACT, HALF = "float32", "bfloat16"
@@ -142,11 +142,11 @@ def test_features_are_never_all_in_memory(monkeypatch):
     monkeypatch.setattr("rapf.cache.container._BYTES_A_BLOCK", 2**20)
     dataset = ImageSet("wide", ("0", "1"), ("ant", "bee"), images[:900], images[900:], "by hand")
     usual = EncoderOptions("mine", text_model="mine", device="cpu", precision=EXACT, decoders=0)
-    extract(replace(dataset, train=images[:2]), usual, Path("first"), None, False, None)  # lest its imports be counted
-    for template in "a {}", "a {}", "the {}":
-        options = replace(usual, templates=(template,))
+    Extraction(replace(dataset, train=images[:2]), Request(usual, Path("first"))).run()  # lest imports be counted
+    for template, views in ("a {}", 0), ("a {}", 0), ("the {}", 1), ("the {}", 2):
+        request = Request(replace(usual, templates=(template,)), Path("cache"), views=views)
         tracemalloc.start()
-        path = extract(dataset, options, Path("cache"), None, False, None)
+        path = Extraction(dataset, request).run()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < load_cache(path).train.features.nbytes / 4

@@ -1,7 +1,10 @@
 """Making caches."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
+from inspect import signature
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rapf.cache.catalog import cache_folder, list_caches
 from rapf.cache.concat import concatenate
@@ -10,9 +13,12 @@ from rapf.cluster import open_cluster
 from rapf.errors import RapfError
 from rapf.experiment.options import training_cache
 from rapf.extract.imports import import_arrays, import_values
-from rapf.extract.options import DEFAULT_MODEL, EncoderOptions, given_options
+from rapf.extract.options import DEFAULT_MODEL, EncoderOptions, GivenDescriptions, Request, given_layers, given_options
 from rapf.files import PathLike, listed, user_path, user_paths
 from rapf.terminal import log
+
+if TYPE_CHECKING:
+    from rapf.extract.images import ImageSet
 
 
 def extract_features(
@@ -23,6 +29,10 @@ def extract_features(
     weights: PathLike | None = None,
     text_model: PathLike | None = None,
     templates: str | Iterable[str] = (),
+    descriptions: GivenDescriptions | None = None,
+    views: int = 0,
+    view_seed: int = 0,
+    layers: str | Iterable[str] = (),
     out: PathLike | None = None,
     cache_dir: PathLike | None = None,
     split_file: PathLike | Iterable[PathLike] | None = None,
@@ -38,29 +48,73 @@ def extract_features(
     scheduler: str | None = None,
 ) -> Path:
     """Encode a dataset's images and class names, as `rapf extract` does, and return the cache's path."""
+    keywords = dict(locals())
+    request = _request(keywords)
+    with open_cluster(workers, scheduler, device) as cluster:
+        images = _images(keywords)
+
+        from rapf.extract.extraction import Extraction
+
+        return _listed(Extraction(images, request, cluster).run(), request.folder)
+
+
+def check_extraction(dataset: PathLike, **keywords: Any) -> "ImageSet":
+    """Refuse what `extract_features` would refuse before it encodes an image, and return the images."""
+    from rapf.extract.extraction import Extraction
+
+    call = signature(extract_features).bind(dataset, **keywords)
+    call.apply_defaults()
+    request, images = _request(call.arguments), _images(call.arguments)
+    if call.arguments["scheduler"]:  # the device is the workers'
+        request = replace(request, options=replace(request.options, device="cpu"))
+    Extraction(images, request).check()
+    return images
+
+
+def _request(keywords: Mapping[str, Any]) -> Request:
+    encoder = {field.name: keywords[field.name] for field in fields(EncoderOptions)}
+    return Request(
+        EncoderOptions(**given_options(described=keywords["descriptions"] is not None, **encoder)),
+        cache_folder(keywords["cache_dir"]),
+        _optional(keywords["out"]),
+        layers=given_layers(keywords["layers"]),
+        **{name: keywords[name] for name in ("skip_unreadable", "views", "view_seed", "descriptions")},
+    )
+
+
+def _images(keywords: Mapping[str, Any]) -> "ImageSet":
     from rapf.extract.datasets import list_images
 
-    given = given_options(
-        model=model,
-        weights=weights,
-        text_model=text_model,
-        templates=templates,
-        device=device,
-        precision=precision,
-        batch_size=batch_size,
-        decoders=decoders,
+    dataset = keywords["dataset"]
+    return list_images(
+        dataset if isinstance(dataset, str) else str(user_path(dataset).absolute()),  # a path is never a name
+        user_path(keywords["root"]),
+        user_paths(keywords["split_file"]),
+        _optional(keywords["class_file"]),
+        keywords["test_fraction"],
+        keywords["split_seed"],
     )
-    name = dataset if isinstance(dataset, str) else str(user_path(dataset).absolute())  # a path is never a name
-    folder = cache_folder(cache_dir)
-    with open_cluster(workers, scheduler, device) as cluster:
-        images = list_images(
-            name, user_path(root), user_paths(split_file), _optional(class_file), test_fraction, split_seed
-        )
 
-        from rapf.extract.extraction import extract
 
-        path = extract(images, EncoderOptions(**given), folder, _optional(out), skip_unreadable, cluster)
-        return _listed(path, folder)
+def encode_prompts(
+    cache: Cache | PathLike,
+    *,
+    out: PathLike,
+    templates: str | Iterable[str] = (),
+    descriptions: GivenDescriptions | None = None,
+    model: PathLike | None = None,
+    weights: PathLike | None = None,
+    aligned: bool | None = None,
+    device: str = "auto",
+) -> Path:
+    """Write a copy of a cache with new text features, as `rapf prompts` does, and return its path."""
+    described = descriptions is not None
+    given = given_options(model=model, weights=weights, templates=templates, described=described, device=device)
+    source = cache.identified() if isinstance(cache, Cache) else user_path(cache)
+
+    from rapf.extract.new_text import write_with_new_text
+
+    return write_with_new_text(source, given, descriptions, aligned, user_path(out))
 
 
 def import_features(

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from rapf.api import caches as api
 from rapf.cache.catalog import cache_folder, latest_cache_of, list_caches
 from rapf.cache.container import has_format
-from rapf.cache.hdf5 import read_header, read_rows
+from rapf.cache.hdf5 import read_header, read_rows, verify_cache
 from rapf.classifier.model import MODEL, read_model
 from rapf.cli.common import (
     BatchSize,
@@ -34,6 +34,11 @@ from rapf.terminal import log
 Out = Annotated[
     Path | None, Option(metavar="FILE", help="Where to write the cache.  [default: in the folder of caches]")
 ]
+Descriptions = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="JSON that maps each class's name to sentences, each of which is a prompt."),
+]
+Aligned = Annotated[bool | None, Option(help="Whether image and text features share a space.  [default: measured]")]
 
 
 def extract(
@@ -55,6 +60,15 @@ def extract(
     templates: Annotated[
         list[str] | None,
         Option("--template", metavar="T", help=f"A prompt; repeat to average several.  [default: {DEFAULT_TEMPLATE}]"),
+    ] = None,
+    descriptions: Descriptions = None,
+    views: Annotated[int, Option(metavar="N", help="Also encode N random crops and flips of each training image.")] = 0,
+    view_seed: Annotated[int, Option(metavar="S", help="Seeds those views.")] = 0,
+    layers: Annotated[
+        list[str] | None,
+        Option(
+            metavar="L,L,...", help="Also keep a ViT's tokens after these blocks, such as cls10,cls12,mean8,mean11."
+        ),
     ] = None,
     out: Out = None,
     cache_dir: CacheDir = None,
@@ -81,15 +95,34 @@ def extract(
     _announce(api.extract_features(**locals()))  # each option is the keyword of the same name
 
 
+def prompts(
+    cache: Annotated[str, Argument(help="A cache, or the name of a dataset that has one.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The cache to write.")],
+    templates: Annotated[
+        list[str] | None,
+        Option("--template", metavar="T", help="A prompt; repeat to average several.  [default: the cache's]"),
+    ] = None,
+    descriptions: Descriptions = None,
+    model: Annotated[
+        str | None, Option(metavar="M", help="A CLIP, or a model of sentences.  [default: the cache's, or else CLIP]")
+    ] = None,
+    weights: Weights = None,
+    aligned: Aligned = None,
+    device: Device = "auto",
+    cache_dir: CacheDir = None,
+) -> None:
+    """Copy a cache with new text features, without encoding an image."""
+    keywords = {name: value for name, value in locals().items() if name not in ("cache", "cache_dir")}
+    _announce(api.encode_prompts(_named_cache(cache, cache_folder(cache_dir)), **keywords))
+
+
 def import_(
     file: Annotated[
         Path, Argument(help="An .npz, .pt or safetensors file, or a folder of them, such as Tip-Adapter's.")
     ],
     out: Out = None,
     cache_dir: CacheDir = None,
-    aligned: Annotated[
-        bool | None, Option(help="Whether image and text features share a space.  [default: measured]")
-    ] = None,
+    aligned: Aligned = None,
     key: Annotated[
         list[str] | None,
         Option(metavar="ROLE=NAME", help="Names the array that has a role, such as train_x, test_y, text or names."),
@@ -122,13 +155,19 @@ def info(
     if cache is not None and has_format(user_path(cache), MODEL):
         show(model_table(user_path(cache), read_model(user_path(cache)).header))
     elif cache is not None:
-        path = user_path(cache)
-        is_name = not path.is_file() and path.name == cache and path.suffix not in (".h5", ".hdf5")
-        show(cache_table(load_cache(latest_cache_of(cache, folder) if is_name else path)))
+        found = load_cache(_named_cache(cache, folder))
+        verify_cache(found.path)  # its views, layers and prompts too, which loading leaves unread
+        show(cache_table(found))
     elif paths := list_caches(folder):
         show(catalog_table(paths))
     else:
         log.info("There are no caches in %s, so `rapf run` uses the bundled sample. `rapf extract` makes one.", folder)
+
+
+def _named_cache(word: str, folder: Path) -> Path:
+    path = user_path(word)
+    is_name = not path.is_file() and path.name == word and path.suffix not in (".h5", ".hdf5")
+    return latest_cache_of(word, folder) if is_name else path
 
 
 def _announce(path: Path) -> None:

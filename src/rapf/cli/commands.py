@@ -17,6 +17,7 @@ from rapf.terminal import StderrHandler, log
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 app.command()(caches.extract)
+app.command()(caches.prompts)
 app.command("import")(caches.import_)
 app.command()(caches.concat)
 app.command()(caches.info)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from rapf.cache import limits
 from rapf.errors import RapfError, brief, nearest, reason, some
-from rapf.files import PathLike, canonical, composed, read_text, user_path
+from rapf.extract.options import GivenDescriptions
+from rapf.files import canonical, composed, read_text, user_path
 from rapf.terminal import log
 
-GivenDescriptions = PathLike | Mapping[str, str | Sequence[str]]
 Entry = tuple[str, object]  # a key, and what it maps to
 
 _FORM = 'Write it as {"heron": ["A heron has long legs.", ...], "gull": [...]}.'

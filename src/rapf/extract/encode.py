@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
@@ -180,6 +181,12 @@ class Encoder:
             return
         log.info("%s is inexact in %s (cosine %.4f), so it runs in float32.", self.image.name, self.precision, least)
         self.precision = "float32"
+
+    def widths(self, layers: tuple[str, ...]) -> tuple[int, int]:
+        """Return the width of the features and of the layers, if any, as a blank image shows them."""
+        blank = self.image.transform(Image.new("RGB", (64, 64)))[None]
+        features, *inner = self._outputs(blank, "float32", 1, layers) or [torch.empty(0, 0)]  # `encode` reports that
+        return features.shape[1], inner[0].shape[2] if inner else 0
 
     def images_a_batch(self, wanted: Wanted) -> int:
         """A batch holds all the views of its images."""

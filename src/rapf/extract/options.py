@@ -3,21 +3,24 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from rapf.cache import limits
 from rapf.errors import RapfError, reason
-from rapf.files import canonical, file_state, fingerprint, listed, user_path
+from rapf.files import PathLike, canonical, file_state, fingerprint, listed, user_path
 
 DEFAULT_MODEL = "ViT-B-16:openai"
 DEFAULT_TEMPLATE = "a good photo of a {}."
 DESCRIPTION = "{description}"  # in a template, the place of each sentence about a class
 _ENCODERS_VERSION = 2  # raise it when the same options give other features, so that no stale cache is "up to date"
 
+GivenDescriptions = PathLike | Mapping[str, str | Sequence[str]]
 Library = Literal["open_clip", "timm", "transformers"]
 
 
@@ -137,6 +140,33 @@ class Wanted:
 PLAIN = Wanted()
 
 
+@dataclass(frozen=True)
+class Request:
+    """What `extract` is asked to make of a dataset's images, and where."""
+
+    options: EncoderOptions
+    folder: Path  # of caches
+    out: Path | None = None
+    skip_unreadable: bool = False
+    views: int = 0
+    view_seed: int = 0
+    layers: tuple[str, ...] = ()
+    descriptions: GivenDescriptions | None = None
+
+    def __post_init__(self) -> None:
+        for flag, number in ("--views", self.views), ("--view-seed", self.view_seed):
+            if isinstance(number, bool) or not isinstance(number, Integral) or number < 0:
+                raise RapfError(f"{flag} is {number!r}. Give a whole number, 0 or more.")
+        limits.VIEWS.check(self.views, "The request")
+        for name in "views", "view_seed":  # they may be NumPy's numbers
+            object.__setattr__(self, name, int(getattr(self, name)))
+
+    def digest(self) -> str:
+        """Return a hash of all that shapes the cache, but for the descriptions, which are matched to its classes."""
+        views = [self.views, self.view_seed] if self.views else None
+        return fingerprint([self.options.digest(self.skip_unreadable), views, self.layers])
+
+
 def parse_layer(name: str) -> tuple[str, int]:
     """Return "cls" or "mean", and the block's number."""
     if not (found := re.fullmatch(r"(cls|mean)([1-9][0-9]{0,3})", name)):
@@ -170,6 +200,8 @@ def given_options(*, templates: Any = (), described: bool = False, **keywords: A
     templates = tuple(listed(templates))
     if described and not any(DESCRIPTION in template for template in templates):
         templates += (DESCRIPTION,)
+    if not described and (needy := [template for template in templates if DESCRIPTION in template]):
+        raise RapfError(f"The template '{needy[0]}' needs sentences about each class. Give them with --descriptions.")
     if templates:
         given["templates"] = templates
     EncoderOptions(**given)  # refuses a bad value now, before any work

@@ -149,12 +149,18 @@ def _partial_folder(parent: Path, key: str) -> Iterator[Path]:
         with lock:
             yield folder
         finished = True
-    except KeyboardInterrupt:
-        log.info("Interrupted. The finished work is kept, and the same command resumes from it.")
-        raise
     finally:
         if finished or not any(folder.glob("*.npz")):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.info("Interrupted. The finished work is kept, and the same command resumes from it.")
+        raise
 
 
 def samples(items: list[Item]) -> list[Item]:
@@ -203,7 +209,7 @@ def encode_to_shards(
         log.info("Encoding %s%s images %s.", views, f"{len(items):,}", how)
         if done := len(items) - sum(map(len, shards.gaps())):
             log.info("Resuming: %s were encoded before.", f"{done:,}")
-        with progress("Encoding", len(items), "images", done) as advance:
+        with _resumable(), progress("Encoding", len(items), "images", done) as advance:
             report = partial(_report, advance=advance, may_skip=may_skip)
             if workers is None:
                 for gap in shards.gaps():

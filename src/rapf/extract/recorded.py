@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from rapf.cache.embeddings import Backbone, Cache
+from rapf.cache.embeddings import Backbone, Cache, Provenance
 from rapf.errors import RapfError
 from rapf.extract.options import DEFAULT_TEMPLATE, EncoderOptions, local_path
 
@@ -15,11 +15,15 @@ _CURATED = re.compile(r"(?!hf-hub:)(timm/|sentence-transformers/)?\w[\w.-]*(:[\w
 
 def recorded_options(cache: Cache) -> EncoderOptions | None:
     """Return the options that load a cache's encoder, or None if its features were imported."""
-    backbone, origin = cache.train.backbone, cache.provenance
+    return options_of(cache.train.backbone, cache.provenance)
+
+
+def options_of(backbone: Backbone, origin: Provenance) -> EncoderOptions | None:
     if backbone.weights_sha256 is None:
         return None
     model = origin.model or (_UNPLACED + backbone.model if _is_local(backbone) else backbone.model)
-    text_model = None if backbone.aligned else backbone.text_model
+    is_one_model = backbone.text_weights_sha256 in (None, backbone.weights_sha256)
+    text_model = None if backbone.aligned and is_one_model else origin.text_model or backbone.text_model
     return EncoderOptions(model, origin.weights, text_model, origin.templates or (DEFAULT_TEMPLATE,))
 
 

@@ -145,6 +145,9 @@ def cache_table(cache: Cache) -> Table:
     copies = origin.copies_left_out
     space = "in the images' space" if backbone.aligned else "not in the images' space"
     names = ", ".join(train.names[:8]) + (", ..." if len(train.names) > 8 else "")
+    shapes = {name: extra.record.shape for name, extra in train.extras.items()}
+    views, layers, prompts = map(shapes.get, ("views", "layers", "prompts"))
+    seed = "" if origin.view_seed is None else f", with the seed {origin.view_seed}"
     facts = [
         ("Cache", cache.path),
         ("Verified", f"sha256 {cache.sha256}"),
@@ -156,7 +159,12 @@ def cache_table(cache: Cache) -> Table:
         ("Split", origin.split),
         ("Left out", f"{copies:,} training rows, as copies of test rows" if copies else None),
         ("Features", f"{train.features.shape[1]} wide, {train.features.dtype}"),
+        ("Images", "each row has its image's key" if train.has("images") else None),
+        ("Views", views and f"{views[1]:,} of each training image{seed}"),
+        ("Layers", layers and f"{', '.join(train.layer_names)}; {layers[2]} wide"),
         ("Text", "none" if train.text is None else f"{train.text.shape[1]} wide, {space}"),
+        ("Prompts", prompts and f"{'up to ' if origin.descriptions else ''}{prompts[1]:,} a class"),
+        ("Descriptions", origin.descriptions),
         *(("Template", template) for template in origin.templates),
         ("Weights", describe_weights(backbone)),
         ("Transform", backbone.preprocessing),
@@ -180,13 +188,16 @@ def catalog_table(paths: list[Path]) -> Table:
         sources[origin.dataset].add(origin.source)  # datasets that share a name are shown by their paths
     for path in paths:
         if (header := readable.get(path)) is None:
-            rows.append([path, "unreadable", "", "", "", ""])
+            rows.append([path, "unreadable", "", "", "", "", ""])
             continue
         counts = len(header.ids), *(header.arrays[f"{split}/labels"].shape[0] for split in ("train", "test"))
         origin = header.provenance
         dataset = origin.source if origin.source and len(sources[origin.dataset]) > 1 else origin.dataset
-        rows.append([path, dataset, header.backbone.model, *(f"{count:,}" for count in counts)])
-    return Table("", ["Cache", "Dataset", "Model", "Classes", "Train", "Test"], rows, words=(0, 1, 2))
+        places = {"view": "train/views", "layer": "train/layers", "prompt": "prompts"}
+        extras = [counted(header.arrays[name].shape[1], noun) for noun, name in places.items() if name in header.arrays]
+        rows.append([path, dataset, header.backbone.model, *(f"{count:,}" for count in counts), ", ".join(extras)])
+    columns = ["Cache", "Dataset", "Model", "Classes", "Train", "Test", "Also has"]
+    return Table("", columns, rows, words=(0, 1, 2, 6))
 
 
 def prediction_lines(predictions: Sequence[Prediction]) -> Iterator[str]:

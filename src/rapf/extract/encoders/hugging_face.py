@@ -92,6 +92,12 @@ def _blocks(tower: Any) -> Blocks | None:
     return Blocks(list(modules), tokens > 0, tokens + getattr(config, "num_register_tokens", 0))
 
 
+def reads_images(location: str) -> bool:
+    with loading(location, _REMEDY):
+        config = transformers.AutoConfig.from_pretrained(location)
+    return any(hasattr(config, name) for name in ("vision_config", "image_size", "num_channels"))
+
+
 def load_text(given: str, device: torch.device) -> TextEncoder:
     """Load a sentence encoder, which pools tokens as its publisher says, or else by their mean."""
     folder = local_path(given)
