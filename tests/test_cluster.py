@@ -150,6 +150,7 @@ def test_a_stock_method_is_not_spoilt_by_what_a_users_method_did_on_the_worker(c
 def test_an_extraction_is_the_same_when_a_worker_is_killed(extract, photos, dask, monkeypatch):
     image_tree(photos / "train", {"dog": 100})
     (photos / "train/dog/50.png").write_text("not an image")
+    extract = partial(extract, views=1, layers="cls1,mean2")
     expected = extract(cache_dir="alone")
     workers = list(dask.client.nthreads())
     after_the_first(monkeypatch, Shards, "add", lambda: dask.kill_worker(workers[0]))

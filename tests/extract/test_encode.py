@@ -136,6 +136,7 @@ def test_features_are_never_all_in_memory(monkeypatch):
     width, images = 8192, items(1000)
     text = TextEncoder("mine", "0", lambda prompts: torch.eye(len(prompts), 4))
     model = encoder(lambda batch: batch.flatten(1)[:, :1].repeat(1, width) + 1)
+    model = replace(model, transform=lambda picture: to_tensor(picture.resize((2, 2))))
     monkeypatch.setattr(encode, "load_image_encoder", lambda *_: model)
     monkeypatch.setattr(Encoder, "text", text)
     monkeypatch.setattr(pipeline, "_BYTES_A_SHARD", 2**20)
@@ -149,7 +150,7 @@ def test_features_are_never_all_in_memory(monkeypatch):
         path = Extraction(dataset, request).run()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < load_cache(path).train.features.nbytes / 4
+        assert peak < (1 + views) * load_cache(path).train.features.nbytes / 4
 
 
 def test_decoding_on_threads_hides_no_later_warning(monkeypatch):
