@@ -191,7 +191,7 @@ def test_a_killed_extraction_resumes_to_the_same_cache(extract, photos, tiny_cli
 @pytest.fixture
 def stopped(cli, photos, tiny_clip, monkeypatch):
     """The command for a named dataset, after it has stopped at the tenth of its 16 images, and that image."""
-    monkeypatch.setitem(BENCHMARKS, "named", Benchmark(lambda _: read_folder(photos), (3, 11, 5)))
+    monkeypatch.setitem(BENCHMARKS, "named", Benchmark(lambda *_: read_folder(photos), (3, 11, 5)))
     broken = photos / "train/cat_fish/2.png"
     broken.write_text("not an image")
     command = "extract", "--dataset", "named", "--model", tiny_clip, "--batch-size", 2, "--decoders", 0
