@@ -1,19 +1,18 @@
 """From a model to one that has forgotten, renamed or merged something. Nothing here writes a file."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Integers
 from rapf.classifier.encoders import check_features
 from rapf.classifier.familiarity import comparable_margins
 from rapf.classifier.layers import made_up_rows, model_layers
-from rapf.classifier.learners import able_methods, method_of, restored_trainer, saved_model
+from rapf.classifier.learners import able_methods, as_given, method_of, restored_trainer, saved_model
 from rapf.classifier.model import (
     UNKNOWN_TASK,
     KnownClass,
@@ -63,7 +62,7 @@ def without(
 ) -> Model:
     """Take out whole classes, and the rows at these places of the record. A class that loses its last row goes too."""
     header, seen = model.header, model.seen
-    digests = seen["digests"][:, 1]  # a run learns a repeated row each time, and every copy goes
+    digests = seen["digests"][:, 0]  # a run learns a repeated row each time, and every copy goes
     row_of = {digest: row for row, digest in reversed(list(enumerate(digests[places].tolist())))}
     places = np.flatnonzero(np.isin(digests, digests[places]))
     chosen, labels = [row_of[digest] for digest in digests[places].tolist()], seen["class"][places].astype(np.int64)
@@ -91,19 +90,13 @@ def without(
     with trainer.calling("forget"):
         if len(places) and has_step(type(trainer.learner), "forget_rows"):
             layers = model_layers(header, rows)
-            _forget_rows(trainer, x, y, None if layers is None else torch.tensor(layers[chosen], dtype=torch.float32))
+            inner = None if layers is None else x.new_tensor(layers[chosen], device=trainer.device)
+            given, *more = as_given(trainer.learner, x.to(trainer.device), inner)
+            trainer.learner.forget_rows(given, y.to(trainer.device), *more)
         if removed:
             trainer.learner.forget_classes(removed)
     _discount_tasks(trainer, seen, gone)
     return _corrected(model, trainer, kept, left)
-
-
-def _forget_rows(trainer: Trainer, features: Tensor, y: Tensor, layers: Tensor | None) -> None:
-    """Give the learner the rows in the form in which it scores them."""
-    learner = trainer.learner
-    given = [layers if learner.inputs == "layers" else features, y, *([layers] if learner.takes_layers else [])]
-    forget_rows: Callable[..., None] = learner.forget_rows
-    forget_rows(*(None if each is None else each.to(trainer.device) for each in given))
 
 
 def _before_last_change(model: Model, classes: tuple[KnownClass, ...], seen: Seen) -> Model | None:

@@ -41,7 +41,7 @@ class EncoderLoader:
         encoder = self.get(header)
         check_images(header, encoder.backbone())
         if header.text_width is not None and "text_model" in self._given:
-            check_text(header, encoder.backbone(with_text=True), encoder.encode_names(("thing",)))
+            check_text(header, encoder.backbone(with_text=True), encoder.text.encode(["thing"]).numpy(force=True))
         return encoder
 
     def _check(self, option: str, location: str) -> None:

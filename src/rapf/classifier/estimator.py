@@ -1,6 +1,6 @@
 """A scikit-learn estimator over any of the methods. It needs the `sklearn` extra."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, Self
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from rapf.cache.embeddings import Backbone, Embeddings, Floats, Integers
+from rapf.cache.extras import Extra
 from rapf.classifier.learners import first_trainer, given_text, log_confidences
 from rapf.classifier.options import DEFAULT_METHOD, ClassifierOptions, explaining_memory
 from rapf.errors import RapfError, is_out_of_memory, missing_extra, some
@@ -29,6 +30,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """Each call of `partial_fit` is a task, and may bring classes that were never announced.
 
     `text` maps each label to its text feature. `aligned` says that those share the rows' space.
+    If `layers` names some, a row of X is its features and then each of those layers, `layer_width` numbers each.
     """
 
     def __init__(
@@ -38,11 +40,13 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         params: Mapping[str, object] | None = None,
         text: Mapping[Any, ArrayLike] | None = None,
         aligned: bool = False,
+        layers: Sequence[str] = (),
+        layer_width: int = 0,
         seed: int = 0,
         device: str = "cpu",
     ) -> None:
         self.method, self.params, self.text, self.aligned = method, params, text, aligned
-        self.seed, self.device = seed, device
+        self.layers, self.layer_width, self.seed, self.device = layers, layer_width, seed, device
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Forget everything, and learn these rows as the first task."""
@@ -91,9 +95,12 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         rows, labels, row_weights = self._weighted(rows, labels, weights)
         arrivals = dict.fromkeys([*self._numbers, *present.tolist()])
         numbers = {label: number for number, label in enumerate(arrivals)}
-        ids, text = tuple(str(numbers[label]) for label in present.tolist()), self._text(present.tolist())
+        features, layers = self._split(rows)
+        ids = tuple(str(numbers[label]) for label in present.tolist())
+        text = self._text(present.tolist(), features.shape[1])
         backbone = Backbone("imported", aligned=self.aligned and text is not None)
-        task = Embeddings(rows, labels.astype(np.int64), ids, ids, text, backbone)
+        extras = {} if layers is None else {"layers": Extra.of(layers)}
+        task = Embeddings(features, labels.astype(np.int64), ids, ids, text, backbone, extras, tuple(self.layers))
         if first:  # again, since its defaults may follow the task
             self._trainer = first_trainer(options, task)
         self._trainer.learn(task, row_weights)
@@ -107,12 +114,12 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         columns = {label: column for column, label in enumerate(self.classes_.tolist())}
         logs = np.full((len(rows), len(columns)), -np.inf)
         logs[:, [columns[label] for label in self._numbers]] = torch.cat(
-            list(log_confidences(self._trainer, rows, None))
+            list(log_confidences(self._trainer, *self._split(rows)))
         )
         return logs
 
     def predict_proba(self, X: ArrayLike) -> Floats:
-        """Return [rows, classes] confidences, in the order of `classes_`. Only `auto` calibrates them."""
+        """Return [rows, classes] confidences, in the order of `classes_`. `auto` and `wide` calibrate them."""
         return np.exp(self.predict_log_proba(X))
 
     def decision_function(self, X: ArrayLike) -> Floats:
@@ -124,6 +131,23 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         best = self.predict_proba(X).argmax(axis=1)
         labels: NDArray[Any] = self.classes_[best]
         return labels
+
+    def _split(self, rows: Floats) -> tuple[Floats, Floats | None]:
+        """Return the rows' features, and their [rows, layers, layer_width] layers."""
+        trainer = self._trainer
+        if not len(self.layers) and trainer.learner.inputs == "features":
+            return rows, None
+        if not trainer.reads_layers:
+            raise RapfError(f"The method {trainer.method} reads no layers. Leave them out, of X too.")
+        width = rows.shape[1] - len(self.layers) * self.layer_width
+        least = 1 if trainer.learner.inputs == "features" else 0
+        if isinstance(self.layers, str) or not least <= width < rows.shape[1]:
+            raise RapfError(
+                f"The method {trainer.method} reads layers, and they cannot be found in the {rows.shape[1]:,} columns "
+                "of X. Give each row's features and then its layers, side by side, and name those, as in "
+                "layers=['cls10', 'cls12'], layer_width=768."
+            )
+        return rows[:, :width], rows[:, width:].reshape(len(rows), len(self.layers), self.layer_width)
 
     def _weighted(self, rows: Floats, labels: Integers, weights: Floats) -> tuple[Floats, Integers, Floats | None]:
         """Return the rows, labels and weights that the method is given. None means a weight of 1 for each."""
@@ -141,7 +165,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             return rows.repeat(weights.astype(int), axis=0), labels.repeat(weights.astype(int)), None
         return rows, labels, None
 
-    def _text(self, labels: list[Any]) -> Floats | None:
+    def _text(self, labels: list[Any], width: int) -> Floats | None:
         if self.text is None and self._trainer.learner.uses_text != "always":
             return None
         known = {} if self.text is None else self.text
@@ -151,7 +175,7 @@ class Estimator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             )
         if missing := [label for label in labels if label not in known]:
             raise RapfError(f"There is no text feature for {some(missing)}. Give text={{label: feature, ...}}.")
-        return given_text({label: known[label] for label in labels}, self.n_features_in_ if self.aligned else None)
+        return given_text({label: known[label] for label in labels}, width if self.aligned else None)
 
 
 def _backup(trainer: Trainer) -> Trainer:

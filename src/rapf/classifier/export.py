@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from copy import copy
 from dataclasses import asdict, dataclass
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from rapf.cache.embeddings import Floats
 from rapf.classifier.encoders import EncoderLoader
 from rapf.classifier.familiarity import Familiarity
-from rapf.classifier.learners import log_confidences, restored_trainer
-from rapf.classifier.model import Model, check_writable
+from rapf.classifier.layers import made_up_rows
+from rapf.classifier.learners import as_given, log_confidences, restored_trainer
+from rapf.classifier.model import Model, ModelHeader, check_writable
 from rapf.classifier.options import ClassifierOptions
 from rapf.errors import RapfError, missing_extra, reason
 from rapf.extract.encoders import ImageEncoder
+from rapf.extract.layers import encode_with_layers
 from rapf.files import publish
 from rapf.incremental.trainer import Trainer
 
@@ -37,7 +40,8 @@ try:
 except ImportError as error:
     raise missing_extra("rapf export", "onnx") from error
 
-Head = Callable[[Tensor], tuple[Tensor, ...]]  # from one row of features to each output
+Head = Callable[..., tuple[Tensor, ...]]  # from one row's features, and any layers, to each output
+Inputs = dict[str, Floats]  # a batch, by the graph's names
 
 _OPSET = 18
 _MOST_BYTES = 2**31  # of one ONNX file
@@ -57,11 +61,13 @@ def export_model(model: Model, options: ClassifierOptions, path: Path) -> None:
     options.device, options.encoder = "cpu", options.encoder | {"device": "cpu", "precision": "float32"}
     trainer = restored_trainer(model, options)
     metadata = {"labels": [c.label for c in header.classes], "calibrated": header.calibrated, "method": header.method}
+    if header.layer_names:
+        metadata["layers"] = header.layer_names
     head = _Head(trainer, Familiarity.of(model, trainer.learner))
-    graph = _from_features(head, header.width)
+    graph = _from_features(head, header)
     if header.encoder is not None:
         encoder = EncoderLoader(options.encoder).checked(header).image
-        graph, preprocessing = _from_images(graph, encoder, head)
+        graph, preprocessing = _from_images(graph, encoder, head, header.layer_names)
         metadata |= {"encoder": encoder.name, "preprocessing": asdict(preprocessing)}
     onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in metadata.items()})
     with publish(path) as temporary:
@@ -75,14 +81,16 @@ class _Head:
     trainer: Trainer
     familiarity: Familiarity | None
 
-    def answers(self, rows: Floats) -> dict[str, Tensor]:
+    def answers(self, features: Floats, layers: Floats | None = None) -> dict[str, Tensor]:
         """Return each output, as `predict` works it out."""
-        return self._outputs(torch.tensor(rows), torch.cat(list(log_confidences(self.trainer, rows, None))).exp())
+        confidences = torch.cat(list(log_confidences(self.trainer, features, layers))).exp()
+        return self._outputs(torch.tensor(features), confidences)
 
-    def of_row(self, row: Tensor) -> tuple[Tensor, ...]:
+    def of_row(self, row: Tensor, layers: Tensor | None = None) -> tuple[Tensor, ...]:
         """Return the same for one row, by steps that can be traced."""
         learner = self.trainer.learner
-        logits = learner.logit_scale * torch.as_tensor(learner.scores(row[None].clone())).float()
+        x, *more = as_given(learner, row[None].clone(), None if layers is None else layers[None].clone())
+        logits = learner.logit_scale * torch.as_tensor(learner.scores(x, *more)).float()
         return tuple(output[0].float() for output in self._outputs(row[None], logits.softmax(dim=1)).values())
 
     def _outputs(self, x: Tensor, confidences: Tensor) -> dict[str, Tensor]:
@@ -144,18 +152,19 @@ def _of_hugging_face(config: dict[str, Any]) -> Preprocessing:
 PREPROCESSING_OF = {"open_clip": _of_open_clip, "timm": _of_timm, "transformers": _of_hugging_face}
 
 
-def _from_features(head: _Head, width: int) -> onnx.ModelProto:
-    """Return the checked graph from `features` to the answers."""
-    rows = np.random.default_rng(0).standard_normal((_TRIAL_ROWS, width), np.float32)
-    outputs = list(head.answers(rows))  # a fault in the method's own code shows here, with its traceback
+def _from_features(head: _Head, header: ModelHeader) -> onnx.ModelProto:
+    """Return the checked graph from `features`, and `layers` if the model reads any, to the answers."""
+    features, layers = made_up_rows(header, _TRIAL_ROWS)
+    rows = {"features": features} if layers is None else {"features": features, "layers": layers}
+    outputs = list(head.answers(**rows))  # a fault in the method's own code shows here, with its traceback
     with _converting(f"the method {head.trainer.method}", _HEAD_REMEDY):
-        graph = _head_graph(head.of_row, torch.ones(width), outputs)
+        graph = _head_graph(head.of_row, {name: torch.ones(batch.shape[1:]) for name, batch in rows.items()}, outputs)
         _check_answers(graph, rows, head, rows)
     return graph
 
 
 def _from_images(
-    from_features: onnx.ModelProto, encoder: ImageEncoder, head: _Head
+    from_features: onnx.ModelProto, encoder: ImageEncoder, head: _Head, layer_names: tuple[str, ...]
 ) -> tuple[onnx.ModelProto, Preprocessing]:
     """Return the checked graph from `images` to the answers, and how to prepare those images."""
     random = np.random.default_rng(0)
@@ -169,25 +178,29 @@ def _from_images(
             # Libraries round differently as they resize, so half a level in 255 is allowed.
             if found.shape != own.shape or np.abs(found - own).mean() * np.mean(preprocessing.std) > 0.5 / 255:
                 raise ValueError("its preprocessing is more than a resize, a central crop and a normalisation")
-        any_batch_size = ({0: torch.export.Dim.DYNAMIC},)
-        to_features = _exported(_Function(encoder.encode), inputs[:2], "images", ["features"], any_batch_size)
+        encode = partial(encode_with_layers, encoder, layer_names)
+        names, any_batch_size = [each.name for each in from_features.graph.input], ({0: torch.export.Dim.DYNAMIC},)
+        to_features = _exported(_Function(encode), {"images": inputs[:2]}, names, any_batch_size)
         to_features.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
-        graph = onnx.compose.merge_models(to_features, from_features, [("features", "features")], producer_name="rapf")
-        _check_answers(graph, inputs.numpy(), head, encoder.encode(inputs).numpy())
+        graph = onnx.compose.merge_models(
+            to_features, from_features, [(name, name) for name in names], producer_name="rapf"
+        )
+        rows = {name: output.numpy() for name, output in zip(names, encode(inputs), strict=True)}
+        _check_answers(graph, {"images": inputs.numpy()}, head, rows)
     return graph, preprocessing
 
 
-def _check_answers(graph: onnx.ModelProto, inputs: Floats, head: _Head, features: Floats) -> None:
-    """Run the graph as a server would, on a batch and on one input alone. `features` are those of the inputs."""
+def _check_answers(graph: onnx.ModelProto, inputs: Inputs, head: _Head, rows: Inputs) -> None:
+    """Run the graph as a server would, on a batch and on one input alone. `rows` are what the head is given."""
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = 4  # its errors come as exceptions
     session = onnxruntime.InferenceSession(graph.SerializeToString(), settings, ["CPUExecutionProvider"])
     # Familiarity is a rank among the held-out rows, and rounding may move it by one place.
     one_place = 1.01 / (head.familiarity.held_out_rows + 1) if head.familiarity else 0
     allowed = {"confidences": _NEGLIGIBLE, "familiarity": one_place}
-    for name, expected in head.answers(features).items():
-        for count in len(inputs), 1:
-            (found,) = session.run([name], {graph.graph.input[0].name: inputs[:count]})
+    for name, expected in head.answers(**rows).items():
+        for count in len(expected), 1:
+            (found,) = session.run([name], {key: batch[:count] for key, batch in inputs.items()})
             if not np.allclose(found, expected[:count].numpy(), rtol=_TOLERANCE, atol=allowed[name]):
                 raise ValueError("in ONNX it gives other answers than the model does")
 
@@ -212,19 +225,20 @@ def _converting(what: str, remedy: str) -> Iterator[None]:
         logging.disable(quiet_below)
 
 
-def _head_graph(head: Head, row: Tensor, outputs: list[str]) -> onnx.ModelProto:
-    """Return the graph from any number of rows of `features` to the head's `outputs`.
+def _head_graph(head: Head, row: dict[str, Tensor], outputs: list[str]) -> onnx.ModelProto:
+    """Return the graph from any number of rows like this one to the head's `outputs`.
 
     The head is traced on one row and run on each in turn, so a method's code may use the number of rows as it likes.
     """
-    one = onnx.compose.add_prefix(_exported(_recorded(head, row), row, "features", outputs), "row/")
-    each_row = make_node("Scan", ["features"], outputs, body=one.graph, num_scan_inputs=1)
+    one = onnx.compose.add_prefix(_exported(_recorded(head, *row.values()), row, outputs), "row/")
+    each_row = make_node("Scan", list(row), outputs, body=one.graph, num_scan_inputs=len(row))
+    given = [_batch_of(name, value) for name, value in zip(row, one.graph.input, strict=True)]
     results = [_batch_of(name, value) for name, value in zip(outputs, one.graph.output, strict=True)]
-    graph = make_graph([each_row], "head", [_batch_of("features", one.graph.input[0])], results)
+    graph = make_graph([each_row], "head", given, results)
     return make_model(graph, ir_version=one.ir_version, opset_imports=one.opset_import)
 
 
-def _recorded(head: Head, row: Tensor) -> nn.Module:
+def _recorded(head: Head, *row: Tensor) -> nn.Module:
     """Trace the head's operations. Those that do not depend on the row become constants."""
     aten = torch.ops.aten
     lacking_in_onnx: dict[Any, Callable[..., Any]] = {
@@ -234,9 +248,10 @@ def _recorded(head: Head, row: Tensor) -> nn.Module:
         aten.erf.default: lambda x: x.float().erf().double() if x.dtype == torch.float64 else NotImplemented,
         aten._linalg_check_errors.default: lambda *_, **__: None,
     }
-    record = make_fx(lambda x: head(x), lacking_in_onnx, _error_on_data_dependent_ops=False)(row)
+    plain = (lambda x: head(x)) if len(row) == 1 else (lambda x, layers: head(x, layers))  # a trace counts arguments
+    record = make_fx(plain, lacking_in_onnx, _error_on_data_dependent_ops=False)(*row)
     _check_no_branch(record.graph)
-    record = make_fx(torch.func.functionalize(record), _error_on_data_dependent_ops=False)(row)
+    record = make_fx(torch.func.functionalize(record), _error_on_data_dependent_ops=False)(*row)
     record.graph.eliminate_dead_code()
     folded = split_const_subgraphs(record)
     folded.run_folding()
@@ -263,12 +278,12 @@ def _solve_by_inverse(
     return inverse @ sides if left else sides @ inverse
 
 
-def _exported(module: nn.Module, example: Tensor, name: str, outputs: list[str], shapes: Any = None) -> onnx.ModelProto:
-    program = torch.export.export(module.eval(), (example,), dynamic_shapes=shapes, strict=False)
+def _exported(module: nn.Module, example: dict[str, Tensor], outputs: list[str], shapes: Any = None) -> onnx.ModelProto:
+    program = torch.export.export(module.eval(), tuple(example.values()), dynamic_shapes=shapes, strict=False)
     if (size := sum(array.nbytes for array in (program.state_dict | program.constants).values())) >= _MOST_BYTES:
         raise ValueError(f"it has {size / 1e9:.1f} GB of weights, and one ONNX file holds {_MOST_BYTES / 1e9:.1f} GB")
     exported = torch.onnx.export(
-        program, input_names=[name], output_names=outputs, opset_version=_OPSET, dynamo=True, verbose=False
+        program, input_names=list(example), output_names=outputs, opset_version=_OPSET, dynamo=True, verbose=False
     )
     assert exported is not None
     model = exported.model_proto
@@ -283,9 +298,9 @@ def _batch_of(name: str, one: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
 
 
 class _Function(nn.Module):
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, function: Callable[[Tensor], tuple[Tensor, ...]]) -> None:
         super().__init__()
         self.function = function
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         return self.function(x)

@@ -8,6 +8,7 @@ import numpy as np
 from rapf.cache.embeddings import Floats
 from rapf.classifier.model import ModelHeader
 from rapf.errors import RapfError
+from rapf.extract.encoders import ImageEncoder
 
 
 class Layered(Protocol):
@@ -16,6 +17,15 @@ class Layered(Protocol):
 
     @property
     def layer_names(self) -> tuple[str, ...]: ...
+
+
+def usual_layers(encoder: ImageEncoder) -> tuple[str, ...]:
+    """Return cls10, cls12, mean8 and mean11 of a ViT of 12 blocks, and their like for another. Others have none."""
+    if encoder.blocks is None:
+        return ()
+    depth, token = len(encoder.blocks.modules), "cls" if encoder.blocks.has_class_token else "mean"
+    places = (token, 10), (token, 12), ("mean", 8), ("mean", 11)
+    return tuple(dict.fromkeys(f"{kind}{round(depth * twelfths / 12)}" for kind, twelfths in places))
 
 
 def named_layers(rows: Layered, names: Sequence[str]) -> Floats:

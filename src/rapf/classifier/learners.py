@@ -100,7 +100,13 @@ def first_trainer(options: ClassifierOptions, task: Embeddings | None = None) ->
         if defaults := method.defaults(DataProfile.of(task, rows), params):
             log.info("Defaults that follow the data: %s.", ", ".join(f"{k}={v}" for k, v in defaults.items()))
         params = defaults | params
-    return Trainer(method, params, options.seed or 0, pick_device(options.device))
+    trainer = Trainer(method, params, options.seed or 0, pick_device(options.device))
+    if options.layers and not trainer.reads_layers:
+        able = able_methods(lambda kind: kind.inputs == "layers" or kind.takes_layers)
+        raise RapfError(f"The method {method} reads no layers. Leave out --layers, or use one that does: {able}.")
+    if options.layers == () and trainer.learner.inputs == "layers":
+        raise RapfError(f"The method {method} cannot do without layers. Leave out --layers, or name some.")
+    return trainer
 
 
 def first_model(trainer: Trainer, like: Embeddings, encoder: EncoderOptions | None) -> Model:
@@ -128,6 +134,9 @@ def blank_trainer(header: ModelHeader, options: ClassifierOptions) -> Trainer:
     device, method = pick_device(options.device), method_of(header, options)
     if options.seed not in (None, header.seed):
         raise _contradiction(f"--seed {header.seed}", f"--seed {options.seed}")
+    if options.layers is not None and set(options.layers) != set(header.layer_names):
+        own, given = (f"--layers {','.join(names) or 'none'}" for names in (header.layer_names, options.layers))
+        raise _contradiction(own, given)
     remedy = "Give the class as it was when it made the model." if method.source else "Upgrade rapf."
     if header.method_version > method.load().version:
         raise RapfError(f"The model was made by a newer version of the method {method}. {remedy}")
@@ -188,6 +197,12 @@ def saved_model(
         layout=layout,
     )
     return Model(header, arrays, seen, before.sums)
+
+
+def as_given(learner: Learner, features: Tensor, layers: Tensor | None) -> list[Any]:
+    """Return rows as the learner takes them: its `x`, and then their layers if it `takes_layers`."""
+    x = layers if learner.inputs == "layers" else features
+    return [x, layers] if learner.takes_layers else [x]
 
 
 def log_confidences(trainer: Trainer, features: Floats, layers: Floats | None) -> Iterator[Tensor]:

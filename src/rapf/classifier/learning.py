@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.nn.functional import normalize
 
 from rapf.cache.embeddings import Embeddings, check_told_apart
-from rapf.cache.extras import lacks
+from rapf.cache.extras import Extra, lacks
 from rapf.classifier.corrections import without
 from rapf.classifier.encoders import check_features, check_text
 from rapf.classifier.estimates import (
@@ -23,7 +24,7 @@ from rapf.classifier.estimates import (
     warn_of_harms,
 )
 from rapf.classifier.familiarity import sample_old_rows, with_familiarity
-from rapf.classifier.layers import model_layers
+from rapf.classifier.layers import model_layers, named_layers
 from rapf.classifier.learners import (
     able_methods,
     blank_trainer,
@@ -43,6 +44,7 @@ from rapf.classifier.sources import (
     HashedRows,
     Source,
     TrainingData,
+    first_layers,
     identify,
     match,
     no_rows,
@@ -51,6 +53,9 @@ from rapf.classifier.sources import (
     warn_of_additions,
 )
 from rapf.errors import RapfError, some
+from rapf.extract.encode import Encoder
+from rapf.extract.images import as_item
+from rapf.extract.options import Wanted
 from rapf.files import PathLike, canonical
 from rapf.incremental.trainer import Trainer
 from rapf.terminal import log
@@ -110,7 +115,10 @@ def _check_templates(header: ModelHeader, options: ClassifierOptions) -> None:
 def _first_model(data: TrainingData, options: ClassifierOptions) -> Model:
     if data.backbone is None or not len(data.train.labels):
         raise RapfError("The model was deleted while the images were read. Run the command again.")
-    method, task = method_of(None, options).name, data.train.embeddings(data.classes, data.backbone)
+    rows = data.train
+    if options.layers is not None:
+        rows = rows.with_layers(options.layers, named_layers(rows, options.layers) if options.layers else None)
+    method, task = method_of(None, options).name, rows.embeddings(data.classes, data.backbone)
     if uses_text(options, data.backbone.aligned, bool(data.cache) or "text_model" in options.encoder):
         text = data.cache.train.text if data.cache else options.loader.get(None).encode_names(task.names)
         task = replace(task, text=text)
@@ -129,7 +137,7 @@ def _learn_rows(model: Model, data: TrainingData, options: ClassifierOptions, re
     names_encoder = options.encoder.keys() & {"model", "weights", "text_model", "templates"}
     if names_encoder and (moved := options.loader.checked(header).options.stored()) != header.encoder:
         model = replace(model, header=replace(header, encoder=moved))
-    if data.backbone and blank_trainer(header, options).reads_layers:  # it gets those that it began with, or none
+    if len(data.train.labels) and blank_trainer(header, options).reads_layers:  # those that it began with, or none
         train, test = (
             rows.with_layers(header.layer_names, model_layers(header, rows)) for rows in (data.train, data.test)
         )
@@ -342,9 +350,7 @@ def _learn_names(model: Model | None, given: Names, options: ClassifierOptions) 
             f"Give images of it, or make a model with a method that can: {able_methods(lambda m: m.takes_names)}."
         )
     if model is None and (encoders := options.loader.get(None)).backbone().aligned:
-        text, backbone = encoders.encode_names(("thing",)), encoders.backbone(with_text=True)
-        like = Embeddings(text[:0], np.empty(0, np.int64), ("thing",), ("thing",), text, backbone)
-        model = first_model(first_trainer(options), like, encoders.options.stored())
+        model = _first_model_of_names(encoders, options)
     if model is None or not model.header.backbone.aligned or model.header.text_width is None:
         raise RapfError(
             "A class can be added by its name only where images and text share one space, as with a CLIP model. "
@@ -373,6 +379,18 @@ def _learn_names(model: Model | None, given: Names, options: ClassifierOptions) 
     return after, Lesson(tuple(ClassLesson(c.label, True, 0, 0, 0, {}) for c in added), None, 0, ())
 
 
+def _first_model_of_names(encoders: Encoder, options: ClassifierOptions) -> Model:
+    """Return a model that will take images as one that began with them would."""
+    text, backbone = encoders.encode_names(("thing",)), encoders.backbone(with_text=True)
+    like = Embeddings(text[:0], np.empty(0, np.int64), ("thing",), ("thing",), text, backbone)
+    if names := first_layers(encoders, options):
+        blank = as_item(Image.new("RGB", (1, 1)), "blank")
+        layers = next(encoders.encode([blank], Wanted(layers=names))).layers
+        assert layers is not None
+        like = replace(like, extras={"layers": Extra.of(layers[:0])}, layer_names=names)
+    return first_model(first_trainer(options), like, encoders.options.stored())
+
+
 def _with_encoded_names(task: Embeddings, header: ModelHeader, options: ClassifierOptions) -> Embeddings:
     if header.encoder is None:
         raise RapfError(
@@ -380,4 +398,6 @@ def _with_encoded_names(task: Embeddings, header: ModelHeader, options: Classifi
             "Give the name's text feature in Python, with classes={name: feature}."
         )
     encoders = options.loader.checked(header)
-    return replace(task, text=check_text(header, encoders.backbone(with_text=True), encoders.encode_names(task.names)))
+    text, prompts = encoders.encode_text(task.names)
+    text = check_text(header, encoders.backbone(with_text=True), text)
+    return replace(task, text=text, extras={**task.extras, "prompts": Extra.of(prompts)})

@@ -1,12 +1,12 @@
 """What a user asks of a classifier, and what it says when memory runs out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rapf.errors import RapfError, is_out_of_memory, reason
-from rapf.extract.options import given_options
+from rapf.extract.options import given_layers, given_options
 from rapf.incremental.methods import Method, find_method
 
 if TYPE_CHECKING:
@@ -25,12 +25,14 @@ class ClassifierOptions:
         params: Mapping[str, object] | None = None,
         seed: int | None = None,
         device: str = "auto",
+        layers: str | Iterable[str] | None = None,
         **encoder: Any,
     ) -> None:
         if seed is not None and seed < 0:
             raise RapfError(f"The seed cannot be {seed}. Give a whole number from 0 up.")
         self.method = find_method(method) if method else None
         self.params, self.seed, self.device = params or {}, seed, device
+        self.layers = None if layers is None else given_layers(() if str(layers) == "none" else layers)
         encoder |= {name: None for name in ("model", "text_model") if not encoder.get(name)}
         self.encoder = given_options(device=device, **encoder)  # fields of EncoderOptions
 

@@ -29,6 +29,7 @@ from rapf.errors import RapfError, reason, some
 from rapf.extract.folders import folder_items
 from rapf.extract.images import IMAGE_TYPES, GivenImage, Item, as_item
 from rapf.extract.imports.stored import as_array
+from rapf.extract.options import Wanted
 from rapf.extract.pipeline import encode_batches
 from rapf.files import user_path
 from rapf.incremental.trainer import Trainer
@@ -120,9 +121,9 @@ class Predictor:
                 for _ in group:
                     yield from self._predict_rows(rows, top, f"{file}:")
             elif items := [item for position, source in group for item in _list_images(source, position)]:
-                keys = iter(item.key for item in items)
-                for batch in encode_batches(items, self._options.loader.checked(self.model.header)):
-                    answers = self._answers(batch.features, None, top)
+                keys, header = iter(item.key for item in items), self.model.header
+                for batch in encode_batches(items, self._options.loader.checked(header), Wanted(header.layer_names)):
+                    answers = self._answers(batch.features, batch.layers, top)
                     for fault, key in zip(batch.faults, keys, strict=False):
                         yield Prediction(key, error=fault) if fault else replace(next(answers), source=key)
 

@@ -8,7 +8,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,20 +20,20 @@ from rapf.cache.container import has_format
 from rapf.cache.embeddings import Backbone, Cache, Embeddings, Floats, Integers
 from rapf.cache.extras import Extra
 from rapf.cache.hdf5 import CACHE, read_cache
-from rapf.classifier.layers import made_up_rows
-from rapf.classifier.learners import check_mergeable, method_of, uses_text
+from rapf.classifier.layers import made_up_rows, usual_layers
+from rapf.classifier.learners import check_mergeable, first_trainer, method_of, uses_text
 from rapf.classifier.model import ENTRY, KnownClass, Model, ModelHeader, Seen
 from rapf.classifier.options import ClassifierOptions
 from rapf.errors import RapfError, some
-from rapf.extract.encode import Shard
+from rapf.extract.encode import Encoder, Shard
 from rapf.extract.folders import read_folder
 from rapf.extract.image_lists import TABLE_ENDINGS, WORKBOOK_ENDINGS, read_table
-from rapf.extract.images import IMAGE_TYPES, GivenImage, ImageSet, Item, labelled_images
-from rapf.extract.options import EncoderOptions
+from rapf.extract.images import IMAGE_TYPES, GivenImage, ImageSet, Item, digests, labelled_images
+from rapf.extract.options import DESCRIPTION, EncoderOptions, Wanted
 from rapf.extract.pipeline import encode_to_memory
 from rapf.extract.recorded import recorded_options
 from rapf.extract.text_tables import read_class_names
-from rapf.files import PathLike, file_hash, fingerprint, user_path
+from rapf.files import PathLike, fingerprint, user_path
 from rapf.terminal import log
 
 Source = PathLike | Cache | Iterable[GivenImage] | Iterable[tuple[GivenImage, Any]]
@@ -46,7 +45,7 @@ _HOW_MATCHED = "To be one class, they need the same folder name or, if imported,
 class HashedRows:
     features: Floats  # [rows, width]
     labels: Integers  # [rows], positions in the data's classes
-    digests: Integers  # [rows, 2]: of the image's file, and of the row. A cache's rows have the second twice
+    digests: Integers  # [rows, 2]: of the image's file, and of the row. Imported rows have the second twice
     extras: Mapping[str, Extra] = field(default_factory=dict)  # their views and layers, if they have any
     layer_names: tuple[str, ...] = ()
 
@@ -166,9 +165,10 @@ def cache_classes(cache: Cache) -> tuple[KnownClass, ...]:
 
 
 def hashed_rows(split: Embeddings) -> HashedRows:
-    digests = np.stack([_row_digests(split.features)] * 2, axis=1)
+    of_rows = _row_digests(split.features)
+    of_files = _as_numbers(split.extras["digests"].read()) if split.has("digests") else of_rows
     extras = {name: split.extras[name] for name in ("views", "layers") if split.has(name)}
-    return HashedRows(split.features, split.labels, digests, extras, split.layer_names)
+    return HashedRows(split.features, split.labels, np.stack([of_files, of_rows], axis=1), extras, split.layer_names)
 
 
 def _from_images(
@@ -184,15 +184,17 @@ def _from_images(
     names = read_class_names(user_path(class_file), images.ids, spare=True) if class_file else images.names
     classes = identify(images.ids, names, folders=True)
     seen = set(model.seen["digests"].ravel().tolist() if model and only_new else ())
-    hashed = [(item, _file_digest(item)) for item in images.train]
+    hashed = _hashed(images.train)
     new = [(item, digest) for item, digest in hashed if digest not in seen]
     skipped = [(digest, item.label) for item, digest in hashed if digest in seen]
-    both = [*new, *((item, _file_digest(item)) for item in images.test)] if new else []
+    both = [*new, *_hashed(images.test)] if new else []
 
     backbone, encoded = None, Shard(np.empty((0, 0), np.float32), [])
+    layer_names = model.header.layer_names if model else first_layers(encoders, options)
     if new and model:
         matched = match(model.header.classes, classes)
         if only_new:
+            _check_no_descriptions(model.header)
             present = sorted({item.label for item, _ in new})
             check_mergeable(method_of(model.header, options), (matched[c] for c in present))
         backbone = options.loader.checked(model.header).backbone()
@@ -200,12 +202,13 @@ def _from_images(
         with_text = uses_text(options, encoders.backbone().aligned, "text_model" in options.encoder)
         backbone = encoders.backbone(with_text=with_text)
     if new:
-        encoded = encode_to_memory([item for item, _ in both], encoders, scratch)
+        encoded = encode_to_memory([item for item, _ in both], encoders, scratch, Wanted(layers=layer_names))
 
     read = [pair for pair, fault in zip(both, encoded.faults, strict=True) if not fault]
     labels = np.array([item.label for item, _ in read], np.int64)
     file_digests = np.array([digest for _, digest in read], np.int64)
     rows = HashedRows(encoded.features, labels, np.stack([file_digests, _row_digests(encoded.features)], axis=1))
+    rows = rows.with_layers(layer_names, encoded.layers)
     is_train = np.arange(len(read)) < encoded.faults[: len(new)].count("")
     if not is_train.any() and not skipped:
         raise RapfError("No image could be read. Check their paths, or replace those images.")
@@ -220,16 +223,35 @@ def _from_images(
     )
 
 
-def _file_digest(item: Item) -> int:
-    """Return 64 bits of the SHA-256 of an image's bytes, or 0 if it cannot be read, which decoding will report."""
-    digest = b""
-    if not isinstance(item.source, str):
-        digest = hashlib.sha256(item.source.data).digest()
-    else:
-        with suppress(OSError):
-            if Path(item.source).is_file():
-                digest = bytes.fromhex(file_hash(Path(item.source)))
-    return int.from_bytes(digest[:8], "little", signed=True)
+def first_layers(encoders: Encoder, options: ClassifierOptions) -> tuple[str, ...]:
+    """Return the layers that a new model takes from its encoder: those that were asked for, or else the usual ones."""
+    trainer = first_trainer(options)
+    if options.layers is not None or not trainer.reads_layers:
+        return options.layers or ()
+    if names := usual_layers(encoders.image):
+        log.info("%s reads the layers %s. Choose others with --layers.", trainer.method, ",".join(names))
+    elif trainer.learner.inputs == "layers":
+        raise RapfError(
+            f"The method {trainer.method} reads the layers of a vision transformer (ViT), and {encoders.image.name} "
+            "is none. Choose a ViT with --model, or another --method."
+        )
+    return names
+
+
+def _check_no_descriptions(header: ModelHeader) -> None:
+    if header.text_width and header.encoder and any(DESCRIPTION in each for each in header.encoder.templates):
+        raise RapfError(
+            "The model's text comes from descriptions of its classes, and images bring none. Make a cache of them with "
+            "`rapf extract --descriptions` and the templates that `rapf info` shows for the model, and learn that."
+        )
+
+
+def _hashed(items: list[Item]) -> list[tuple[Item, int]]:
+    return list(zip(items, _as_numbers(digests(items)).tolist(), strict=True))
+
+
+def _as_numbers(file_digests: NDArray[np.uint8]) -> Integers:
+    return np.ascontiguousarray(file_digests).view("<i8").ravel()
 
 
 def _row_digests(features: Floats) -> Integers:

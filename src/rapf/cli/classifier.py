@@ -43,7 +43,7 @@ Encoder = Annotated[
         help=f"The encoder, as for extract, or where it has moved to.  [default: remembered, or {DEFAULT_MODEL}]",
     ),
 ]
-ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model file that `rapf learn` made.")]
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file from `rapf learn` or `rapf run --out-model`.")]
 OwnMethod = Annotated[str | None, Option(metavar="M", help="Your own class, if it made the model.")]
 
 
@@ -66,6 +66,10 @@ def learn(
     template: Annotated[
         list[str] | None,
         Option(metavar="T", help=f"A prompt; repeat for several.  [default: remembered, or {DEFAULT_TEMPLATE}]"),
+    ] = None,
+    layers: Annotated[
+        str | None,
+        Option(metavar="L,...", help="For a method that reads inner layers: which, as for extract, or none."),
     ] = None,
     class_file: ClassFile = None,
     relabel: Annotated[bool, Option("--relabel", help="Move images that are known under another class.")] = False,
@@ -90,6 +94,7 @@ def learn(
         weights=weights,
         text_model=text_model,
         templates=template or (),
+        layers=layers,
         device=device,
         precision=precision,
         batch_size=batch_size,
