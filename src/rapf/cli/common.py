@@ -9,7 +9,7 @@ from rich.console import Console
 from typer import Option
 
 from rapf.errors import RapfError
-from rapf.incremental.methods import METHODS
+from rapf.incremental.methods import BUILT_IN, METHODS
 from rapf.report.table import in_terminal
 
 CacheDir = Annotated[
@@ -47,7 +47,9 @@ Only = Annotated[
     str | None, Option(metavar="main|ablation|cost", help="Show this one table alone.  [default: every table]")
 ]
 MARKS_HELP = "Put * on each gap to the best that the orders are too few to tell."
-METHOD_NAMES = f"{', '.join(METHODS)}, or your own: FILE.py:Class or module:Class"
+METHOD_NAMES, CLASSIFIER_METHOD_NAMES = (
+    f"{', '.join(names)}, or your own: FILE.py:Class or module:Class" for names in (BUILT_IN, METHODS)
+)
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
 
 

@@ -37,6 +37,19 @@ METHODS = {
     "proof": "baselines.proof:Proof",
     "joint": "baselines.joint:Joint",
 }
+IMAGE_METHODS = {  # those that train inside the backbone
+    "finetune": "backbone.finetune:Finetune",
+    "l2p++": "backbone.l2p:L2pPlusPlus",
+    "dualprompt": "backbone.dualprompt:DualPrompt",
+    "coda": "backbone.coda:Coda",
+    "slca": "backbone.slca:Slca",
+    "adam-adapter": "backbone.adam_adapter:AdamAdapter",
+    "icarl": "backbone.icarl:Icarl",
+    "der": "backbone.der:Der",
+    "foster": "backbone.foster:Foster",
+    "coil": "backbone.coil:Coil",
+}
+BUILT_IN = METHODS | IMAGE_METHODS
 _PACKAGE = "rapf.incremental."
 ALTERED = "altered-"  # begins the code of a built-in method that ran with a program's patches or callback
 _loaded_here: set[str] = set()  # the user's modules that were imported for a method's file
@@ -59,7 +72,7 @@ class Method:
 
     def load(self) -> "type[Learner]":
         if self.kind is None:
-            module, _, name = METHODS[self.name].partition(":")
+            module, _, name = BUILT_IN[self.name].partition(":")
             kind: type[Learner] = getattr(importlib.import_module(_PACKAGE + module), name)
             return kind
         sys.modules.update({name: self.modules[name] for name in self.late_imports})  # as they were identified
@@ -163,12 +176,12 @@ def find_method(given: "str | type[Learner] | Method") -> Method:
         return given
     if not isinstance(given, str):
         return _method_of(given, None)
-    if given in METHODS:
-        return Method(given, identity.built_in_code(METHODS[given].partition(".")[0]))
+    if given in BUILT_IN:
+        return Method(given, identity.built_in_code(BUILT_IN[given].partition(".")[0]))
     place, _, name = given.rpartition(":")
     if not place or not name.isidentifier():
         raise RapfError(
-            f"There is no method '{given}'.{nearest(given, METHODS)} Choose from: {', '.join(METHODS)}; "
+            f"There is no method '{given}'.{nearest(given, BUILT_IN)} Choose from: {', '.join(BUILT_IN)}; "
             "or name a class of your own, as in ideas.py:Distilled."
         )
     _loaded.add(given)
@@ -236,7 +249,7 @@ def _is_users_class(kind: type) -> bool:
 
 def _built_in_name(kind: type) -> str | None:
     place = f"{kind.__module__}:{kind.__name__}"
-    return next((name for name, its in METHODS.items() if _PACKAGE + its == place), None)
+    return next((name for name, its in BUILT_IN.items() if _PACKAGE + its == place), None)
 
 
 def _method_of(kind: "type[Learner]", source: str | None) -> Method:
@@ -249,7 +262,7 @@ def _method_of(kind: "type[Learner]", source: str | None) -> Method:
         )
     if name := _built_in_name(kind):
         return find_method(name)
-    if (name := kind.__name__) in METHODS:
+    if (name := kind.__name__) in BUILT_IN:
         raise RapfError(f"A built-in method is called {name}. Give your class another name.")
     if inspect.isabstract(kind):
         raise RapfError(f"{name} lacks {' and '.join(sorted(kind.__abstractmethods__))}. Add what is missing.")

@@ -1,6 +1,5 @@
 """What `task.x` is for a method on images: some of a cache's rows, decoded on demand."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +16,7 @@ from rapf.cache.embeddings import Floats, Integers
 from rapf.errors import RapfError
 from rapf.extract.encoders import ImageEncoder
 from rapf.extract.images import Item, try_decode
+from rapf.extract.views import random_crop
 from rapf.parallel import cores
 
 _SCORED_AT_ONCE = {"cpu": 16}  # large batches slow a CPU down. Other devices take 128
@@ -122,7 +122,8 @@ class Images(Dataset[Tensor]):
         mean, std = (255 * torch.tensor(rgb, device=source.device) for rgb in (source.encoder.mean, source.encoder.std))
 
         def augmented(row: int, seed: int) -> Tensor:
-            crop = random_crop(source.picture(row), source.shape[1:], least_area, np.random.default_rng(seed))
+            crop = random_crop(source.picture(row), least_area, np.random.default_rng(seed))
+            crop = crop.resize((source.shape[2], source.shape[1]), Image.Resampling.BILINEAR)
             return torch.from_numpy(np.array(crop)).permute(2, 0, 1)  # in 8 bits until it is on the device
 
         decoded = self._decoded(augmented, [jobs[start : start + size] for start in range(0, count, size)], True)
@@ -146,20 +147,3 @@ class Images(Dataset[Tensor]):
         finally:
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(threads)  # the decoders' setting would be the default of later threads
-
-
-def random_crop(picture: Image.Image, shape: Sequence[int], least_area: float, random: np.random.Generator) -> Any:
-    """Return a random part with sides from 3:4 to 4:3, resized to [height, width], and mirrored half of the time."""
-    for _ in range(10):
-        area = picture.width * picture.height * random.uniform(least_area, 1)
-        aspect = (4 / 3) ** random.uniform(-1, 1)
-        width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < width <= picture.width and 0 < height <= picture.height:
-            left, top = random.integers([picture.width - width + 1, picture.height - height + 1]).tolist()
-            break
-    else:  # the largest such part at the centre
-        width = min(picture.width, round(picture.height * 4 / 3))
-        height = min(picture.height, round(picture.width * 4 / 3))
-        left, top = (picture.width - width) // 2, (picture.height - height) // 2
-    crop = picture.crop((left, top, left + width, top + height)).resize((shape[1], shape[0]), Image.Resampling.BILINEAR)
-    return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else crop

@@ -17,6 +17,7 @@ from rapf.extract.options import parse_model
 from rapf.extract.recorded import check_recorded, recorded_options
 from rapf.files import PathLike
 from rapf.incremental.backbone.images import Images, ImageSource
+from rapf.incremental.backbone.model import CosineHead, LinearHead, Model
 from rapf.incremental.backbone.network import Network
 from rapf.incremental.backbone.workload import TRAINING_PASS
 
@@ -57,9 +58,10 @@ class ImageInputs:
         return Images(self._sources[name], order[entries.searchsorted(_entries(rows), sorter=order)])
 
     def nameable(self) -> dict[str, Any]:
-        """Return what a saved state may name: the backbone's parts, and training images by their rows."""
+        """Return what a saved state may name: the backbone's parts, heads, and training images by their rows."""
         train = self._sources["train"]
-        return self.pretrained.nameable() | {"Images": Images, train.__name__: train}
+        shared = {kind.__name__: kind for kind in (Images, Model, LinearHead, CosineHead)}
+        return self.pretrained.nameable() | shared | {train.__name__: train}
 
     @torch.inference_mode(False)
     @torch.enable_grad()

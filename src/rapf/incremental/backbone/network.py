@@ -51,7 +51,8 @@ class Block(nn.Module):
 
 def _linear(attention: Any) -> nn.Linear:
     """open_clip keeps the map to queries, keys and values as a bare weight and bias."""
-    layer = nn.Linear(*attention.in_proj_weight.T.shape, device="meta")
+    outputs, inputs = attention.in_proj_weight.shape
+    layer = nn.Linear(inputs, outputs, device="meta")
     layer.weight, layer.bias = attention.in_proj_weight, attention.in_proj_bias
     return layer
 
@@ -102,6 +103,10 @@ class Network(nn.Module):
         copy = deepcopy(self).to(device)
         copy.precision = "bfloat16" if device.type == "cuda" and has_bfloat16(device) else "float32"
         return copy
+
+    def sharing_weights(self) -> "Network":
+        """Return a copy that may be given other parts, and that takes no memory for the weights."""
+        return deepcopy(self, {id(weight): weight for weight in self.parameters()})
 
     def nameable(self) -> dict[str, Any]:
         """Return the classes and functions that it is made of, which a saved state may therefore name."""

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 TRAINING_PASS = 3.0  # a forward and a backward pass, in forward passes
+FROZEN_PASS = 2.2  # the same, where the backbone's own weights get no gradient
 
 
 class TaskSize(NamedTuple):
@@ -11,6 +12,7 @@ class TaskSize(NamedTuple):
     old_rows: int  # those of all earlier tasks
     classes: int  # so far, with this task's
     old_classes: int
+    tasks: int = 0  # in the run
 
 
 class Workload(NamedTuple):
