@@ -50,11 +50,15 @@ def test_the_file_and_the_images_are_enough_and_caches_are_reused(write, monkeyp
     with monkeypatch.context() as patched:
         patched.setattr("rapf.extract.extraction.Encoder", None)  # loading a model would fail
         assert rapf.sweep("paper/paper.yaml").reused == 2
+        shutil.copytree("paper", "copy", ignore=shutil.ignore_patterns("features"))
+    assert rapf.sweep("copy/paper.yaml", cache_dir="theirs", workers=1).summaries[0].runs[0].names == train.names
+    assert Path("copy/features/photos.h5").exists()
     Path("elsewhere").mkdir()
     Path("paper/photos").rename("elsewhere/photos")
     with pytest.raises(rapf.RapfError, match="Again: There is no folder of images at paper/photos"):
         rapf.sweep("paper/paper.yaml")  # Photos has its own cache, which is used as it is
-    assert len(rapf.sweep("paper/paper.yaml", root="elsewhere", workers=1).finished) == 2
+    for root in "elsewhere", "elsewhere/photos":
+        assert len(rapf.sweep("paper/paper.yaml", root=root, workers=1).finished) == 2
 
 
 @pytest.mark.parametrize(

@@ -28,11 +28,12 @@ rows:
   Zero-shot: zero-shot
   Theirs: {paper: proof}
   New:
-    source: Doe (2031), Table 2
+    source: Doe (2031),\N{NO-BREAK SPACE}Table 2
     quote:
       CIFAR-100:
-        Few: {avg: 99.9, last: 99.5 ± 0.2}
+        Few: {avg: 99.9, last: 99.5\N{THIN SPACE}± 0.2}
 """
+SOURCE = "Doe (2031),\N{NO-BREAK SPACE}Table 2"  # as it is pasted from a PDF
 DASH = "\N{EN DASH}"
 
 
@@ -108,7 +109,7 @@ def test_every_format_marks_a_quote_and_gives_its_source_from_the_runs_folder_al
 
 
 def test_a_source_stays_text_and_latex_compiles(write):
-    results = rapf.sweep(write("Doe (2031), Table 2", json.dumps(" ".join(HOSTILE), ensure_ascii=False)))
+    results = rapf.sweep(write(SOURCE, json.dumps(" ".join(HOSTILE), ensure_ascii=False)))
     assert "<script" not in results.save_report("a.html").read_text("utf-8")
     if not shutil.which("pdflatex"):
         pytest.skip("pdflatex is not installed")
@@ -128,7 +129,7 @@ def test_part_of_a_dataset_is_not_given_the_papers_figures(write, cli, monkeypat
     ("old", "new", "message"),
     [
         ("proof", "prof", "no row 'prof'. Did you mean 'PROOF'?"),
-        ("    source: Doe (2031), Table 2\n", "", "need a `source`"),
+        (f"source: {SOURCE}", "", "need a `source`"),
         ("        Few: {a", "        Feww: {a", "New: quote: There is no scenario 'Feww'"),
         ("99.9", "0.79", "looks like a fraction"),
         ("99.9", "'79,5'", "not an accuracy in percent"),

@@ -72,11 +72,14 @@ def _request(name: str, dataset: FileDataset, folder: Path, root: PathLike | Non
     if given["dataset"] in CLASSES:  # one of the paper's, as with `rapf extract`, even if a folder has its name
         return request | {"dataset": given["dataset"]}
 
-    places = [Path(start) / user_path(given["dataset"]) for start in (folder, request["root"])]
+    named, above = user_path(given["dataset"]), Path(request["root"])
+    places = [folder / named, above / named]
+    if root:  # it is the dataset's folder, or one above it
+        places = [above / named.name, *([above] if above.name == named.name else []), *places]
     if images := next((place for place in places if place.is_dir()), None):
         return request | {"dataset": images}
     if not dataset.cache or not request["out"].is_file():
-        raise RapfError(f"There is no folder of images at {places[0]}. Put it there, or say with --root what holds it.")
+        raise RapfError(f"There is no folder of images at {places[0]}. Say where they are with --root.")
     log.info("There are no images at %s, so %s is used as it is.", places[0], request["out"])
     return None
 

@@ -66,7 +66,7 @@ Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9:._-]+$")]
 Scenario = Annotated[dict[str, Text], BeforeValidator(lambda given: _with_known_keys(given, OPTIONS))]
 
 
-class _Part(BaseModel):
+class _Part(BaseModel, defer_build=True):  # every command imports this, and few read a file
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, given: Any) -> Any:
@@ -75,7 +75,7 @@ class _Part(BaseModel):
 
 def _figure(text: Any) -> tuple[float, float | None]:
     """Read an accuracy, and its ± if it has one."""
-    if not (found := _FIGURE.fullmatch(str(text).strip())) or (mean := float(found[1])) > 100:
+    if not (found := _FIGURE.fullmatch(" ".join(str(text).split()))) or (mean := float(found[1])) > 100:
         raise ValueError(f"'{text}' is not an accuracy in percent. Write it as 79.04, or as 79.04 ± 0.31")
     if 0 < mean < 1 and not found[2]:
         raise ValueError(f"{text} looks like a fraction. Give it in percent, or write {found[1]}% if it is so low")

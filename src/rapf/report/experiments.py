@@ -9,7 +9,7 @@ from typing import Any
 from rapf.experiment.published import STEPS
 from rapf.experiment.result import Spread, Summary
 from rapf.experiment.selection import margin_of_error, paired_difference, rank, tied_with_winner
-from rapf.experiment.spec import Outcome
+from rapf.experiment.spec import Experiment, Outcome
 from rapf.report.groups import method_names
 from rapf.report.results import Results
 from rapf.report.table import Cell, Table, assignments, counted, describe_weights
@@ -126,7 +126,7 @@ def _ranking(rows: list[Outcome], sweep: Results) -> Table:
             notes += [f"No clear winner: the first leads, but {TOO_FEW} {others}.", describe_margin(best, metric)]
         if rows[-1].summary.runs[0].is_reference and not best.runs[0].is_reference:
             notes.append(f"{rows[-1].summary.runs[0].method} is not incremental, so it is listed last.")
-        notes += ["To run the best setting on all training rows:", _command(rows[0], sweep.experiment.device)]
+        notes += ["To run the best setting on all training rows:", _command(rows[0], sweep.experiment)]
     return table_of(body, notes=notes, words=(0, 1) if check else (0,), facts=facts, optional=len(COSTS))
 
 
@@ -146,7 +146,7 @@ def _words(row: Outcome, method: str) -> list[str]:
     return [method, *([f"preset={preset}"] if preset else []), *asked]
 
 
-def _command(row: Outcome, device: str) -> str:
+def _command(row: Outcome, experiment: Experiment) -> str:
     """Return the `rapf run` command for this setting. It trains on every training row."""
     setting, run = row.setting, row.summary.runs[0]
     words = ["rapf", "run", "--cache", run.cache.path, "--method", run.method_source or run.method]
@@ -155,7 +155,8 @@ def _command(row: Outcome, device: str) -> str:
     words += [word for path in setting.order_files for word in ("--order-file", str(path))]
     options = {"--orders": setting.orders, "--seed": run.seed, "--preset": setting.preset}
     words += [word for flag, value in options.items() if value for word in (flag, str(value))]
-    words += [] if device == "auto" else ["--device", device]
+    words += [] if experiment.device == "auto" else ["--device", experiment.device]
+    words += ["--root", str(experiment.root)] if experiment.root else []
     for name in setting.params:
         words += ["--alpha", str(run.params[name])] if name == "alpha" else ["--set", f"{name}={run.params[name]}"]
     return shlex.join(words)
@@ -166,7 +167,7 @@ def sweep_dict(sweep: Results) -> dict[str, Any]:
     best = [
         {
             "row": places[id(rows[0])],
-            "command": _command(rows[0], sweep.experiment.device),
+            "command": _command(rows[0], sweep.experiment),
             "tied_with": [places[id(row)] for row in tied_with_winner(rows, metric)],
             "margin_of_error": margin_of_error(rows[0].summary, metric, validation=True),
         }

@@ -106,7 +106,7 @@ def _as_given(row: FileRow, column: _Column) -> Quote | None:
     dataset, scenario = column.names
     if not (metrics := row.quote.get(dataset, {}).get(scenario)):
         return None
-    return _quote(row.source or "", column, metrics, row.exemplars)
+    return _quote(" ".join((row.source or "").split()), column, metrics, row.exemplars)
 
 
 def _quote(source: str, column: _Column, metrics: Mapping[str, tuple[float, float | None]], keeps_rows: bool) -> Quote:
