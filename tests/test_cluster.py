@@ -12,11 +12,13 @@ from pathlib import Path
 
 import pytest
 from helpers import blobs, image_tree, save_image
+from image_methods import Tuned, tiny_cache
 
 import rapf
 from rapf import RapfError, cluster
 from rapf.cluster import open_cluster
 from rapf.experiment import store
+from rapf.experiment.checkpoints import Checkpoint
 from rapf.extract.datasets import BENCHMARKS, Benchmark
 from rapf.extract.folders import read_folder
 from rapf.extract.pipeline import Shards
@@ -110,6 +112,16 @@ def test_the_cache_reaches_workers_and_not_through_its_file(cli, cache, dask, mo
     expected = figures(cli(*SWEEP, "--runs-dir", "alone"))
     after_the_first(monkeypatch, store.Store, "__init__", cache.unlink)
     assert figures(cli(*SWEEP, "--scheduler", dask.address)) == expected
+
+
+def test_runs_on_images_train_on_workers_and_keep_their_checkpoints_here(tmp_path, dask, monkeypatch):
+    options = {"cache": tiny_cache(tmp_path), "method": Tuned, "increment": 3, "orders": 2, "device": "cpu"}
+    expected, finish, kept = rapf.run(**options, save=False).runs, Checkpoint.finish, []
+    monkeypatch.setattr(Checkpoint, "finish", lambda self: (kept.append((self.read(), self.reported())), finish(self)))
+    found = rapf.run(**options, scheduler=dask.address).runs
+    assert [run.correct for run in found] == [run.correct for run in expected]
+    assert [bool(state and passes) for state, passes in kept] == [True, True]
+    assert not Path("runs/.checkpoints").exists()
 
 
 def test_a_sweep_is_the_same_when_the_worker_with_the_cache_is_killed(cli, cache, dask, monkeypatch):

@@ -1,10 +1,12 @@
 """Methods on images: they run as the others do, are checked before any training, and resume."""
 
+import gc
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -172,6 +174,21 @@ def test_a_run_is_trained_anew_once_its_command_has_ended_and_a_callback_sees_ev
     rapf.run(cache, method=Means, **HERE)
     rapf.run(cache, method=Means, **HERE)
     assert learned == [0, 1, 2, 0, 1, 2, 1, 2, 0, 1, 2]
+
+
+def test_a_runs_network_is_freed_before_the_next_run_needs_its_memory(cache):
+    networks = []
+
+    def note(learner, _metrics):
+        assert not any(network() for network in networks)
+        networks.append(weakref.ref(learner.network))
+
+    gc.disable()
+    try:
+        rapf.run(cache, method=Tuned, orders=2, increment=6, device="cpu", on_task=note)
+    finally:
+        gc.enable()
+    assert len(networks) == 2
 
 
 class Unsaveable(Means):

@@ -47,7 +47,7 @@ def checked(
     if isinstance(cluster, Spawned):
         on_machine = min(len(specs), cluster.size)
         on_gpu = min(len(specs), math.ceil(cluster.size / max(gpu_faults().count(None), 1)))
-    found = {}
+    found: dict[RunSpec, Needs] = {}
     for alike in gather(specs, lambda spec: spec.source):
         cache = caches[alike[0].source]
         cache.read_extras(IMAGE_EXTRAS)  # a worker may not see the file
@@ -106,7 +106,7 @@ def _examine(specs: Sequence[RunSpec], cache: Cache, threads: int, on_machine: i
         if device.type == "cuda":
             torch.cuda.empty_cache()
             _check_memory(spec, "GPU", training, on_gpu, torch.cuda.mem_get_info(device)[0])
-        on_host = saving if device.type == "cuda" else max(training, saving)
+        on_host = saving if device.type == "cuda" else max(training, 2 * saving)
         free = free_memory() + _COPIES_LOADED * weights  # which this check has loaded too
         _check_memory(spec, "machine", on_host := on_host + _COPIES_LOADED * weights, on_machine, free)
         with limited_threads(threads):

@@ -35,6 +35,7 @@ class ScoredRows:
         self._task_of_row = np.repeat(np.arange(len(sizes)), sizes)[self._labels]
         self.rows: list[int] = np.bincount(self._task_of_row, minlength=len(sizes)).tolist()  # [task]
         self.correct: dict[Trainer, list[list[int]]] = {}  # [t][s]: rows of task s that were right after task t
+        self.accuracies: dict[Trainer, list[float]] = {}  # after each task
         self.answers: dict[Trainer, list[tuple[Any, Any]]] = {}  # after each task: classes, and confidences
 
     @cached_property
@@ -47,15 +48,16 @@ class ScoredRows:
         x = trainer.images_of(self._split.take(self._sort)) if trainer.learner.inputs == "images" else self._x
         layers = self._layers if trainer.reads_layers else None
         answers, confidences = trainer.answer(x[:rows], None if layers is None else layers[:rows])
-        return self.record(trainer, answers.int().cpu().numpy(), confidences.cpu().numpy())
+        self.record(trainer, answers.int().cpu().numpy(), confidences.cpu().numpy())
+        return self.accuracies[trainer][-1]
 
-    def record(self, trainer: Trainer, answers: NDArray[np.int32], confidences: Floats) -> float:
-        """Note a learner's answers after one more task, and return their accuracy."""
+    def record(self, trainer: Trainer, answers: NDArray[np.int32], confidences: Floats) -> None:
+        """Note a learner's answers after one more task."""
         self.answers.setdefault(trainer, []).append((answers, confidences))
         tasks, rows = len(self.answers[trainer]), len(answers)
         right = np.bincount(self._task_of_row[:rows][answers == self._labels[:rows]], minlength=tasks).tolist()
         self.correct.setdefault(trainer, []).append(right)
-        return float(100 * sum(right) / rows)
+        self.accuracies.setdefault(trainer, []).append(float(100 * sum(right) / rows))
 
     def predictions(self, trainer: Trainer) -> TaskPredictions:
         """Return the answers after every task, in the split's own order and numbering."""
@@ -80,6 +82,7 @@ class TaskSequence:
         self.test = ScoredRows(cache.test, self._tasks, device)
         held_out = cache.train.select(range(len(cache.train.ids)), among=held)
         self.validation = ScoredRows(held_out, self._tasks, device) if held.any() else None
+        self.scored = [self.test, self.validation] if self.validation else [self.test]
 
     def rows(self, task: int) -> Embeddings:
         rows = self._train.select(self._tasks[task], among=self._learned)

@@ -215,10 +215,13 @@ class RunSpec:
     def tasks(self) -> list[Order]:
         return self.scenario.tasks(self.order)
 
+    def steps_after(self, tasks: int) -> int:
+        """Return what the progress bar counts of so many tasks: passes for a method on images, and else the tasks."""
+        return sum(task.passes for task in self.work[:tasks]) if self.resolved.on_images else tasks
+
     @property
     def steps(self) -> int:
-        """What the progress bar counts of it: passes for a method on images, and else tasks."""
-        return sum(task.passes for task in self.work) if self.resolved.on_images else len(self.tasks)
+        return self.steps_after(len(self.tasks))
 
     @property
     def task_key(self) -> Hashable:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,14 +14,17 @@ import torch
 from rapf.cache.embeddings import Cache
 from rapf.devices import limited_threads, pick_device
 from rapf.errors import RapfError, is_out_of_memory, reason
+from rapf.experiment.long_runs import Meter, keep, resume
 from rapf.experiment.result import Result, Retention, Source, Validation
-from rapf.experiment.rows import ScoredRows, TaskSequence, accuracy_of, divided_rows, zero_shot_accuracy
+from rapf.experiment.rows import TaskSequence, accuracy_of, divided_rows, zero_shot_accuracy
 from rapf.experiment.spec import Ending, OnTask, Pruned, RunSpec
 from rapf.incremental.learner import Learner
 from rapf.incremental.methods import Method
-from rapf.incremental.state import Saved
 from rapf.incremental.trainer import Trainer, learn_together
 from rapf.terminal import log
+
+if TYPE_CHECKING:
+    from rapf.incremental.backbone.inputs import ImageInputs
 
 _LEAST_EXPECTED = 5  # right answers. With fewer, none may be right by bad luck
 
@@ -41,6 +44,9 @@ def train_group(
     except Exception as error:
         if (failure := _as_failure(error, specs[0].method)) is None:
             raise
+    finally:
+        if specs[0].resolved.on_images:  # the next run on this GPU may be another process's
+            torch.cuda.empty_cache()
     if len(specs) == 1:
         return [failure]
     log.info("%d runs failed together, so they are tried in halves. %s", len(specs), failure)
@@ -55,11 +61,17 @@ def _train_in_step(
     device, start = pick_device(specs[0].resolved.device), time.perf_counter()
     distinct = {spec.task_key: spec for spec in specs}
     sequences = {key: TaskSequence(cache, spec, device) for key, spec in distinct.items()}
-    runs = [Run(spec, sequences[spec.task_key], cache, device, count) for spec in specs]
-    if specs[0].resolved.on_images:  # it trains alone, and its time leaves out the loading
-        earlier = runs[0].resume()
+    first, meter, images = specs[0], Meter(specs[0], count), None
+    if first.resolved.on_images:  # such a run trains alone
+        from rapf.incremental.backbone.inputs import ImageInputs  # which loads the libraries of images and models
+
+        images = ImageInputs.of(cache, first.root, device, meter)
+    runs = [Run(spec, sequences[spec.task_key], device, images) for spec in specs]
+    if images:  # its time leaves out the loading, and counts the tasks before an interruption
+        earlier = resume(first.checkpoint, runs[0].trainer, runs[0].sequence.scored) if first.checkpoint else 0
         start = time.perf_counter() - earlier
-    for task in range(len(runs[0].trainer.history), len(specs[0].tasks)):
+    for task in range(len(runs[0].trainer.history), len(first.tasks)):
+        meter.begin(task)
         going = [run for run in runs if not run.is_pruned]
         rows = {sequence: sequence.rows(task) for sequence in dict.fromkeys(run.sequence for run in going)}
         learn_together({run.trainer: rows[run.sequence] for run in going}, precomputed=precomputed)
@@ -68,9 +80,10 @@ def _train_in_step(
             metrics, paused = run.score(), time.perf_counter()
             if on_task:
                 on_task(run.trainer.learner, metrics)
-            run.keep(seconds=paused - start)
+            if run.spec.checkpoint and not run.is_pruned and task + 1 < len(first.tasks):
+                keep(run.spec.checkpoint, run.trainer, run.sequence.scored, paused - start)
             start += time.perf_counter() - paused
-        count(sum(run.steps_after(task + 1) for run in runs))
+        count(first.steps_after(task + 1) * len(runs))
     seconds = (time.perf_counter() - start) / sum(run.work for run in runs)
     return [run.pruned() if run.is_pruned else run.result(cache, seconds * run.work, len(runs)) for run in runs]
 
@@ -91,18 +104,16 @@ class Run:
     """A run in progress."""
 
     def __init__(
-        self, spec: RunSpec, sequence: TaskSequence, cache: Cache, device: torch.device, count: Callable[[int], None]
+        self, spec: RunSpec, sequence: TaskSequence, device: torch.device, images: "ImageInputs | None"
     ) -> None:
-        self.spec, self.sequence, images = spec, sequence, None
-        if spec.resolved.on_images:
-            from rapf.incremental.backbone.inputs import ImageInputs  # which loads the libraries of images and models
-
-            images = ImageInputs.of(cache, spec.root, device)
-            images.on_batch = self._count_batch
+        self.spec, self.sequence = spec, sequence
         self.trainer = Trainer(spec.method, spec.resolved.params, spec.seed, device, len(spec.tasks), images)
-        self._count, self._task, self._passes = count, 0, 0.0  # the task that it is in, and the passes done of it
-        self.curve: list[float] = []  # validation accuracies
         self.also_scored: dict[str, list[float]] = {other.name: [] for other in spec.also_score}
+
+    @property
+    def curve(self) -> list[float]:
+        """Its validation accuracies so far."""
+        return self.sequence.validation.accuracies.get(self.trainer, []) if self.sequence.validation else []
 
     @property
     def is_pruned(self) -> bool:
@@ -110,48 +121,6 @@ class Run:
 
     def pruned(self) -> Pruned:
         return Pruned(self.curve[: (self.spec.pruned_after(self.curve) or 0) + 1])  # it may have resumed beyond there
-
-    def steps_after(self, tasks: int) -> int:
-        return sum(task.passes for task in self.spec.work[:tasks]) if self.spec.resolved.on_images else tasks
-
-    def _count_batch(self, images: int, is_training: bool) -> None:
-        """Move the progress bar within a task, but not past its end: the method may have misjudged its work."""
-        work = self.spec.work[min(self._task, len(self.spec.work) - 1)]  # `on_task` may score after the last
-        self._passes += images * (work.a_trained_image if is_training else 1)
-        self._count(self.steps_after(self._task) + min(int(self._passes), work.passes))
-
-    def _scored(self) -> dict[str, ScoredRows]:
-        test, validation = self.sequence.test, self.sequence.validation
-        return {"test": test, "validation": validation} if validation else {"test": test}
-
-    def keep(self, seconds: float) -> None:
-        """Write the checkpoint, if the run has one and is to go on. Without one it can still come to its end."""
-        trainer, checkpoint = self.trainer, self.spec.checkpoint
-        if checkpoint is None or self.is_pruned or len(trainer.history) == len(self.spec.tasks):
-            return
-        try:
-            arrays, layout = trainer.save()
-            for name, rows in self._scored().items():
-                for task, answers in enumerate(rows.answers[trainer]):
-                    arrays[f"{name} {task} classes"], arrays[f"{name} {task} confidences"] = answers
-            checkpoint.write(
-                {"ids": trainer.ids, "history": trainer.history, "layout": layout, "seconds": seconds}, arrays
-            )
-        except RapfError as error:
-            log.warning("%s goes on without a checkpoint of task %d. %s", self.spec.method, len(trainer.history), error)
-
-    def resume(self) -> float:
-        """Take up the checkpoint, if there is one, and return the seconds that its tasks took."""
-        if not (self.spec.checkpoint and (found := self.spec.checkpoint.read())):
-            return 0
-        (facts, arrays), trainer = found, self.trainer
-        trainer.restore(Saved(arrays, facts["layout"]), facts["ids"], facts["history"])
-        for name, rows in self._scored().items():
-            for task in range(len(trainer.history)):
-                accuracy = rows.record(trainer, arrays[f"{name} {task} classes"], arrays[f"{name} {task} confidences"])
-                self.curve += [accuracy] if name == "validation" else []
-        self._task = len(trainer.history)
-        return float(facts["seconds"])
 
     @property
     def work(self) -> float:
@@ -166,8 +135,7 @@ class Run:
         for other in self.spec.also_score:
             self.also_scored[other.name].append(accuracy_of(trainer.label_by_text(other.rows), other.rows.labels))
         if validation:
-            self.curve.append(validation.score(trainer))
-        self._task, self._passes = len(trainer.history), 0
+            validation.score(trainer)
         return {
             "losses": [],
             **trainer.figures,

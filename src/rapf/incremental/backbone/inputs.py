@@ -24,6 +24,8 @@ from rapf.incremental.backbone.workload import TRAINING_PASS
 _TIMED_IMAGES = 4
 _TIMED_SECONDS = 0.2
 
+OnBatch = Callable[[int, bool], None]  # is told of each batch that has been used: its size, and if it was trained on
+
 
 class ImageInputs:
     """The images of a cache's splits, for one run."""
@@ -34,20 +36,22 @@ class ImageInputs:
         encoder: ImageEncoder,  # on the CPU
         upright: bool,
         device: torch.device,
+        on_batch: OnBatch = lambda *_: None,
     ) -> None:
         self.pretrained = Network(encoder)
-        self.on_batch: Callable[[int, bool], None] = lambda images, is_training: None
         self._sources = {
-            name: ImageSource(name, items, rows.features, encoder, upright, device, self._count)
+            name: ImageSource(name, items, rows.features, encoder, upright, device, on_batch)
             for name, (rows, items) in splits.items()
         }
         self._splits = {name: rows for name, (rows, _) in splits.items()}
 
     @classmethod
-    def of(cls, cache: Cache, root: PathLike | None, device: torch.device) -> "ImageInputs":
+    def of(
+        cls, cache: Cache, root: PathLike | None, device: torch.device, on_batch: OnBatch = lambda *_: None
+    ) -> "ImageInputs":
         """Find the images and load the backbone, and refuse either unless the cache was made with it."""
         splits = {name: (getattr(cache, name), find_images(cache, name, root=root)) for name in ("train", "test")}
-        return cls(dict(splits), _encoder_of(cache), is_upright(cache), device)
+        return cls(dict(splits), _encoder_of(cache), is_upright(cache), device, on_batch)
 
     def images(self, rows: Embeddings) -> Images:
         """Return the images of rows that were taken from one of the splits."""
@@ -75,9 +79,6 @@ class ImageInputs:
             network(pixels).sum().backward()
             images += len(pixels)
         return seconds / images / TRAINING_PASS
-
-    def _count(self, images: int, is_training: bool) -> None:
-        self.on_batch(images, is_training)
 
 
 def _entries(rows: Embeddings) -> Integers:
