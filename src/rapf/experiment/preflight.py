@@ -121,7 +121,7 @@ def _workloads(trainer: Trainer, spec: RunSpec, cache: Cache) -> tuple[list[Work
     loads, work, old_rows, old_classes, scored = [], [], 0, 0, 0
     for number, classes in enumerate(spec.tasks):
         rows = int(np.isin(labels[learned], classes).sum())
-        size = TaskSize(number, rows, old_rows, old_classes + len(classes), old_classes)
+        size = TaskSize(number, rows, old_rows, old_classes + len(classes), old_classes, len(spec.tasks))
         with trainer.calling("workload"):
             loads.append(load := trainer.learner.workload(size))
         old_rows, old_classes = old_rows + rows, size.classes

@@ -22,6 +22,7 @@ from typing import Any
 from rapf.files import fingerprint
 
 _HERE = Path(__file__).parent
+_OF_IMAGES = [_HERE.parent / "extract" / name for name in ("images.py", "views.py")]  # they decode and crop
 _INSTALLED = "site-packages", "dist-packages"
 _SET_BY_PYTHON = {"__annotations__", "__abstractmethods__", "__slotnames__", "_abc_impl", "_parameter_types"}
 
@@ -30,7 +31,7 @@ _as_defined: dict[type | ModuleType, dict[str, Any]] = {}
 
 def _sources() -> dict[Path, bytes]:
     """Return the files that can decide a built-in method's numbers."""
-    paths = [*_HERE.rglob("*.py"), *_HERE.rglob("*.c"), _HERE.parent / "devices.py"]
+    paths = [*_HERE.rglob("*.py"), *_HERE.rglob("*.c"), _HERE.parent / "devices.py", *_OF_IMAGES]
     return {path: path.read_bytes() for path in sorted(paths) if path.stem not in ("contract", "identity", "methods")}
 
 
@@ -75,7 +76,7 @@ def built_in_code(package: str) -> str:
         return unidentified()
     folder = _HERE / package
     files = [path for path in _AT_IMPORT if path.parent in (_HERE, _HERE.parent) or folder in path.parents]
-    return fingerprint([_code_of(path) for path in files])
+    return fingerprint([_code_of(path) for path in files + (_OF_IMAGES if package == "backbone" else [])])
 
 
 def note_definition(kind: type) -> None:

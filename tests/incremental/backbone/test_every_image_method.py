@@ -44,7 +44,7 @@ def test_it_keeps_the_contract(method):
 def test_it_reads_no_old_image_but_its_exemplars_and_makes_the_steps_that_it_announces(method, monkeypatch):
     toy, read, trained, picture = Toy(method, batch_size=4), set(), [], ImageSource.picture
     monkeypatch.setattr(ImageSource, "picture", lambda source, row: read.add(row) or picture(source, row))
-    toy.inputs.on_batch = lambda images, is_training: trained.append(images * is_training)
+    toy.inputs._sources["train"].on_batch = lambda images, is_training: trained.append(images * is_training)
     for number, classes in enumerate(TASKS):
         kept = {row for images in getattr(toy.learner, "kept", {}).values() for row in images._rows.tolist()}
         assert len(kept) == (4 * number if method in WITH_EXEMPLARS else 0)
