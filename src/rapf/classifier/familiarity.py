@@ -16,7 +16,7 @@ from rapf.cache.embeddings import Embeddings, Floats, Integers
 from rapf.classifier.model import KnownClass, Model, Seen
 from rapf.classifier.outcomes import Harm
 from rapf.devices import one_thread
-from rapf.incremental.learner import Learner, has_step, random_stream
+from rapf.incremental.learner import Learner, has_step
 from rapf.incremental.statistics import (
     ClassStatistics,
     Whitening,
@@ -29,6 +29,7 @@ from rapf.incremental.statistics import (
     row_noise,
     shared_covariance,
 )
+from rapf.incremental.task import random_stream
 from rapf.incremental.trainer import Trainer
 
 _DISTANCE_WEIGHT = 0.1

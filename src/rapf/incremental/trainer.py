@@ -20,10 +20,11 @@ from rapf.cache.embeddings import Embeddings, Floats, Integers
 from rapf.cache.extras import lacks
 from rapf.devices import cpu_fallback
 from rapf.errors import RapfError, faults_of, some
-from rapf.incremental.learner import Diagnosis, Learner, Learning, Task, random_stream
+from rapf.incremental.learner import Diagnosis, Learner, Learning, Task
 from rapf.incremental.methods import Method
 from rapf.incremental.parameters import checked_parameters, parameters_of
 from rapf.incremental.state import Saved, flatten, rebuild
+from rapf.incremental.task import random_stream
 
 if TYPE_CHECKING:
     from rapf.incremental.backbone.inputs import ImageInputs

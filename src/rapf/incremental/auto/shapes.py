@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from rapf.devices import eigh
-from rapf.incremental.learner import split_by_class
 from rapf.incremental.statistics import (
     Whitening,
     add_rows,
@@ -21,6 +20,7 @@ from rapf.incremental.statistics import (
     scatter_less,
     shared_covariance,
 )
+from rapf.incremental.task import split_by_class
 
 MOST_DIRECTIONS = 16
 _ROWS_A_DIRECTION = 4  # so that a class's directions never span its rows

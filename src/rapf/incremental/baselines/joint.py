@@ -10,8 +10,9 @@ from torch.nn.functional import cross_entropy, nll_loss, normalize, pad
 
 from rapf.devices import eigh, map_on_threads, one_thread
 from rapf.incremental.baselines.tuning import a_fifth, hill_climb
-from rapf.incremental.learner import Learner, Task, random_stream
+from rapf.incremental.learner import Learner, Task
 from rapf.incremental.statistics import ClassStatistics, add_rows, other_classes, padded
+from rapf.incremental.task import random_stream
 
 _STEPS = range(-4, 11)  # c is 10 ** (step / 2)
 _CURVATURE = 0.1  # a guess at p (1 - p) for a row's own class. It affects only the speed

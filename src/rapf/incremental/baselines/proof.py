@@ -11,8 +11,9 @@ from torch.nn.functional import cross_entropy, layer_norm, normalize
 from torch.optim.sgd import sgd
 
 from rapf.errors import RapfError
-from rapf.incremental.learner import CLIP_SCALE, Learner, Task, split_by_class
+from rapf.incremental.learner import CLIP_SCALE, Learner, Task
 from rapf.incremental.statistics import add_rows, herd
+from rapf.incremental.task import split_by_class
 
 _CONTEXTS = 3  # added by each task
 _DROPOUT = 0.1

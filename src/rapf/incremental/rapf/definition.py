@@ -21,10 +21,11 @@ from torch.nn.functional import cross_entropy, normalize, relu
 
 from rapf.devices import check_precision, has_bfloat16
 from rapf.errors import RapfError
-from rapf.incremental.learner import CLIP_SCALE, Learner, Task, random_stream
+from rapf.incremental.learner import CLIP_SCALE, Learner, Task
 from rapf.incremental.rapf.adapter import Adam, Linear, left_singular_vectors, one_product
 from rapf.incremental.rapf.batches import Batch, HingeRows, Schedule, TaskRows
 from rapf.incremental.rapf.gaussians import SAMPLERS, Gaussian, fit_gaussians
+from rapf.incremental.task import random_stream
 
 ACCELERATED = True
 
