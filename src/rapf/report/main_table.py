@@ -166,7 +166,8 @@ def _cost_table(names: list[str], columns: Columns) -> Table:
 
     table = _grid(names, columns, cells_of)
     runs = [run for column in columns.values() for row in _ours(column).values() for run in row.summary.runs]
-    return replace(table, notes=[cost_note(runs), *table.notes])
+    caveats = [f"{run.method}: {run.caveat}" for run in runs if run.caveat]
+    return replace(table, notes=[cost_note(runs), *table.notes, *caveats])
 
 
 def _accuracy_table(names: list[str], columns: Columns, marks: bool, changes: bool) -> Table:
