@@ -21,7 +21,7 @@ datasets:
       layers: [cls1, mean2]
     scenarios: {Each: {increment: 1}}
   Again:
-    extract: {dataset: photos, model: clip}
+    extract: {descriptions: {ant: [red], bee: [busy], cat_fish: [wet]}, dataset: photos, model: clip}
     scenarios: {Whole: {increment: 3}}
 rows: {Means: ncm}
 """

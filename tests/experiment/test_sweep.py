@@ -92,7 +92,7 @@ def test_test_rows_never_pick_the_winner(make_cache, sweep, cli):
     assert [row["validation"]["last"]["mean"] for row in printed["rows"]] == [0, 100]
     ((best,), table) = printed["best"], cli("sweep", "--cache", path, "--method", "zero-shot,ncm").out
     assert best["row"] == 1
-    assert ["1", "ncm", "100.00", "0.00"] in [line.split()[:3] + line.split()[-1:] for line in table.splitlines()]
+    assert ["1", "ncm", "100.00", "0.00"] in [line.split()[:3] + line.split()[4:5] for line in table.splitlines()]
     assert best["command"] in table
     assert json.loads(cli(*shlex.split(best["command"])[1:], "--json").out)["method"] == "ncm"
 

@@ -188,11 +188,16 @@ class Results:
     def _chapter(self, group: Group, paths: bool = True) -> list[Table]:
         return [*group_tables(group, self.marks, paths), *(matrix_table(group, row) for row in compared_rows(group))]
 
+    def _records(self) -> list[dict[str, Any]]:
+        """Return the CSV's rows: each setting and each quoted cell, or else each cell of the one table."""
+        if self.only:
+            return [cell for sheet in self.sheets for cell in sheet.records()]
+        cells = (cell for sheet in self.sheets for cell in sheet.records()) if self.layouts else ()
+        return csv_records(self.groups) + [cell for cell in cells if cell["quoted"]]
+
     def _document(self, ending: str) -> str:
         if ending == ".csv":
-            cells = [record for sheet in self.sheets if self.only or sheet.kind != "cost" for record in sheet.records()]
-            quoted = [cell for cell in cells if cell["quoted"]]
-            return formats.csv_of_records(cells if self.only else csv_records(self.groups) + quoted)
+            return formats.csv_of_records(self._records())
         if ending == ".html":
             return self._page()
         paths = ending != ".tex"  # a paper names no file on its author's machine
