@@ -39,17 +39,27 @@ def real_photos():
 
 
 @torch.no_grad()
-def test_the_features_are_those_of_stock_open_clip(real_photos):
-    cache = rapf.load_cache(rapf.extract_features(real_photos))
+def test_the_features_and_layers_are_those_of_stock_open_clip(real_photos):
+    cache = rapf.load_cache(rapf.extract_features(real_photos, layers="cls10,cls12,mean8,mean11"))
+    layers = torch.cat([torch.tensor(cache.train.layers), torch.tensor(cache.test.layers)])
     ours = torch.cat([torch.tensor(cache.train.features), torch.tensor(cache.test.features)]).float()
 
     model, _, transform = open_clip.create_model_and_transforms("ViT-B-16-quickgelu", pretrained="openai")
     files = [*sorted(real_photos.glob("train/*/*")), *sorted(real_photos.glob("test/*/*"))]
+    after = {}
+    for number in 8, 10, 11, 12:
+        model.visual.transformer.resblocks[number - 1].register_forward_hook(
+            lambda _, __, tokens, number=number: after.update({number: tokens})
+        )
     stock = model.eval().encode_image(torch.stack([transform(Image.open(file)) for file in files]))
     prompts = open_clip.get_tokenizer("ViT-B-16")([f"a good photo of a {name}." for name in CLASSES])
     of_images = torch.cosine_similarity(ours, stock).min()
     of_text = torch.cosine_similarity(torch.tensor(cache.train.text), model.encode_text(prompts)).min()
-    print(f"Least cosine in {cache.train.backbone.precision}: images {of_images:.6f}, text {of_text:.6f}")
+    hooked = after[10][:, 0], after[12][:, 0], after[8][:, 1:].mean(dim=1), after[11][:, 1:].mean(dim=1)
+    of_layers = torch.cosine_similarity(layers, torch.stack(hooked, dim=1), dim=2).min()
+    cosines = f"images {of_images:.6f}, layers {of_layers:.6f}, text {of_text:.6f}"
+    print(f"Least cosine in {cache.train.backbone.precision}: {cosines}")
+    assert of_layers >= 0.999
     assert ours.shape == (32, 512)
     assert of_images >= LEAST_COSINE
     assert of_text >= LEAST_COSINE

@@ -49,7 +49,7 @@ class Earlier:
         for path, header in self.caches:
             if header.provenance.text_key == text_key:
                 with suppress(RapfError), container.opened(path, CACHE) as file:
-                    records = {name: header.arrays[name] for name in ("text", "prompts") if name in header.arrays}
+                    records = {name: record for name, record in header.arrays.items() if name in ("text", "prompts")}
                     arrays = container.verified_arrays(file, records)
                     return Text(arrays["text"], arrays.get("prompts", arrays["text"][:, None]))
         return None
