@@ -298,7 +298,8 @@ def test_local_workers_share_the_cores_and_the_usable_gpus_and_end_with_the_comm
 
 
 def test_local_workers_extract_the_same_cache(extract):
-    assert extract(workers=2).sha256 == extract(cache_dir="alone").sha256
+    extras = {"views": 3, "layers": "mean1"}
+    assert extract(workers=2, **extras).sha256 == extract(cache_dir="alone", **extras).sha256
 
 
 @pytest.mark.parametrize(

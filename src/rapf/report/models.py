@@ -163,6 +163,7 @@ def cache_table(cache: Cache) -> Table:
         ("Views", views and f"{views[1]:,} of each training image{seed}"),
         ("Layers", layers and f"{', '.join(train.layer_names)}; {layers[2]} wide"),
         ("Text", "none" if train.text is None else f"{train.text.shape[1]} wide, {space}"),
+        ("Text model", None if backbone.weights_sha256 else backbone.text_model),  # else it is beside the weights
         ("Prompts", prompts and f"{'up to ' if origin.descriptions else ''}{prompts[1]:,} a class"),
         ("Descriptions", origin.descriptions),
         *(("Template", template) for template in origin.templates),
