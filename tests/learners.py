@@ -4,11 +4,12 @@ import numpy as np
 import torch
 
 import rapf
-from rapf.incremental.methods import find_method
+from rapf.incremental.methods import METHODS, find_method
 from rapf.incremental.trainer import Trainer
 
 # Enough for the tests' 16-wide features. With these, ranpac starts in its dual form and ends in its primal one.
-SMALL = {"ranpac": {"columns": 150}, "ranpac-star": {"columns": 300}}
+SMALL = {"ranpac": {"columns": 150}, "ranpac-star": {"columns": 300}, "vis": {"columns": 150}}
+ON_FEATURES = [name for name in METHODS if name != "vis"]  # those that can do without layers
 
 
 class Spy(rapf.Learner):

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import blobs
-from learners import SMALL, spy_on
+from learners import ON_FEATURES, SMALL, spy_on
 
 import rapf
 from rapf import RapfError
-from rapf.incremental.methods import METHODS
 
 ORDER = [5, 0, 3, 1, 4, 2]
 
@@ -246,7 +245,7 @@ def test_caches_of_different_encoders_are_refused(cache, make_cache):
     assert not Path("both.h5").exists()
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ON_FEATURES)
 def test_every_method_runs_under_every_protocol(cache, other, method):
     params = SMALL.get(method, {}) | ({"epochs": 1} if method in ("rapf", "proof") else {})
     (run,) = rapf.run(cache, method=method, tasks="3+1+2", shots=2, imbalance=50, also_score=other, **params).runs

@@ -15,11 +15,11 @@ import psutil
 import pytest
 import torch
 from helpers import blobs
+from learners import ON_FEATURES
 
 import rapf
 from rapf import parallel
 from rapf.experiment import dispatch
-from rapf.incremental.methods import METHODS
 from rapf.incremental.rapf import gaussians
 
 QUICK = {"epochs": 2, "replay": 50, "alpha": 1.1}
@@ -94,7 +94,7 @@ def test_the_last_run_gets_the_cores_that_are_left_though_this_process_has_used_
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("method", [*METHODS, Where], ids=str)
+@pytest.mark.parametrize("method", [*ON_FEATURES, Where], ids=str)
 def test_any_number_of_workers_gives_the_same_predictions(cache, method):
     params = {"rapf": QUICK, "ranpac": {"columns": 150}, "ranpac-star": {"columns": 300}}.get(method, {})
     one, two = (run(cache, method=method, workers=workers, **params) for workers in (1, 2))

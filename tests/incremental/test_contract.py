@@ -14,7 +14,7 @@ IDEAS = [f"{REPOSITORY}/examples/ideas.py:{name}" for name in ("Distilled", "Ave
 
 @pytest.mark.parametrize("method", [*METHODS, *IDEAS], ids=lambda name: name.rpartition(":")[2])
 def test_sound_methods_pass(method):
-    assert rapf.check_method(method) is None
+    assert rapf.check_method(method, {"columns": 150} if method == "vis" else None) is None
 
 
 class Nearest(rapf.Learner):

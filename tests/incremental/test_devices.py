@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import REPOSITORY, blobs, splits
-from learners import SMALL, new_learner, trained
+from learners import ON_FEATURES, SMALL, new_learner, trained
 from simulated_device import DEVICE, WrongDevice, simulated_device
 
 import rapf
 from rapf import devices
 from rapf.classifier.corrections import has_step
-from rapf.incremental.methods import METHODS, find_method
+from rapf.incremental.methods import find_method
 from rapf.incremental.rapf import definition
 from rapf.incremental.trainer import learn_together
 
@@ -90,7 +90,7 @@ def named(method):
 
 
 @on_each_kind
-@pytest.mark.parametrize("method", [*METHODS, *EXAMPLES])
+@pytest.mark.parametrize("method", [*ON_FEATURES, *EXAMPLES])
 def test_an_experiment_gives_the_cpus_accuracies(make_cache, method, lacks):
     cache = make_cache(arrays=blobs(noise=1))
 
@@ -107,7 +107,7 @@ def test_an_experiment_gives_the_cpus_accuracies(make_cache, method, lacks):
 
 
 @on_each_kind
-@pytest.mark.parametrize("method", [*METHODS, *EXAMPLES])
+@pytest.mark.parametrize("method", [*ON_FEATURES, *EXAMPLES])
 def test_a_classifier_learns_saves_loads_and_predicts(method, lacks, monkeypatch):
     monkeypatch.setattr(definition, "has_bfloat16", lambda device: False)  # a model that is opened chooses anew
     arrays = blobs()
@@ -133,7 +133,7 @@ def test_a_classifier_learns_saves_loads_and_predicts(method, lacks, monkeypatch
     assert found == predictions("cpu")
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if has_step(find_method(name).load(), "forget_rows")])
+@pytest.mark.parametrize("method", [name for name in ON_FEATURES if has_step(find_method(name).load(), "forget_rows")])
 def test_a_classifier_is_corrected_and_scored_alike_on_mps(method):
     arrays = blobs()
 

@@ -4,18 +4,17 @@ import numpy as np
 import pytest
 import torch
 from helpers import blobs
-from learners import accuracy, trained
+from learners import ON_FEATURES, accuracy, trained
 
 import rapf
 from rapf.devices import eigh
-from rapf.incremental.methods import METHODS
 
 WIDTH, FLAT = 256, 200
 PARAMS = {"rapf": {"start": "identity", "epochs": 2}, "proof": {"epochs": 1}}
 
 
 @pytest.mark.parametrize("value", [0, 0.5])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ON_FEATURES)
 def test_every_method_learns_from_the_other_columns(method, value):
     arrays = blobs(width=WIDTH, rows=100)
     for name in "train_x", "test_x", "text":

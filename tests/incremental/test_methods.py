@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 import torch
 from helpers import splits
-from learners import SMALL, accuracy, new_learner, trained
+from learners import ON_FEATURES, SMALL, accuracy, new_learner, trained
 from torch.testing import assert_close
 
 import rapf
 from rapf import RapfError
-from rapf.incremental.methods import METHODS, find_method
+from rapf.incremental.methods import find_method
 from rapf.incremental.state import Saved
 
-every_method = pytest.mark.parametrize("method", METHODS)
-baselines = pytest.mark.parametrize("method", [name for name in METHODS if name != "rapf"])
+every_method = pytest.mark.parametrize("method", ON_FEATURES)
+baselines = pytest.mark.parametrize("method", [name for name in ON_FEATURES if name != "rapf"])
 
 
 @every_method

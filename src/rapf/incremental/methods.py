@@ -36,6 +36,8 @@ METHODS = {
     "ranpac-star": "baselines.ranpac:RanpacStar",
     "proof": "baselines.proof:Proof",
     "joint": "baselines.joint:Joint",
+    "wide": "wide.method:Wide",
+    "vis": "baselines.vis:Vis",
 }
 IMAGE_METHODS = {  # those that train inside the backbone
     "finetune": "backbone.finetune:Finetune",

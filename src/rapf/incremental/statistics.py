@@ -14,7 +14,7 @@ from rapf.incremental.scenario import ranks_in_class
 
 _FOLDS = 8
 _MOST_ROWS_A_CLASS = 100
-_MOST_ROWS = 4000
+MOST_HELD_OUT = 4000  # rows of a task
 _ENOUGH_SPARE_ROWS = 20
 _PEER_RANGE = 0.1  # classes whose log reliabilities are this far apart are no peers
 
@@ -130,14 +130,16 @@ class Whitening:
         return z if self.extra is None else torch.cat([z, z @ self.extra.T], dim=-1).mul_(self.scale)
 
 
-def held_out_folds(labels: Integers, totals: Integers, random: np.random.Generator) -> list[Integers]:
-    """Return the rows of each fold: an eighth of every class, until enough rows have been held out.
+def held_out_folds(
+    labels: Integers, totals: Integers, random: np.random.Generator, most: int = MOST_HELD_OUT
+) -> list[Integers]:
+    """Return the rows of each fold: an eighth of every class, until `most` rows have been held out.
 
     `totals` counts each class's rows, earlier ones included. A class's only row is never held out.
     """
     ranks = ranks_in_class(labels, random)
     in_turn = np.lexsort((labels, ranks))
-    chosen = in_turn[(ranks[in_turn] < _MOST_ROWS_A_CLASS) & (totals[labels[in_turn]] > 1)][:_MOST_ROWS]
+    chosen = in_turn[(ranks[in_turn] < _MOST_ROWS_A_CLASS) & (totals[labels[in_turn]] > 1)][:most]
     folds = ranks[chosen] * _FOLDS // np.bincount(labels)[labels[chosen]]
     return [chosen[folds == fold] for fold in np.unique(folds)]
 
@@ -234,7 +236,7 @@ class ClassSizes:
         # A member's cosine keeps a fraction of what it would be in the largest class. The text makes up what it can.
         kept = reliabilities.sqrt()
         own_cosine = signal / ((signal + noise) * mean_square) ** 0.5
-        own_text_cosine, trust = (1.0, 0.0) if text is None else _text_margin(means, text, with_rows)
+        own_text_cosine, trust = (1.0, 0.0) if text is None else text_margin(means, text, with_rows)
         from_text = trust * (1 - kept)
         stray = (1 - reliabilities) / means.shape[1]  # the variance that a mean's noise gives to any row's cosine
         gains = (1 - from_text) * kept / (reliabilities + stray / own_cosine**2)  # about 1 / kept, unless that is noise
@@ -274,7 +276,7 @@ def _signal_and_noise(
     return max(signal, 0.05 * noise, 1e-6), noise
 
 
-def _text_margin(means: Tensor, text: Tensor, with_rows: Tensor) -> tuple[float, float]:
+def text_margin(means: Tensor, text: Tensor, with_rows: Tensor) -> tuple[float, float]:
     """Return by how much a row's cosine to its own text exceeds that to all, and a trust from 0 to 1 in it (eq. 9)."""
     cosines = means @ text.T
     cosines = cosines - cosines.mean(dim=1, keepdim=True)

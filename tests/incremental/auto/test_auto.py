@@ -10,10 +10,10 @@ from learners import accuracy, new_learner
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from rapf.incremental.auto import shapes
-from rapf.incremental.auto.method import held_out_folds, update_weights
+from rapf.incremental import shapes
+from rapf.incremental.auto.method import update_weights
 from rapf.incremental.scenario import ranks_in_class
-from rapf.incremental.statistics import add_rows
+from rapf.incremental.statistics import add_rows, held_out_folds
 
 PAIRS = [0, 1], [2, 3], [4, 5]
 

@@ -16,11 +16,12 @@ from torch.testing import assert_close
 import rapf
 from rapf import RapfError
 from rapf.cache.catalog import SAMPLE
+from rapf.incremental import ridge
 from rapf.incremental.baselines import proof, ranpac, tuning
 from rapf.incremental.baselines.gda import left_out_discriminants
 from rapf.incremental.baselines.proof import fused_products
-from rapf.incremental.baselines.ranpac import projection
 from rapf.incremental.methods import find_method
+from rapf.incremental.ridge import projection
 from rapf.incremental.statistics import add_rows, herd, pooled_covariance
 from rapf.incremental.trainer import Trainer
 
@@ -158,8 +159,8 @@ def test_both_forms_of_ridge_give_scikit_learns_leave_one_out_errors():
     )
     mixes, new = torch.linalg.qr(h[7:])
     factor, targets = torch.cat([h[:7], new]), torch.cat([y[:7], mixes.T @ y[7:]])
-    assert np.allclose(ranpac.dual_fit(factor, (factor @ factor.T).tril(), targets, 2.0, mixes).errors ** 2, expected)
-    assert np.allclose(ranpac.primal_fit((h.T @ h).tril(), h.T @ y, 2.0, h[7:], y[7:]).errors ** 2, expected)
+    assert np.allclose(ridge.dual_fit(factor, (factor @ factor.T).tril(), targets, 2.0, mixes).errors ** 2, expected)
+    assert np.allclose(ridge.primal_fit((h.T @ h).tril(), h.T @ y, 2.0, h[7:], y[7:]).errors ** 2, expected)
 
 
 def test_with_many_rows_ranpac_searches_only_as_they_pass_a_power_of_two(monkeypatch):

@@ -9,34 +9,24 @@ from torch.nn.functional import cross_entropy, normalize
 
 from rapf.cache.embeddings import Floats
 from rapf.devices import by_blocks, one_thread
-from rapf.incremental.auto.shapes import (
-    MOST_DIRECTIONS,
+from rapf.incremental.learner import Diagnosis, History, Learner, Task
+from rapf.incremental.shapes import (
+    Addition,
     Shapes,
     Whitened,
-    direction_counts,
+    angle,
+    class_sizes,
+    fold_masks,
     with_rows_moved,
     without_classes,
     without_rows,
 )
-from rapf.incremental.learner import Diagnosis, History, Learner, Task
-from rapf.incremental.statistics import (
-    ClassSizes,
-    ClassStatistics,
-    add_rows,
-    are_unequal,
-    class_counts,
-    fitted_fraction,
-    freedom_of,
-    held_out_folds,
-    other_classes,
-    padded,
-)
+from rapf.incremental.statistics import ClassSizes, ClassStatistics, fitted_fraction, other_classes, padded
 
 _PRIOR_WEIGHTS = {"angle": 12.0, "distance": 0.0, "spread": 0.0, "text": 75.0}  # the prior's mean
 _PRIOR_STD = 30.0
 _LEANING_ON_TEXT = [3.5, 0.0, 0.0, 100.0]  # the weights while no row can be held out
 _MISLED = 0.8  # wrong labels shrink the logits, and right ones seldom take them below this fraction
-_FEW_ROWS = 0.25  # of the width: a fold of fewer rows is quicker to take out of the whitening than to whiten anew
 
 
 class Auto(Learner):
@@ -61,40 +51,18 @@ class Auto(Learner):
 
     @one_thread()  # the weights are then the same for any number of workers
     def learn(self, task: Task) -> None:
-        u, places, labels = normalize(task.x), task.y.unique(), task.y
-        classes, width = task.classes_so_far, u.shape[1]
-        text = padded(self.text, classes, width)
+        u = normalize(task.x)
+        text = padded(self.text, task.classes_so_far, u.shape[1])
         if task.aligned and task.text is not None:
             text[task.classes] = task.text
 
-        # Ranks follow the full counts in every fold, so that the folds' classes are like the final ones.
-        counts = padded(self.counts, classes)
-        ranks = direction_counts(counts + class_counts(labels, task.weights, classes))
-        directions = self.shapes().directions if len(self.counts) else self.directions
-        known = Shapes(counts, padded(self.means, classes, width), padded(directions, classes, int(ranks.max()), width))
-        # Only the task's own classes change. `own` numbers them from 0.
-        before, own, ranks = known.at(places), torch.searchsorted(places, labels), ranks[places]
-        start = u.new_tensor(task.random("directions").standard_normal((width, 2 * MOST_DIRECTIONS)))
-        learned, deviations = before.with_rows(u, own, ranks, start, task.weights)
-        after, scatter = known.replaced(places, learned), self._scatter_with(deviations)
-        whitened = Whitened.of(after, scatter)
+        added = Addition(self.shapes(), self.scatter, task, u, task.y, task.weights)
+        folds = fold_masks(task, self.counts)
+        terms = [_terms(added.without(held)[1], text, u[held]) for held in folds]
+        held_out = [held.nonzero()[:, 0] for held in folds]
 
-        terms, held_out = [], []
-        totals = counts.ceil().long() + labels.bincount(minlength=classes)
-        for rows in held_out_folds(labels.cpu().numpy(), totals.cpu().numpy(), task.random("folds")):
-            held = torch.zeros_like(labels, dtype=torch.bool)
-            held[rows] = True
-            left, deviations = before.with_rows(u[~held], own[~held], ranks, start, task.weights_of(~held))
-            if len(rows) < _FEW_ROWS * width and task.weights is None:
-                _, _, lost = add_rows(left.counts, left.means, u[held], own[held])
-                fold = whitened.without(lost, places, learned, left)
-            else:
-                fold = Whitened.of(known.replaced(places, left), self._scatter_with(deviations))
-            terms.append(_terms(fold, text, u[held]))
-            held_out.append(held.nonzero()[:, 0])
-
-        self.keep(after, scatter, text)
-        self._whitened = whitened
+        self.keep(added.shapes, added.scatter, text)
+        self._whitened = added.whitened
         self.evidence = padded(self.evidence, len(self.evidence) + 1, 4, 5)
         metrics = self._tune(torch.cat(terms, dim=1), task, torch.cat(held_out)) if terms else {"held_out_rows": 0.0}
         task.figures |= metrics | {
@@ -131,10 +99,6 @@ class Auto(Learner):
         for stale in "_whitened", "_sizes":
             vars(self).pop(stale, None)
 
-    def _scatter_with(self, deviations: Tensor) -> Tensor:
-        width = deviations.shape[1]
-        return padded(self.scatter, width, width).addmm_(deviations.T, deviations)
-
     def _tune(self, terms: Tensor, task: Task, rows: Tensor) -> dict[str, float]:
         """Fit the weights to the [4, rows, classes so far] terms of the task's held-out `rows`."""
         labels, places = task.y[rows], task.y.unique()
@@ -164,7 +128,7 @@ class Auto(Learner):
             if sizes is None:
                 return fine
             cosine, text = terms[0], terms[3]
-            return sizes.fair(fine, coarse=angle_weight * _angle(sizes.corrected(cosine, text)) + text_weight * text)
+            return sizes.fair(fine, coarse=angle_weight * angle(sizes.corrected(cosine, text)) + text_weight * text)
 
         return blend
 
@@ -176,12 +140,7 @@ class Auto(Learner):
     @cached_property
     @one_thread()
     def _sizes(self) -> ClassSizes | None:
-        if not are_unequal(self.counts):
-            return None
-        precision = torch.cholesky_inverse(self._whitened.whiten.root)
-        factor = 1 / (float(freedom_of(self.counts)) + len(precision))  # of the scatter in eq. 1
-        text = self.text if _all_have(self.text) else None
-        return ClassSizes.of(self.counts, self.means, text, self.scatter, precision, factor)
+        return class_sizes(self.shapes(), self.scatter, self._whitened, self.text if _all_have(self.text) else None)
 
     @cached_property
     def _whitened(self) -> Whitened:
@@ -207,14 +166,8 @@ def _terms(whitened: Whitened, text: Tensor, u: Tensor) -> Tensor:
     return torch.stack([*whitened.terms(u), u @ text.T * text.norm(dim=1).all()])
 
 
-def _angle(cosine: Tensor) -> Tensor:
-    """Eq. 3. A bare cosine is overconfident."""
-    steep = 4 * cosine
-    return (steep + (1 + steep.square()).sqrt()).log() / 4  # asinh, which torch's own takes ten times as long for
-
-
 def _with_angle(terms: Tensor) -> Tensor:
-    return torch.cat([_angle(terms[:1]), terms[1:]])
+    return torch.cat([angle(terms[:1]), terms[1:]])
 
 
 def fewer_weights(weights: Tensor, precision: Tensor, kept: list[int]) -> Tensor:

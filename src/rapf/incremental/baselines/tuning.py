@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from rapf.incremental.scenario import ranks_in_class
 
 _MOST_ROWS = 1000  # enough to choose one or two numbers by
+_SCALES = 2 ** torch.arange(0, 8.25, 0.25)  # tried for turning a regression's predictions into logits
 
 
 def some_rows(eligible: Tensor, random: np.random.Generator) -> Tensor:
@@ -29,6 +30,14 @@ def log_losses(
     """Return, for each scale, the summed cross-entropy of the logits `scale * scores + offset`."""
     losses = torch.stack([cross_entropy(scale * scores + offset, labels, reduction="none") for scale in scales])
     return (weights * losses).sum(dim=1)
+
+
+def best_scale(scale: Tensor, predictions: Tensor, labels: Tensor) -> Tensor:
+    """Return the factor that turns held-out predictions of one-hot labels into logits. `scale` is the one so far."""
+    if not len(labels) or predictions.shape[1] < 2:
+        return scale
+    prior = (_SCALES.to(scale.device) / scale).log().square()  # it stays unless rows move it
+    return _SCALES[int((log_losses(_SCALES, predictions, labels) + prior).argmin())].clone().to(scale.device)
 
 
 def hill_climb(steps: range, start: int, losses: Callable[[int], Tensor]) -> int:

@@ -8,11 +8,16 @@ from torch import Tensor
 
 from rapf.devices import eigh
 from rapf.incremental.statistics import (
+    MOST_HELD_OUT,
+    ClassSizes,
     Whitening,
     add_rows,
+    are_unequal,
     centre_of,
+    class_counts,
     factor_less,
     freedom_of,
+    held_out_folds,
     move_rows,
     other_classes,
     padded,
@@ -20,12 +25,13 @@ from rapf.incremental.statistics import (
     scatter_less,
     shared_covariance,
 )
-from rapf.incremental.task import split_by_class
+from rapf.incremental.task import Task, split_by_class
 
 MOST_DIRECTIONS = 16
 _ROWS_A_DIRECTION = 4  # so that a class's directions never span its rows
 _OWN_FRACTION = 0.25  # of a class's own covariance, which is added to the shared one
 _PASSES = 3  # of subspace iteration
+_FEW_ROWS = 0.25  # of the width: a fold of fewer rows is quicker to take out of the whitening than to whiten anew
 
 
 def direction_counts(counts: Tensor) -> Tensor:
@@ -57,6 +63,8 @@ class Shapes:
     @staticmethod
     def unpacked(counts: Tensor, means: Tensor, directions: Tensor) -> "Shapes":
         """Undo `packed_directions`."""
+        if not len(counts):
+            return Shapes(counts, means, directions)
         ranks = direction_counts(counts)
         block = means.new_zeros(len(counts), int(ranks.max()), means.shape[1])
         block[torch.arange(block.shape[1], device=ranks.device) < ranks[:, None]] = directions
@@ -138,6 +146,71 @@ class Whitened:
         along = (own.flatten(0, 1) @ z.T).view(*own.shape[:2], len(z)).sub_(offsets)
         spread = along.square_().sum(dim=1).T
         return cosine, distance / size, spread / size
+
+
+def angle(cosine: Tensor) -> Tensor:
+    """Eq. 3. A bare cosine is overconfident."""
+    return asinh(4 * cosine) / 4
+
+
+def asinh(x: Tensor) -> Tensor:
+    return (x + (1 + x.square()).sqrt()).log()  # torch's own takes ten times as long
+
+
+class Addition:
+    """The shapes after a task's unit rows, and what they would have been without some of those rows."""
+
+    def __init__(
+        self, shapes: Shapes, scatter: Tensor, task: Task, u: Tensor, labels: Tensor, weights: Tensor | None = None
+    ) -> None:
+        classes, width = task.classes_so_far, u.shape[1]
+        # Ranks follow the full counts in every fold, so that the folds' classes are like the final ones.
+        counts = padded(shapes.counts, classes)
+        ranks = direction_counts(counts + class_counts(labels, weights, classes))
+        directions = padded(shapes.directions, classes, int(ranks.max()), width)
+        self._known = Shapes(counts, padded(shapes.means, classes, width), directions)
+        self._old_scatter, self._places = padded(scatter, width, width), labels.unique()
+        # Only the task's own classes change. `_own` numbers them from 0.
+        self._own, self._ranks = torch.searchsorted(self._places, labels), ranks[self._places]
+        self._u, self._weights = u, weights
+        self._start = u.new_tensor(task.random("directions").standard_normal((width, 2 * MOST_DIRECTIONS)))
+
+        self._learned, deviations = self._of_rows(slice(None))
+        self.shapes = self._known.replaced(self._places, self._learned)
+        self.scatter = self._old_scatter.addmm(deviations.T, deviations)
+        self.whitened = Whitened.of(self.shapes, self.scatter)
+
+    def without(self, held: Tensor) -> tuple[Shapes, Whitened]:
+        """Leave out the rows that a mask marks."""
+        left, deviations = self._of_rows(~held)
+        shapes = self._known.replaced(self._places, left)
+        if self._weights is None and held.sum() < _FEW_ROWS * len(self.scatter):
+            _, _, lost = add_rows(left.counts, left.means, self._u[held], self._own[held])
+            return shapes, self.whitened.without(lost, self._places, self._learned, left)
+        return shapes, Whitened.of(shapes, self._old_scatter.addmm(deviations.T, deviations))
+
+    def _of_rows(self, rows: Tensor | slice) -> tuple[Shapes, Tensor]:
+        weights = None if self._weights is None else self._weights[rows]
+        return self._known.at(self._places).with_rows(self._u[rows], self._own[rows], self._ranks, self._start, weights)
+
+
+def fold_masks(task: Task, counts: Tensor, most: int = MOST_HELD_OUT) -> list[Tensor]:
+    """Return a mask of each fold's rows, `most` in all. `counts` are the classes' rows before the task."""
+    totals = padded(counts, task.classes_so_far).ceil().long() + task.y.bincount(minlength=task.classes_so_far)
+    masks = []
+    for rows in held_out_folds(task.y.cpu().numpy(), totals.cpu().numpy(), task.random("folds"), most):
+        masks.append(torch.zeros_like(task.y, dtype=torch.bool))
+        masks[-1][rows] = True
+    return masks
+
+
+def class_sizes(shapes: Shapes, scatter: Tensor, whitened: Whitened, text: Tensor | None) -> ClassSizes | None:
+    """Return the correction for classes of unequal size, if they are."""
+    if not are_unequal(shapes.counts):
+        return None
+    precision = torch.cholesky_inverse(whitened.whiten.root)
+    factor = 1 / (float(freedom_of(shapes.counts)) + len(precision))  # of the scatter in eq. 1
+    return ClassSizes.of(shapes.counts, shapes.means, text, scatter, precision, factor)
 
 
 def without_rows(shapes: Shapes, scatter: Tensor, u: Tensor, labels: Tensor) -> tuple[Shapes, Tensor]:

@@ -1,0 +1,1 @@
+"""This project's most accurate method. Start at method.py."""
