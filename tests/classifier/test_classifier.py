@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import blobs, splits
+from learners import ON_FEATURES
 
 import rapf
 from rapf import Classifier, RapfError
@@ -16,7 +17,7 @@ from rapf.cache.embeddings import Backbone, Cache, Provenance
 from rapf.classifier.model import read_model
 from rapf.classifier.outcomes import Estimate
 from rapf.classifier.sources import identify, match
-from rapf.incremental.methods import METHODS, find_method
+from rapf.incremental.methods import find_method
 from rapf.incremental.trainer import Trainer
 
 QUICK = {"rapf": {"epochs": 3}, "ranpac": {"columns": 100}, "ranpac-star": {"columns": 300}}
@@ -38,7 +39,7 @@ def confidences(classifier):
 
 @pytest.mark.parametrize(
     ("method", "params"),
-    [(method, QUICK.get(method, {})) for method in METHODS]
+    [(method, QUICK.get(method, {})) for method in ON_FEATURES]
     + [("rapf", {"epochs": 3} | more) for more in ({"alpha": "auto"}, {"sampler": "pass"}, {"sampler": "napa"})],
 )
 def test_saving_and_loading_between_tasks_equals_an_unbroken_run(method, params):
@@ -60,7 +61,7 @@ def test_saving_and_loading_between_tasks_equals_an_unbroken_run(method, params)
     assert np.allclose(confidences(saved), (unbroken.learner.logit_scale * scores).softmax(dim=1), atol=1e-4)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ON_FEATURES)
 def test_a_method_uses_text_as_it_says(method):
     def scores(text, aligned):
         learner = Trainer(find_method(method), QUICK.get(method, {}), 0, CPU)

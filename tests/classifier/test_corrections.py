@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import REPOSITORY, image_tree, shared, splits
+from learners import ON_FEATURES
 
 import rapf
 from rapf import Classifier, RapfError, upgrade
@@ -21,7 +22,6 @@ from rapf.cache import container
 from rapf.cache.embeddings import Cache, Provenance
 from rapf.classifier.model import ENTRY, locked, read_model, write_model
 from rapf.incremental.baselines.ncm import NearestClassMean
-from rapf.incremental.methods import METHODS
 from rapf.incremental.scenario import ranks_in_class
 
 MODEL = Path("m.h5")
@@ -62,7 +62,7 @@ def assert_alike(classifier, expected):
     assert np.mean([a.label == b.label for a, b in zip(answers(classifier), answers(expected), strict=True)]) >= 0.95
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ON_FEATURES)
 def test_undo_restores_the_predictions_exactly(method):
     rapf.learn(MODEL, FIRST, method=method, params=QUICK.get(method))
     before = answers(Classifier.load(MODEL))

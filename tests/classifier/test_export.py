@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import REPOSITORY, blobs, save_image
-from learners import SMALL
+from learners import ON_FEATURES, SMALL
 from PIL import Image
 from torch.nn.functional import normalize
 
@@ -18,7 +18,6 @@ import rapf
 from rapf import Classifier, RapfError
 from rapf.extract.encode import Encoder
 from rapf.extract.options import EncoderOptions
-from rapf.incremental.methods import METHODS
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
@@ -49,7 +48,7 @@ def check_same_answers(classifier):
         assert np.allclose(familiarity, [p.familiarity for p in predictions[:count]], atol=1e-4)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ON_FEATURES)
 def test_every_built_in_method_answers_the_same_in_onnx(method):
     check_same_answers(of_features(method, **SMALL.get(method, {})))
 

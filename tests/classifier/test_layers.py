@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import REPOSITORY, blobs, image_tree
+from learners import SMALL, new_learner
 from torch.nn.functional import normalize, pad
 
 import rapf
@@ -204,18 +205,6 @@ def test_the_estimator_finds_layers_in_its_last_columns(method, features):
         rapf.Estimator(method, layers=NAMES, layer_width=80).fit(train, cache.train.labels)
 
 
-def test_imported_layers_are_a_second_input_in_onnx():
-    onnxruntime = pytest.importorskip("onnxruntime")
-    pytest.importorskip("onnxscript")
-    classifier, test = Classifier(method=OfLayers), layered().test
-    classifier.learn(layered())
-    classifier.export("m.onnx")
-    session = onnxruntime.InferenceSession("m.onnx")
-    assert json.loads(session.get_modelmeta().custom_metadata_map["layers"]) == NAMES
-    (found,) = session.run(["confidences"], {"features": test.features, "layers": test.layers})
-    assert np.allclose(found.max(axis=1), confidences(classifier, layered())[:, 0], atol=1e-4)
-
-
 def test_an_exported_encoder_gives_its_own_layers(photos, tiny_clip):
     pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
@@ -227,3 +216,23 @@ def test_an_exported_encoder_gives_its_own_layers(photos, tiny_clip):
     assert server.predict(files) == [
         (p.label, pytest.approx(p.confidence, abs=1e-3)) for p in classifier.predict(files)
     ]
+
+
+@pytest.mark.parametrize("method", ["wide", "vis"])
+def test_a_built_in_method_goes_on_from_its_file_and_is_exported(method):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    unbroken, test = new_learner(method), layered().test
+    for classes in [0, 1, 2], [3, 4, 5]:
+        lesson = rapf.learn(MODEL, layered(classes), method=method, params=SMALL.get(method), device="cpu")
+        unbroken.learn(layered().train.select(classes))
+    assert lesson.calibrated == (method == "wide")
+    assert lesson.estimate.accuracy > 90
+    expected = (unbroken.learner.logit_scale * unbroken.scores(test.features, test.layers)).softmax(dim=1)
+    classifier = Classifier.load(MODEL, device="cpu")
+    assert np.allclose(confidences(classifier, layered())[:, 0], expected.amax(dim=1), atol=1e-4)
+    classifier.export("m.onnx")
+    session = onnxruntime.InferenceSession("m.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["layers"]) == NAMES
+    (found,) = session.run(["confidences"], {"features": test.features, "layers": test.layers})
+    assert np.allclose(found, expected, atol=1e-4)

@@ -19,7 +19,6 @@ from rapf import Classifier, RapfError
 from rapf.classifier import learning
 from rapf.classifier.model import read_model, write_model
 from rapf.extract.options import EncoderOptions
-from rapf.incremental.methods import METHODS
 
 MODEL, ROWS = Path("m.h5"), blobs()["test_x"]
 
@@ -75,7 +74,7 @@ STORED_ARRAYS = {
 }
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", STORED_ARRAYS)
 def test_a_built_in_method_stores_the_formats_arrays_whatever_version_it_began_in(make_cache, method):
     """To change a name is to change the format, which needs a step in upgrade.py."""
     rapf.learn(MODEL, make_cache(), method=method, params=SMALL.get(method))

@@ -9,7 +9,7 @@ from typer import Argument, Option
 import rapf
 from rapf.classifier.options import DEFAULT_METHOD
 from rapf.cli.common import (
-    METHOD_NAMES,
+    CLASSIFIER_METHOD_NAMES,
     BatchSize,
     ClassFile,
     Decoders,
@@ -56,7 +56,7 @@ def learn(
         list[str] | None, Option("--class", metavar="NAME", help="Add a class by its name alone; repeat for several.")
     ] = None,
     method: Annotated[
-        str | None, Option(metavar="M", help=f"{METHOD_NAMES}.  [default: remembered, or {DEFAULT_METHOD}]")
+        str | None, Option(metavar="M", help=f"{CLASSIFIER_METHOD_NAMES}.  [default: remembered, or {DEFAULT_METHOD}]")
     ] = None,
     settings: Settings = None,
     seed: Annotated[int | None, Option(metavar="S", help="Seeds learning.  [default: remembered, or 0]")] = None,
