@@ -229,6 +229,46 @@ def test_a_version_2_result_opens_whole(tmp_path):
     assert again.items() >= json.loads(path.read_text())["result"].items()
 
 
+def test_a_version_2_cache_opens_whole():
+    """This file stands for what users have stored. Never make it again."""
+    cache = rapf.load_cache(FIXTURES / "cache-v2.h5")
+    train, test, origin = cache.train, cache.test, cache.provenance
+    assert (train.features.tolist(), train.labels.tolist()) == ([[1, 0], [2, 0.5], [0, 1], [0.5, 2]], [0, 0, 1, 1])
+    assert (test.features.tolist(), test.labels.tolist()) == ([[3, 1], [1, 3], [1, 2]], [0, 1, 0])
+    assert np.array_equal(train.views, np.stack([train.features + 0.25, train.features + 0.5], axis=1))
+    assert (test.views, train.layer_names, train.text.tolist()) == (None, ("cls1", "mean2"), [[1, 0], [0, 1]])
+    for split, rows in (train, 4), (test, 3):
+        assert np.array_equal(split.layers, np.arange(rows * 6).reshape(rows, 2, 3))
+        assert np.array_equal(split.extra("digests"), np.arange(rows * 8).reshape(rows, 8))
+    assert np.allclose(train.prompts, [[[0.8, 0.6], [0.8, -0.6]], [[0, 1], [0, 0]]])
+    assert train.images == [f"train/{name}/{n}.png" for name in ("café", "tea") for n in (1, 2)]
+    assert test.images == ["test/café/1.png", "test/tea/1.png", "test/café/2.png"]
+    assert (origin.view_seed, origin.descriptions, origin.places[0].from_cache) == (7, "drinks.json", "../drinks")
+    assert cache.identified() is cache
+
+
+def test_a_version_3_result_and_its_tables_open_whole(tmp_path):
+    """These files stand for what users have stored. Never make them again."""
+    (path,) = (FIXTURES / "runs-v3").glob("*.json")
+    result = rapf.load_result(path)
+    assert result.cache.sha256 == rapf.load_cache(FIXTURES / "cache-v2.h5").sha256
+    assert [each.tolist() for each in result.by_task()] == [[[0, -1, 0], [0, 1, 1]], [[1, 0, 1], [1, 1, 1]]]
+    again = json.loads(save_result(result, tmp_path / "again.json").read_text())["result"]
+    assert again.items() >= json.loads(path.read_text())["result"].items()
+    (lost,) = rapf.find_errors("Means", runs_dir=path.parent).images
+    assert (lost.image, lost.task, lost.predicted) == ("test/café/2.png", 2, "tea")
+
+    results = rapf.load_results(path.parent)
+    table = results.main_tables()[0]
+    assert {row[0].text + row[0].marks: [cell.text for cell in row[1:]] for row in table.cells} == {
+        "Means": ["83.33", "66.67"],
+        "Logged¶": ["80.00", "70.00"],
+        "Made up†‖": ["90.00 ± 1.50", "80.00"],
+    }
+    (layout,) = results.layouts
+    assert (layout.captions["main"], layout.entries[2].quote.source) == (("Two drinks.", "tab:drinks"), "An example")
+
+
 @pytest.mark.parametrize(
     ("limit", "found"), [("CLASSES", "6 classes"), ("WIDTH", "16 numbers"), ("DATA_FILE", "bytes")]
 )

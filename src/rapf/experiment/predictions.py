@@ -19,7 +19,7 @@ class TaskPredictions(NamedTuple):
 
     def packed(self) -> bytes:
         """Return the file. A row's answers lie side by side, since they seldom change and so compress well."""
-        with h5py.File(stream := io.BytesIO(), "w") as file:
+        with h5py.File(stream := io.BytesIO(), "w", libver=("v110", "v110")) as file:  # 6 kB less than the default
             thousandths = np.rint(self.confidences * _STEPS).astype(np.uint16)
             for name, array in ("classes", self.classes.T), ("confidences", thousandths):
                 file.create_dataset(name, data=array, chunks=array.shape, shuffle=True, compression="gzip")
