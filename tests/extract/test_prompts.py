@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import REPOSITORY, blobs
+from helpers import REPOSITORY, blobs, image_tree
 from torch.nn.functional import normalize
 
 import rapf
@@ -175,3 +176,20 @@ def test_a_cache_of_version_1_gets_prompts(cache_with, tiny_clip):
     new = rapf.load_cache(rapf.encode_prompts(old.path, templates=["a {}", "the {}"], model=tiny_clip, out="new.h5"))
     assert new.train.prompts.shape == (len(old.train.ids), 2, 32)
     assert np.array_equal(new.test.features, old.test.features)
+
+
+def test_rows_changed_in_memory_never_pass_for_the_datasets(cache_with):
+    cache = cache_with()
+    changed = replace(cache, train=replace(cache.train, features=cache.train.features + 1))
+    mine = rapf.load_cache(rapf.encode_prompts(changed, templates="my {}", out="cache/mine.h5"))
+    assert np.array_equal(mine.train.features, changed.train.features)
+    assert rapf.load_cache(dataset=cache.provenance.source).sha256 == cache.sha256
+    assert np.array_equal(cache_with(templates="another {}").train.features, cache.train.features)
+
+
+def test_joined_caches_know_where_their_local_encoder_is(cache_with, unit):
+    others = image_tree(Path("others"), {"dog": 3, "eel": 3}, seed=5)
+    both = rapf.concat_caches([cache_with(), cache_with(dataset=others)], "both.h5")
+    new = rapf.load_cache(rapf.encode_prompts(both, templates="my {}", out="new.h5"))
+    assert np.allclose(new.train.text[-1], unit("my eel")[0], atol=1e-5)
+    assert find_images(new, "test")[-1].key.startswith("2:eel/")

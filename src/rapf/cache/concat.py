@@ -50,6 +50,7 @@ def concatenate(caches: Sequence[Cache], out: Path) -> Path:
         return Rows(labels, (split.features.astype(dtype, copy=False) for split in splits), extras)
 
     origins = [cache.provenance for cache in caches]
+    placed = next((origin for origin in origins if origin.model), origins[0])  # version 1 has no encoder's path
     parts = [origin.parts or ((origin.dataset, size),) for origin, size in zip(origins, sizes, strict=True)]
     provenance = Provenance(
         dataset="+".join(origin.dataset for origin in origins),
@@ -57,6 +58,9 @@ def concatenate(caches: Sequence[Cache], out: Path) -> Path:
         templates=origins[0].templates if len({origin.templates for origin in origins}) == 1 else (),
         caveats={f"{each.dataset}: {topic}": text for each in origins for topic, text in each.caveats.items()},
         versions={"rapf": version("rapf")},
+        model=placed.model,
+        weights=placed.weights,
+        text_model=placed.text_model,
         parts=tuple(part for its in parts for part in its),
         places=tuple(_places(caches, out)) if "images" in kept else (),
         copies_left_out=sum(

@@ -36,7 +36,8 @@ def write_with_new_text(
     check_replaceable(out)
     if isinstance(cache, Cache):
         train, path = cache.train, cache.path
-        header = CacheHeader(train.ids, train.names, train.backbone, cache.provenance, {}, train.layer_names)
+        made = _of_no_source(cache.provenance) if cache.in_memory else cache.provenance
+        header = CacheHeader(train.ids, train.names, train.backbone, made, {}, train.layer_names)
         splits, width = {"train": Rows.of(train), "test": Rows.of(cache.test)}, train.features.shape[1]
     else:
         header, path = read_header(cache), cache
@@ -71,6 +72,12 @@ def write_with_new_text(
     )
     write_cache(out, splits, header.ids, header.names, text.mean, backbone, origin, text.prompts, header.layer_names)
     return out
+
+
+def _of_no_source(origin: Provenance) -> Provenance:
+    """Rows that were changed in memory are no longer a dataset's, so no command may find or reuse them as such."""
+    kept = "split", "templates", "caveats", "versions", "parts", "copies_left_out", "model", "weights", "text_model"
+    return Provenance(origin.dataset, **{name: getattr(origin, name) for name in kept})
 
 
 def _options(header: CacheHeader, given: Mapping[str, Any]) -> EncoderOptions:
