@@ -186,3 +186,14 @@ def test_a_training_checkpoint_gives_its_weights_and_none_of_its_code_runs(extra
         found.append(extract(model=name) if library == "folder" else named())
     assert found[0].backbone.weights_sha256 == found[1].backbone.weights_sha256
     assert not Path("ran").exists()
+
+
+def test_a_processor_with_no_size_of_its_own_gets_views_as_large_as_their_images(photos):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    transformers.ResNetModel(config).save_pretrained("net")
+    transformers.ViTImageProcessor(do_resize=False).save_pretrained("net")
+    views = rapf.load_cache(rapf.extract_features(photos, model="./net", views=2, **EXACT)).train.views
+    assert (views.shape, np.array_equal(views[:, 0], views[:, 1])) == ((11, 2, 8), False)
+    Image.new("RGB", (50, 20)).save(photos / "train/ant/0.png")
+    with pytest.raises(RapfError, match="does not bring images to one size"):
+        rapf.extract_features(photos, model="./net", **EXACT)

@@ -226,9 +226,22 @@ class Encoder:
             picture = try_decode(item, self.upright)
             faults.append(picture if isinstance(picture, str) else "")
             if not isinstance(picture, str):
-                seen = views_of(picture, item.key, wanted.views, wanted.seed) if wanted.views else [picture]
-                images += map(self.image.transform, seen)
+                images += map(self.image.transform, self._views(picture, item, wanted) if wanted.views else [picture])
+        if len({image.shape for image in images}) > 1:
+            raise RapfError(
+                f"The image processor of {self.image.name} does not bring images to one size, and these differ. "
+                "Give it a fixed size or crop in its preprocessor_config.json, or resize the images."
+            )
         return torch.stack(images) if images else None, faults
+
+    def _views(self, picture: Image.Image, item: Item, wanted: Wanted) -> Iterator[Image.Image]:
+        """Where the model's transform has no size of its own, a view is as large as its image."""
+        for view in views_of(picture, item.key, wanted.views, wanted.seed):
+            yield view if self._has_one_size else view.resize(picture.size, Image.Resampling.BICUBIC)
+
+    @cached_property
+    def _has_one_size(self) -> bool:
+        return len({self.image.transform(Image.new("RGB", size)).shape for size in ((64, 48), (48, 96))}) == 1
 
     def _decode_ahead(self, batches: list[list[Item]], decode: Callable[[list[Item]], Decoded]) -> Iterator[Decoded]:
         """Decode in order, on threads that stay one batch each ahead of the model. Pillow releases the GIL."""
