@@ -30,6 +30,23 @@ class StderrHandler(logging.Handler):
 
 
 @contextmanager
+def warning_once() -> Iterator[None]:
+    """Give no warning twice within the block."""
+    given: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        is_repeat = record.levelno == logging.WARNING and record.getMessage() in given
+        given.add(record.getMessage())
+        return not is_repeat
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
+@contextmanager
 def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts finished units, and show their rate and the time left.
 

@@ -61,6 +61,13 @@ def test_the_file_and_the_images_are_enough_and_caches_are_reused(write, monkeyp
         assert len(rapf.sweep("paper/paper.yaml", root=root, workers=1).finished) == 2
 
 
+def test_a_datasets_warning_is_given_once(write, cli):
+    path = write()
+    shutil.copy("paper/photos/test/ant/0.png", "paper/photos/train/loose.png")
+    done = cli("sweep", path, "--workers", 1)
+    assert (done.code, done.err.count("loose.png")) == (0, 1)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -18,12 +18,13 @@ from rapf.files import PathLike, file_hash, listed, user_path
 from rapf.incremental.scenario import checked_option
 from rapf.report.layout import Layout, seen_from
 from rapf.report.quotes import Dataset, plan_layout
-from rapf.terminal import log
+from rapf.terminal import log, warning_once
 
 _OF_THE_COMMAND = "device", "workers", "scheduler"  # the file says what to extract, and the command where
 _NAME_OR_PATH = "dataset", "model", "text_model"
 
 
+@warning_once()  # each dataset is listed to be checked, and again to be extracted
 def prepare(
     path: Path, file: ExperimentFile, cache_dir: PathLike | None, options: dict[str, Any]
 ) -> tuple[Experiment, Layout]:
