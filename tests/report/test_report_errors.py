@@ -4,12 +4,14 @@ import csv
 import io
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
 import sys
 from base64 import b64decode
 from dataclasses import replace
+from functools import partial
 from hashlib import sha256
 from html import unescape
 from pathlib import Path
@@ -21,9 +23,12 @@ from PIL import Image
 from report_inputs import HOSTILE, result, save
 
 import rapf
+from rapf.cache.hdf5 import read_rows, write_cache
 from rapf.experiment.predictions import TaskPredictions
 from rapf.experiment.result import Summary
 from rapf.extract import thumbnails
+from rapf.incremental.scenario import seeded_order
+from rapf.report.compare import shared_runs
 from rapf.terminal import plain
 
 LABELS = [0, 0, 0, 0, 0, 1, 2, 3]
@@ -113,6 +118,27 @@ def test_a_run_whose_predictions_are_lost_is_left_out_and_said_to_be(cli):
     record = json.loads(cli("errors", "--json").out)
     assert ([run["seed"] for run in record["runs"]], record["forgotten"]) == ([1], 4)
     assert re.match("1 of the 2 runs .* missing or damaged", record["notes"][0])
+
+
+def test_a_sweep_reuses_results_that_were_copied_without_their_predictions(make_cache):
+    sweep = partial(rapf.sweep, make_cache(), method="ncm", orders=2, workers=1)
+    first = sweep()
+    lost, damaged = Path("runs").glob("*.predictions")
+    assert lost.stat().st_size < lost.with_suffix(".json").stat().st_size
+    lost.unlink()
+    damaged.write_bytes(b"damaged")
+    again = sweep()
+    assert (again.reused, again.trained, again.best.last) == (1, 1, first.best.last)
+    assert "1 of the 2 runs had to be left out" in repr(rapf.find_errors(again.best))
+
+
+def test_reports_and_errors_give_an_order_one_number_where_tasks_are_datasets():
+    run = answering(base=0, increment=0, task_sizes=(2, 1, 1))
+    order = run.scenario.arranged(seeded_order(4, 0))
+    assert order != seeded_order(4, 0)
+    save(replace(run, order=order))
+    assert shared_runs(rapf.load_results().groups[0].rows)[1] == "order 0, seed 0"
+    assert rapf.find_errors().to_dict()["runs"][0]["order"] == 0
 
 
 def test_the_results_of_the_last_release_give_their_last_task(cli):
@@ -251,10 +277,50 @@ def test_images_that_moved_or_changed_are_named_and_a_wrong_root_is_an_error(cli
     assert cli("errors", "--root", "moved", "--out", "e.html").code == 0
     assert len(pictures()) == 8
     shutil.copy("moved/test/dog/3.jpg", "moved/test/ant/0.jpg")
-    assert "have changed" in cli("errors", "--root", "moved", "--out", "e.html").err
+    Path("moved/test/bee/1.jpg").unlink()
+    done = cli("errors", "--root", "moved", "--out", "e.html")
+    assert (done.code, "have changed" in done.err, len(pictures())) == (0, True, 6)
     Path("moved").rename("photos")
     assert cli("errors", "--out", "e.html").code == 0
-    assert "test/ant/0.jpg" not in pictures() and "have changed" in page_text()
+    assert set(pictures()) == {f"test/{'bee' if n % 2 else 'ant'}/{n}.jpg" for n in (4, 5, 8, 9, 12, 13)}
+    assert re.search("Some images are .* lacks .*: test/bee/1.jpg.* have changed .*: test/ant/0.jpg", page_text())
+
+
+def test_the_page_shows_a_named_datasets_images_and_those_of_joined_caches_that_moved_apart(project, tiny_clip):
+    (folder := Path("data/cifar-100-python")).mkdir(parents=True)
+    (folder / "meta").write_bytes(pickle.dumps({"fine_label_names": ["apple", "baby"]}))
+    for split, greys in ("train", [10, 30]), ("test", [60, 200]):
+        data = np.repeat(np.array(greys, np.uint8)[:, None], 3072, axis=1)
+        (folder / split).write_bytes(pickle.dumps({"data": data, "fine_labels": [0, 1]}))
+    (photos,) = Path("cache").glob("*.h5")
+    named = rapf.extract_features("cifar100", model=tiny_clip, device="cpu")
+
+    def greys_shown(cache, **where):
+        run = rapf.run(cache, method="ncm", increment=2, save=False).runs[0]
+        wrong = [(label + 1) % len(run.names) for label in run.labels]
+        rapf.find_errors(answering([wrong], run.labels, cache=run.cache, names=run.names), out="e.html", **where)
+        return {key: picture.getpixel((9, 9))[0] for key, picture in pictures().items()}
+
+    assert greys_shown(named) == pytest.approx({"apple/test-0": 60, "baby/test-1": 200}, abs=2)
+    both = rapf.concat_caches([photos, named], "both.h5")
+    Path("data").rename("disk")
+    assert (len(greys_shown(both)), "Some images are named" in page_text()) == (16, True)
+    shown = greys_shown(both, root="disk")
+    assert (len(shown), "not shown" in page_text()) == (18, False)
+    assert [shown["1:test/bee/5.jpg"], shown["2:baby/test-1"]] == pytest.approx([75, 200], abs=5)
+
+
+def test_a_cache_without_keys_gets_them_from_a_new_extraction_that_holds_more(project, tiny_clip):
+    (path,) = Path("cache").glob("*.h5")
+    cache = rapf.load_cache(path)
+    train, splits = cache.train, {split: replace(read_rows(path, split), extras={}) for split in ("train", "test")}
+    write_cache(path, splits, train.ids, train.names, train.text, train.backbone, cache.provenance)
+    rapf.extract_features(image_tree(Path("others"), dict.fromkeys("abcd", 20)), model=tiny_clip, device="cpu")
+    assert "has no keys of its images" in repr(rapf.find_errors())
+    newer = rapf.extract_features("photos", model=tiny_clip, device="cpu", templates=["a {}", "the {}"])
+    assert rapf.load_cache(newer).sha256 != cache.sha256
+    rapf.find_errors(out="e.html")
+    assert len(pictures()) == 8
 
 
 def test_keys_come_only_from_a_cache_with_the_runs_hash(project, make_cache, monkeypatch):

@@ -1,7 +1,6 @@
 """Looking at a setting's errors."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from rapf.cache.hdf5 import read_cache
 from rapf.errors import RapfError
@@ -13,7 +12,7 @@ from rapf.report.errors import Errors
 from rapf.report.groups import Group, Row
 from rapf.report.picking import find_setting
 from rapf.report.records import own_group
-from rapf.report.results import read_results
+from rapf.report.results import check_destination, read_results
 from rapf.terminal import log
 
 _ENDINGS = ".html", ".csv"
@@ -65,9 +64,10 @@ def saved_setting(
 def errors_of(
     group: Group, row: Row, out: PathLike | None, root: PathLike | None, cache_dir: PathLike | None
 ) -> Errors:
-    """Find a setting's errors, and write them to `out`. Images that are not found are an error only with a `root`."""
-    path = _destination(out) if out else None
-    keys, thumbnails, lacking = None, {}, []
+    """Find a setting's errors, and write them to `out`. Only a `root` that has none of the images is an error."""
+    if path := user_path(out) if out else None:
+        check_destination(path, "errors", _ENDINGS)
+    keys, thumbnails, lacking = None, dict[int, bytes](), []
     try:
         keys = image_keys(cache := cache_with_keys(row.summary, cache_dir))
     except RapfError as error:
@@ -81,20 +81,14 @@ def errors_of(
 
         shown = [image[0].row for _, images, _ in errors.gallery for image in images]
         try:
-            thumbnails = make_thumbnails(read_cache(cache), shown or [0], root)  # a wrong root is always found out
+            thumbnails, faults = make_thumbnails(read_cache(cache), shown or [0], root)  # so a wrong root is found out
         except RapfError as error:
-            if root:
-                raise
-            lacking += [f"Images are named, but not shown. {error}"] if shown else []
+            faults = [str(error)]
+        if root and not thumbnails:
+            raise RapfError(faults[0])
+        if faults and shown:
+            lacking.append(f"{'Some images' if thumbnails else 'Images'} are named, but not shown. {' '.join(faults)}")
     errors = replace(errors, thumbnails=thumbnails, lacking=[*errors.lacking, *lacking])
     if path:
         errors.write(path)
     return errors
-
-
-def _destination(out: PathLike) -> Path:
-    if (path := user_path(out)).is_dir():
-        raise RapfError(f"{path} is a folder. Name a file, such as {path / 'errors.html'}.")
-    if path.suffix.lower() not in _ENDINGS:
-        raise RapfError(f"The ending of {path} names no format. Choose from: {', '.join(_ENDINGS)}.")
-    return path

@@ -89,7 +89,7 @@ class Store:
             return None
         try:
             result = read_result(path)
-            if result.predictions_sha256:
+            if result.predictions_sha256 and _predictions_path(path).exists():  # a JSON copied alone has every metric
                 result = replace(result, predictions_file=result.packed_predictions())
         except RapfError:
             log.warning("The result %s is damaged, so it is computed again.", path)

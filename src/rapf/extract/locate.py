@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,11 @@ from rapf.files import PathLike, user_path
 _ROOT = "Say where the dataset is now with --root."
 
 
+class Found(NamedTuple):
+    items: dict[int, Item]  # by place among those asked for
+    faults: list[str]  # why the others are not there, and what to do
+
+
 def is_upright(cache: Cache) -> bool:
     """Say whether the cache's images were turned as their EXIF says, which a named dataset's are not."""
     return any(place.benchmark is None for place in cache.provenance.places)
@@ -31,6 +37,14 @@ def find_images(
 
     `root` is the dataset's folder, or the one above it. Without it, the images are looked for where they were.
     """
+    items, faults = look_for_images(cache, split, rows, root)
+    if faults:
+        raise RapfError(faults[0])
+    return [items[position] for position in range(len(items))]
+
+
+def look_for_images(cache: Cache, split: str, rows: Sequence[int] | Integers | None, root: PathLike | None) -> Found:
+    """Do as `find_images` does, but return what there is if some images are missing or have changed."""
     chosen = cache.train if split == "train" else cache.test
     if not chosen.has("images"):
         raise RapfError(f"{cache.path} {lacks('images')}")
@@ -40,46 +54,50 @@ def find_images(
     for position, key in enumerate(keys):
         part, own_key = part_of(key, len(places))
         by_part[part].append((position, own_key))
-    found: dict[int, Item] = {}
+    found, labels = Found({}, []), chosen.labels[rows].tolist()
     for part, wanted in by_part.items():
         positions, own_keys = zip(*wanted, strict=True)
-        folders = _folders(cache, places[part], root)
-        items = _verified(places[part], folders, split, own_keys, expected.take(positions).read())
-        found |= dict(zip(positions, items, strict=True))
-    labels = chosen.labels[rows].tolist()
-    return [Item(keys[position], label, found[position].source) for position, label in enumerate(labels)]
+        if not (folders := _folders(cache, places[part], root)):
+            found.faults.append(f"The images of {cache.path} are not in {root or places[part].path}. {_ROOT}")
+            continue
+        items, faults = _verified(places[part], folders, split, own_keys, expected.take(positions).read())
+        found.faults.extend(faults)
+        for at, item in items.items():
+            found.items[positions[at]] = Item(keys[positions[at]], labels[positions[at]], item.source)
+    return found
 
 
 def _folders(cache: Cache, place: Place, root: PathLike | None) -> list[Path]:
-    name = Path(place.path).name
+    name, folders = Path(place.path).name, []
     if root is not None:
         if not (root := user_path(root)).is_dir():
             raise RapfError(f"There is no folder at {root}. {_ROOT}")
-        folders = [root] if place.benchmark else [root / name, root]
-    else:
+        folders += [root] if place.benchmark else [root / name, root]
+    if root is None or len(cache.provenance.places) > 1:  # of joined datasets, only some may have moved
         usual = [Path("data")] if place.benchmark else [Path(name), Path("data", name)]
-        folders = [*folders_at(place, cache.path), *known_copies(cache.provenance, cache.path), *usual]
-    if present := list(dict.fromkeys(folder.resolve() for folder in folders if not is_empty(folder))):
-        return present
-    raise RapfError(f"The images of {cache.path} are not in {root or place.path}. {_ROOT}")
+        folders += [*folders_at(place, cache.path), *known_copies(cache.provenance, cache.path), *usual]
+    return list(dict.fromkeys(folder.resolve() for folder in folders if not is_empty(folder)))
 
 
-def _verified(place: Place, folders: list[Path], split: str, keys: Sequence[str], expected: np.ndarray) -> list[Item]:
-    """Return the images from the first folder that has them all, unchanged. An error names the nearest miss."""
+def _verified(place: Place, folders: list[Path], split: str, keys: Sequence[str], expected: np.ndarray) -> Found:
+    """Return the unchanged images of the first folder that has them all, or else of the one that comes nearest."""
     misses = []
     for folder in folders:
         known = dict(_benchmark_items(place, folder, split) if place.benchmark else _folder_items(folder, keys))
+        there = [at for at, key in enumerate(keys) if key in known]
+        is_same = (digests([known[keys[at]] for at in there]) == expected[there]).all(axis=1)
+        found = Found({at: known[keys[at]] for at, same in zip(there, is_same, strict=True) if same}, [])
         if missing := [key for key in keys if key not in known]:
-            misses.append((len(missing), f"{folder} lacks these images of the cache: {some(missing, 3)}. {_ROOT}"))
-            continue
-        items = [known[key] for key in keys]
-        if not (changed := [keys[row] for row in np.flatnonzero((digests(items) != expected).any(axis=1)).tolist()]):
-            return items
-        remedy = "Run `rapf extract` again, or give an unchanged copy with --root."
-        misses.append(
-            (0, f"These images in {folder} have changed since the cache was made: {some(changed, 3)}. {remedy}")
-        )
-    raise RapfError(min(misses, key=lambda miss: miss[0])[1])
+            found.faults.append(f"{folder} lacks these images of the cache: {some(missing, 3)}. {_ROOT}")
+        if changed := [keys[at] for at in there if at not in found.items]:
+            found.faults.append(
+                f"These images in {folder} have changed since the cache was made: {some(changed, 3)}. "
+                "Run `rapf extract` again, or give an unchanged copy with --root."
+            )
+        if not found.faults:
+            return found
+        misses.append((len(found.items), len(there), found))
+    return max(misses, key=lambda miss: miss[:2])[2]
 
 
 def _folder_items(folder: Path, keys: Sequence[str]) -> Iterator[tuple[str, Item]]:

@@ -33,7 +33,7 @@ def answers(run: Result) -> Answers:
     return Answers(
         TaskPredictions(classes, np.full(classes.shape, np.nan)),
         f"A result {cause} has only the last task's predictions. "
-        "For the rest, repeat the `rapf run` or `rapf sweep` that made it.",
+        "For the rest, repeat the `rapf run` that made it, or the `rapf sweep` with a new --runs-dir.",
     )
 
 
@@ -44,16 +44,19 @@ def class_labels(names: Sequence[str]) -> list[str]:
 
 
 def cache_with_keys(summary: Summary, cache_dir: PathLike | None = None) -> Path:
-    """Return a cache that has these runs' hash and knows its images, or raise the reason why there is none."""
+    """Return a cache that has these runs' test rows and knows their images, or raise the reason why there is none."""
     source = summary.runs[0].cache
     if source.in_memory:
         raise RapfError("The features were made or changed in memory, so no file says which image a row is of.")
-    keyless = None
+    keyless, others = None, []
     for path in _likely_caches(source, summary.files, cache_dir):
         with suppress(RapfError):  # absent, or not a cache
-            if (header := read_header(path)).sha256 == source.sha256:
-                if "test/images" in header.arrays:
+            header = read_header(path)
+            if "test/images" in header.arrays:
+                if header.sha256 == source.sha256:
                     return path
+                others.append((path, header))
+            elif header.sha256 == source.sha256:
                 keyless = keyless or (path, header)
     if not keyless:
         raise RapfError(
@@ -61,6 +64,9 @@ def cache_with_keys(summary: Summary, cache_dir: PathLike | None = None) -> Path
             "If it has moved, name its folder with --cache-dir."
         )
     path, header = keyless
+    for newer, its in others:  # extracted again, a cache of version 1 may gain prompts or views, and so another hash
+        if all(its.arrays[name] == header.arrays[name] for name in ("test/features", "test/labels")):
+            return newer
     if path == SAMPLE:
         raise RapfError("The bundled sample has no images. `rapf extract` makes a cache that knows its own.")
     if header.backbone.weights_sha256 is None:
@@ -72,6 +78,7 @@ def _likely_caches(source: Source, results: Sequence[Path], cache_dir: PathLike 
     """The recorded path may be relative, to a folder that the command is not now run in."""
     yield Path(source.path)
     yield from list_caches(cache_folder(cache_dir))
+    yield from list_caches(Path(source.path).parent)
     for runs in (file.absolute().parent for file in results[:1]):
         yield runs.parent / source.path
         for folder in runs, runs.parent, runs.parent / "cache":

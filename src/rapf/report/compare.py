@@ -17,7 +17,7 @@ from rapf.report.picking import find_pair, group_name
 from rapf.report.table import Table, counted
 
 MOST_CLASSES = 12  # in a table or a figure of classes
-_NUMBERED_ORDERS = 10
+_NUMBERED_ORDERS = 100
 
 
 def paired_test(groups: list[Group], a: str, b: str, table: str | None) -> tuple[Table, dict[str, Any]]:
@@ -94,14 +94,25 @@ def distance_rows(group: Group) -> list[Row]:
     return hinge_rows(group) or (paired or measured)[:1]
 
 
+def order_names(runs: Sequence[Result]) -> dict[tuple[int, ...], int | str]:
+    """Give each class order its number in --orders, or else a name such as "own 1". They come in that sequence."""
+    orders, first = {run.order for run in runs}, runs[0]
+    numbered: dict[tuple[int, ...], int | str] = {}
+    for number in range(max(_NUMBERED_ORDERS, len(orders))):
+        if (order := first.scenario.arranged(seeded_order(len(first.order), number))) in orders:
+            numbered.setdefault(order, number)
+    return numbered | {order: f"own {n}" for n, order in enumerate(sorted(orders - numbered.keys()), start=1)}
+
+
 def shared_runs(rows: Sequence[Row]) -> tuple[list[Result], str]:
     """Return a run of each setting on one order and seed, and words for those. One with neighbours is preferred."""
-    classes = len(rows[0].first.order)
-    numbers = {seeded_order(classes, number): number for number in reversed(range(_NUMBERED_ORDERS))}
     shared = [key for key in rows[0].runs if all(key in row.runs for row in rows)]
     with_neighbours = [key for key in shared if _has_neighbours(rows[-1].runs[key])]
-    order, seed = min(with_neighbours or shared, key=lambda key: (numbers.get(key[0], _NUMBERED_ORDERS), key[1]))
-    where = f"order {numbers[order]}" if order in numbers else f"the order {some(order)}"
+    chosen = with_neighbours or shared
+    names = order_names([rows[0].runs[key] for key in chosen])
+    order, name = next(iter(names.items()))
+    seed = min(seed for its_order, seed in chosen if its_order == order)
+    where = f"order {name}" if isinstance(name, int) else f"the order {some(order)}"
     return [row.whole(row.runs[order, seed]) for row in rows], f"{where}, seed {seed}"
 
 

@@ -16,6 +16,7 @@ from rapf.experiment.selection import gather
 from rapf.files import publish
 from rapf.report import formats
 from rapf.report.answers import answers
+from rapf.report.compare import order_names
 from rapf.report.forgetting import (
     FORGOTTEN,
     ClassErrors,
@@ -24,7 +25,6 @@ from rapf.report.forgetting import (
     by_image,
     mistakes,
     neighbour_pairs,
-    order_names,
     right_at_first,
 )
 from rapf.report.groups import Group, Row

@@ -14,11 +14,9 @@ import numpy as np
 from rapf.experiment.predictions import NOT_SCORED
 from rapf.experiment.result import Result
 from rapf.experiment.selection import gather
-from rapf.incremental.scenario import seeded_order
 from rapf.report.answers import Answers, class_labels
 
 FORGOTTEN, NEVER_RIGHT, WRONG = "forgotten", "never right", "wrong"  # the last where earlier tasks are not known
-_NUMBERED_ORDERS = 100
 
 
 @dataclass(frozen=True)
@@ -57,16 +55,6 @@ class ClassErrors:
     last_accuracy: float
     lost_to: list[Confusion]  # the classes that took its forgotten images, most first
     taken_for: list[Confusion]  # and those that took any of its images, forgotten or not
-
-
-def order_names(runs: Sequence[Result]) -> dict[tuple[int, ...], int | str]:
-    """Give each class order its number in --orders, or else a name such as "own 1". They come in that sequence."""
-    orders, first = {run.order for run in runs}, runs[0]
-    numbered: dict[tuple[int, ...], int | str] = {}
-    for number in range(max(_NUMBERED_ORDERS, len(orders))):
-        if (order := first.scenario.arranged(seeded_order(len(first.order), number))) in orders:
-            numbered.setdefault(order, number)
-    return numbered | {order: f"own {n}" for n, order in enumerate(sorted(orders - numbered.keys()), start=1)}
 
 
 def neighbour_pairs(run: Result) -> set[tuple[int, int]]:

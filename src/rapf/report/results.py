@@ -220,12 +220,17 @@ class Results:
 
 def check_destinations(out: Path | None, figures: Path | None) -> None:
     """Refuse a place that cannot take what is asked, before any result is read."""
-    if out and out.is_dir():
-        raise RapfError(f"{out} is a folder. Name a file, such as {out / 'report.html'}.")
-    if out and out.suffix.lower() not in _ENDINGS:
-        raise RapfError(f"The ending of {out} names no format. Choose from: {', '.join(_ENDINGS)}.")
+    if out:
+        check_destination(out, "report", _ENDINGS)
     if figures and figures.exists() and not figures.is_dir():
         raise RapfError(f"--figures {figures} is a file. Name a folder.")
+
+
+def check_destination(out: Path, usual_name: str, endings: Sequence[str]) -> None:
+    if out.is_dir():
+        raise RapfError(f"{out} is a folder. Name a file, such as {out / usual_name}{endings[0]}.")
+    if out.suffix.lower() not in endings:
+        raise RapfError(f"The ending of {out} names no format. Choose from: {', '.join(endings)}.")
 
 
 def check_only(only: str | None, has_ablation: bool) -> None:
