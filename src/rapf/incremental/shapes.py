@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from rapf.devices import eigh
 from rapf.incremental.statistics import (
@@ -135,6 +136,13 @@ class Whitened:
         root = torch.linalg.cholesky(identity + fraction * (self.directions @ self.directions.mT))
         own = torch.linalg.solve_triangular(root, identity * fraction.sqrt(), upper=False) @ self.directions
         return own, (self.means[:, None] @ own.mT).mT
+
+    @cached_property
+    def crowding(self) -> Tensor:
+        """[classes]: minus each mean's average cosine to its five nearest. A mean among many attracts their rows."""
+        unit = normalize(self.means)
+        nearest = [(block @ unit.T).topk(min(6, len(unit))).values[:, 1:] for block in unit.split(512)]
+        return -torch.cat(nearest).sum(dim=1) / 5
 
     def terms(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the cosine, distance and spread terms of unit rows, each [rows, classes] (eq. 3)."""

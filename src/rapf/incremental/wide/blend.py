@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,42 +10,40 @@ from torch import Tensor
 
 _ROWS = [1, 4, 16, 256]  # a class
 _RIVALS = 100  # the likeliest classes for a row, beyond which its loss hardly changes
-_COMMON_STD = 0.3  # of a factor on all weights at once
+_COMMON_STD = 0.4  # of a factor on all weights at once
 
 
-@dataclass(frozen=True)
-class Prior:
-    """Of one term's weight. The means are those at 1, 4, 16 and 256 rows a class, chosen on validation rows."""
+class Prior(NamedTuple):
+    """Of one term's weight: its deviation and its means at 1, 4, 16 and 256 rows a class, chosen on validation rows."""
 
-    std: float
+    std: Sequence[float]
     with_text: Sequence[float] = (0, 0, 0, 0)
     without_text: Sequence[float] = (0, 0, 0, 0)
 
 
 class Blend:
-    """The terms that are present, and the prior of their weights.
+    """The terms that are present, and the prior of their weights for classes of so many `rows`.
 
-    Evidence is a [terms, terms + 1] array over all the `priors`: the natural parameters [L, L w] of a Gaussian
-    approximation of the likelihood. In that form, tasks add up.
+    Evidence is about the weights' departure d from the prior's mean, so it still holds once classes have more rows.
+    It is [L, L d], over all the `priors`: the natural parameters of a Gaussian approximation of the likelihood.
     """
 
-    def __init__(self, priors: Mapping[str, Prior], present: Sequence[str], counts: Tensor, trust: float) -> None:
+    def __init__(self, priors: Mapping[str, Prior], present: Sequence[str], rows: float, trust: float) -> None:
         self.names = [name for name in priors if name in present]
         self._places = torch.tensor([list(priors).index(name) for name in self.names])
-        rows, used = float(counts.log().mean()), [priors[name] for name in self.names]
-        means = [trust * np.array(p.with_text) + (1 - trust) * np.array(p.without_text) for p in used]
-        mean = torch.tensor([np.interp(rows, np.log(_ROWS), each) for each in means])
-        covariance = torch.tensor([p.std**2 for p in used]).diag() + _COMMON_STD**2 * torch.outer(mean, mean)
-        self._precision = torch.linalg.inv(covariance)
-        self._shift = self._precision @ mean
+        stds, with_text, without_text = torch.tensor(
+            [[np.interp(np.log(rows), np.log(_ROWS), values) for values in priors[name]] for name in self.names]
+        ).T
+        self._mean = without_text.lerp(with_text, trust)
+        common = _COMMON_STD**2 * torch.outer(self._mean, self._mean)
+        self._precision = torch.linalg.inv(stds.square().diag() + common)
 
     def weights(self, evidence: Tensor) -> dict[str, float]:
-        return dict(zip(self.names, torch.linalg.solve(*self._posterior(evidence)).tolist(), strict=True))
+        return dict(zip(self.names, self._posterior(evidence)[0].tolist(), strict=True))
 
     def with_rows(self, evidence: Tensor, terms: Mapping[str, Tensor], labels: Tensor, rivals: Tensor) -> Tensor:
-        """Return the evidence with that of held-out rows, each set against the classes that `rivals` marks for it."""
-        precision, shift = self._posterior(evidence)
-        start, labels = torch.linalg.solve(precision, shift), labels.cpu()
+        """Add the evidence of held-out rows, against the classes that `rivals` marks for each."""
+        (start, precision), labels = self._posterior(evidence), labels.cpu()
         stacked = torch.stack([terms[name].cpu() for name in self.names], dim=2)
         barred = torch.where(rivals.cpu(), 0, -torch.inf)
         order = (stacked @ start.float() + barred).scatter(1, labels[:, None], torch.inf)
@@ -57,12 +56,14 @@ class Blend:
         gradient, hessian = loss.derivatives(weights)
         added = torch.zeros(evidence.shape)
         added[self._places[:, None], self._places] = hessian.float()
-        added[self._places, -1] = (hessian @ weights - gradient).float()
+        added[self._places, -1] = (hessian @ (weights - self._mean) - gradient).float()
         return evidence + added.to(evidence.device)
 
     def _posterior(self, evidence: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the weights' mean and precision."""
         own = evidence.cpu().double()[self._places]
-        return self._precision + own[:, self._places], self._shift + own[:, -1]
+        precision = self._precision + own[:, self._places]
+        return self._mean + torch.linalg.solve(precision, own[:, -1]), precision
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,25 +20,26 @@ from rapf.incremental.wide.text import TextTerms, emphasis, trust_in
 
 _SHAPE_TERMS = "angle", "distance", "spread"
 _PRIORS = {
-    "angle": Prior(3, (-2, -2, -2, -4), (14, 18, 15, 0)),
-    "distance": Prior(3, (0, 1, 5, 9), (0, 2, 6, 9)),
-    "spread": Prior(3, (0, 3, 8, 12), (0, 2, 7, 13)),
-    "regression": Prior(0.6, (0.5, 1, 1.4, 2.6), (0.3, 0.4, 0.9, 2.6)),
-    "text": Prior(15, (88, 68, 44, 10)),
-    "prototype": Prior(2, (8.5, 8.5, 6.5, 3)),
-    "correction": Prior(0.25, (1.7, 1, 0.5, 0)),
+    "angle": Prior((3, 3, 4, 5), (-2, -2, -2, -4), (6, 17, 15, 0)),
+    "distance": Prior((1, 2, 3, 4), (0, 1, 5, 9), (0, 2, 6, 9)),
+    "spread": Prior((1, 2, 3, 4), (0, 3, 8, 12), (0, 2, 7, 13)),
+    "regression": Prior((0.3, 0.4, 0.7, 1), (0.5, 1, 1.4, 2.6), (2, 0.6, 0.9, 2.6)),
+    "crowding": Prior((0.5, 0.5, 0.5, 0.5), (0, 0, 0, 0), (3, 3.5, 2, 0)),
+    "text": Prior((15, 15, 15, 15), (88, 68, 44, 10)),
+    "prototype": Prior((2, 2, 2, 2), (8.5, 8.5, 6.5, 3)),
+    "correction": Prior((0.25, 0.25, 0.25, 0.25), (1.7, 1, 0.5, 0)),
     # Views and layers count for nothing until held-out rows speak for them.
-    **{f"{source}_{name}": Prior(4) for source in ("views", "layers") for name in _SHAPE_TERMS},
-    "layers_regression": Prior(1),
+    **{f"{source}_{name}": Prior((0.5, 2, 4, 6)) for source in ("views", "layers") for name in _SHAPE_TERMS},
+    "layers_regression": Prior((0.1, 0.5, 1, 1.5)),
 }
 # Between classes of unlike sizes, only terms that can be made fair to the smaller one are used.
 _COARSE_PRIORS = {
-    "angle": Prior(4, (3, 12, 21, 24), (15, 23, 28, 28)),
-    "text": Prior(15, (115, 85, 58, 30)),
-    "correction": Prior(0.25, (2.2, 1.1, 0.5, 0.2)),
+    "angle": Prior((4, 4, 4, 4), (3, 12, 21, 24), (15, 23, 28, 28)),
+    "text": Prior((15, 15, 15, 15), (115, 85, 58, 30)),
+    "correction": Prior((0.25, 0.25, 0.25, 0.25), (2.2, 1.1, 0.5, 0.2)),
 }
 _MOST_HELD_OUT = 1000  # rows of a task
-_PEERS = 1.3  # an older class is a held-out row's rival if neither has more than so many times the other's rows
+_PEERS = 1.2  # an older class is a held-out row's rival if neither has so many times the other's rows
 
 Terms = dict[str, Tensor]  # each is [rows, classes so far]
 
@@ -110,7 +111,7 @@ class Wide(Learner):
             )
         task.figures["held_out_rows"] = sum(map(len, folds))
         if folds:
-            self._tune(terms, task.y[torch.cat(folds)], rivals, old_rows / (old_rows + len(task.y)))
+            self._tune(terms, [task.y[fold] for fold in folds], rivals, old_rows / (old_rows + len(task.y)))
         task.figures |= {f"{name}_weight": weight for name, weight in self._weights[0].items()}
 
     @one_thread()  # the result is then the same for any number of workers
@@ -137,6 +138,7 @@ class Wide(Learner):
         for held in masks:
             shapes, whitened = plain.without(held)
             terms = _shape_terms(whitened, u[held])
+            terms["crowding"] = whitened.crowding.expand_as(terms["angle"])
             if self._text_terms:
                 terms |= TextTerms.of(self.text, self._text_terms.emphasis, shapes, whitened)(u[held])
             if views:
@@ -152,10 +154,11 @@ class Wide(Learner):
         )
 
     @one_thread()
-    def _tune(self, terms: Terms, labels: Tensor, rivals: Tensor, kept: float) -> None:
-        """Earlier evidence is about a classifier of fewer rows, so only the fraction `kept` of it still counts."""
-        fine, coarse = self._blends()
-        terms = _with_angles(terms)
+    def _tune(self, terms: Terms, folds: list[Tensor], rivals: Tensor, kept: float) -> None:
+        """`folds` are labels. Earlier evidence is about a smaller classifier, so only the fraction `kept` counts."""
+        lost = torch.cat([labels.bincount()[labels] / self.gaussians.counts[labels] for labels in folds])
+        fine, coarse = self._blends(1 - float(lost.mean()))
+        terms, labels = _with_angles(terms), torch.cat(folds)
         self.evidence = fine.with_rows(kept * self.evidence, terms, labels, rivals)
         self.coarse_evidence = coarse.with_rows(kept * self.coarse_evidence, terms, labels, rivals)
 
@@ -168,13 +171,15 @@ class Wide(Learner):
             if sizes is None:
                 return scores
             corrected = sizes.corrected(terms["angle"], terms.get("text", torch.zeros_like(scores)))
-            return sizes.fair(scores, _blended(coarse, terms | {"angle": corrected}))
+            # The regression is fairer to small classes than the Gaussians are, so half the correction is enough.
+            return (scores + sizes.fair(scores, _blended(coarse, terms | {"angle": corrected}))) / 2
 
         return by_blocks(of_block, torch.arange(len(x), device=x.device))
 
     def _terms(self, x: Tensor, layers: Tensor | None) -> Terms:
         u = normalize(x)
         terms = _shape_terms(self.gaussians.whitened, u)
+        terms["crowding"] = self.gaussians.whitened.crowding.expand_as(terms["angle"])
         terms["regression"] = self.regression.term(self.scaling.expand(x[:, None], self.seed))
         if self._text_terms:
             terms |= self._text_terms(u)
@@ -198,13 +203,18 @@ class Wide(Learner):
             )
         return layers
 
-    def _blends(self) -> tuple[Blend, Blend]:
+    def _present(self) -> list[str]:
+        """Name the terms that the input so far allows."""
         absent = [] if self._text_terms else ["text", "prototype", "correction"]
         absent += [source for source in ("views", "layers") if not len(getattr(self, f"{source}_gaussians").counts)]
-        present = [name for name in _PRIORS if not name.startswith(tuple(absent))]
+        return [name for name in _PRIORS if not name.startswith(tuple(absent))]
+
+    def _blends(self, fraction: float = 1.0) -> tuple[Blend, Blend]:
+        """Return the fine and the coarse blend, for classes with this fraction of their rows."""
+        present = self._present()
         trust = trust_in(self.text, self.gaussians.means) if self._text_terms else 0.0
-        counts = self.gaussians.counts
-        return Blend(_PRIORS, present, counts, trust), Blend(_COARSE_PRIORS, present, counts, trust)
+        rows = fraction * float(self.gaussians.counts.log().mean().exp())
+        return Blend(_PRIORS, present, rows, trust), Blend(_COARSE_PRIORS, present, rows, trust)
 
     @cached_property
     @one_thread()
