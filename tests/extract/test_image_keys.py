@@ -78,6 +78,14 @@ def test_a_folder_and_its_cache_work_in_a_copy(extract, tmp_path, monkeypatch, f
     assert extract("sets/photos") == first.path
 
 
+def test_a_copy_is_read_through_once_where_no_note_of_it_can_be_kept(photos, extract, monkeypatch):
+    cache, reads, read = extract(photos), [], places.folder_content
+    shutil.copytree(photos, "elsewhere/photos")
+    Path("cache/.copies").touch()
+    monkeypatch.setattr(places, "folder_content", lambda folder: reads.append(folder) or read(folder))
+    assert (rapf.load_cache(dataset="elsewhere/photos").path, len(reads)) == (cache, 1)
+
+
 def test_a_moved_folder_is_found_by_root_or_once_it_has_been_named(photos, extract, tmp_path):
     cache = rapf.load_cache(extract(photos))
     (tmp_path / "disk").mkdir()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from rapf.cache.embeddings import Place, Provenance
@@ -41,7 +42,7 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path, self._state = path, folder_state(path)
-        self._listing = self._content = ""
+        self._listing = ""
 
     def is_source_of(self, origin: Provenance, cache: Path) -> bool:
         if self._state == origin.folder_state or origin.folder_content is None:
@@ -52,14 +53,17 @@ class Folder:
         self._listing = self._listing or folder_listing(self.path)
         if self._listing != origin.folder_listing:
             return False
-        if not self._content:
-            log.info("Reading the images in %s, to see whether they are those of %s.", self.path, cache)
-            self._content = folder_content(self.path)
-        if self._content == origin.folder_content:
-            with suppress(OSError):  # beside someone else's cache, they are read each time
+        if is_same := _content(self.path.resolve(), self._state) == origin.folder_content:
+            with suppress(OSError):  # beside someone else's cache, each command reads them
                 note.parent.mkdir(exist_ok=True)
                 note.write_bytes(os.fsencode(self.path.resolve()))
-        return self._content == origin.folder_content
+        return is_same
+
+
+@lru_cache
+def _content(folder: Path, _state: str) -> str:
+    log.info("Reading the images in %s, to see whether they are those of a cache.", folder)
+    return folder_content(folder)
 
 
 def changed_source(origin: Provenance, cache: Path, given: Path | None = None) -> str | None:
