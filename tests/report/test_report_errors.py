@@ -184,6 +184,8 @@ def test_the_setting_is_the_one_named_or_saved_last_or_a_sweeps_best(cli):
     assert shown() == "rapf alpha=0.7"
     assert "--table" in cli("errors", "rapf").err
     assert shown("alpha=0.5", "--table", "validation") == "rapf alpha=0.5"
+    save_in_turn(*(answering(held_out=score, params={"alpha": score / 100}, method_code="new") for score in (30, 20)))
+    assert shown() == "rapf (newest code) alpha=0.3"
 
 
 @pytest.mark.parametrize(

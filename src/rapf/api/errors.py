@@ -52,8 +52,12 @@ def saved_setting(
     if words or table:
         return find_setting(groups, words, table)
     settings = [(group, row) for group in groups for row in group.settings]
-    group, row = max(settings, key=lambda each: max(file.stat().st_mtime_ns for file in each[1].summary.files))
-    if group.validation and len(rivals := next(rows for rows in group.rankings if row in rows)) > 1:
+    settings.sort(key=lambda each: max(file.stat().st_mtime_ns for file in each[1].summary.files))
+    group, row = settings[-1]
+    newest = {(each.first.method, each.first.method_source): each.first.version for _, each in settings}
+    ranking = next(rows for rows in group.rankings if row in rows)
+    rivals = [each for each in ranking if each.first.version in newest.values()]  # older code was not in that sweep
+    if group.validation and len(rivals) > 1:
         row = rivals[0]
         log.info("Showing '%s', the best on validation rows of the sweep saved last.", row.label)
     elif len(settings) > 1:
