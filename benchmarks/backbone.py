@@ -20,20 +20,21 @@ from sets import SHARED
 MODEL = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 CLASSES, INCREMENT, LEAST_LAST, MOST_RATIO = 20, 5, 40, 1.1
 
-# The published schedules take hours on a CPU. Fewer epochs of smaller batches make about as many steps.
-# A memory of 2,000 would keep all 600 images.
+# The published schedules take hours on a CPU. Fewer epochs of smaller batches make about as many steps, but ViT-Tiny
+# then loses its features at a rate of 0.001. A memory of 2,000 would keep all 600 images.
+# These were chosen at 112 pixels, on 6 of each class's 30 training images.
 SHORT = {"epochs": 3, "batch_size": 8}
-FEW_EXEMPLARS = {"exemplars": 5}
+WHOLE = {"epochs": 2, "batch_size": 8, "lr": 5e-5, "head_lr": 1e-3}
 SETTINGS = {  # the slowest first
-    "foster": SHORT | FEW_EXEMPLARS,
-    "der": SHORT | FEW_EXEMPLARS,
-    "coil": SHORT | FEW_EXEMPLARS | {"scale": 16},
-    "icarl": SHORT | FEW_EXEMPLARS,
+    "foster": WHOLE,
+    "der": WHOLE | {"exemplars": 20},
+    "coil": WHOLE | {"exemplars": 20, "scale": 16},
+    "icarl": WHOLE | {"exemplars": 20},
     "l2p++": SHORT,
     "dualprompt": SHORT,
     "coda": SHORT,
     "slca": SHORT,
-    "finetune": SHORT,
+    "finetune": WHOLE,
     "adam-adapter": SHORT,
     "ncm": {},
 }

@@ -47,7 +47,7 @@ def test_icarl_distils_the_last_model_and_predicts_by_its_exemplars_means(monkey
     expected = entropy_by_hand(logits, stage.y) + distillation_by_hand(logits[:, :2], old(stage.x))
     assert stage.y.bincount().tolist() == [2, 2, 4, 4]
     assert stage.loss == pytest.approx(expected.item())
-    assert stage.groups == [(0.01, 2e-4)]
+    assert stage.groups == [(0.01, 2e-4)] * 2
 
     (x, y), features = toy.learner.kept_images(), toy.learner.model.features
     distances = torch.cdist(unit(features(toy.pixels)), centres_by_hand(x.map(features), y))
@@ -72,7 +72,7 @@ def test_der_adds_a_copy_of_its_last_backbone_and_freezes_the_others(monkeypatch
 
 
 def test_foster_boosts_with_divided_logits_and_compresses_with_weighted_probabilities(monkeypatch):
-    toy = Toy("foster").learn()
+    toy = Toy("foster", head_lr=0.03).learn()
     old, old_weights = toy.learner.student, weights_of(toy.learner.student)
     boosting, compression = toy.stages_of_next_task(monkeypatch)
     x, y, boosted = boosting.x, boosting.y, toy.learner.model
@@ -93,7 +93,7 @@ def test_foster_boosts_with_divided_logits_and_compresses_with_weighted_probabil
     assert are_equal(weights_of(student.networks[0]), weights_of(old.networks[0]))
     assert torch.equal(student.head.weight[:2], old.head.weight)
     assert compression.loss == pytest.approx(distillation_by_hand(student(x), boosted(x), class_weights(0.97)).item())
-    assert (boosting.groups, compression.groups) == ([(0.01, 5e-4)], [(0.01, 0)])
+    assert (boosting.groups, compression.groups) == ([(0.01, 5e-4), (0.03, 5e-4)], [(0.01, 0), (0.03, 0)])
     assert are_equal(weights_of(old), old_weights)
     assert are_equal(weights_of(boosted), weights_of(compression.before.model))
     assert torch.allclose(toy.trainer.scores(toy.images), boosted(toy.pixels), atol=1e-5)

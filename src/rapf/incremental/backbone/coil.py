@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy, normalize
 from rapf.incremental.backbone.exemplars import WithExemplars, centres
 from rapf.incremental.backbone.method import NonNegative, Positive, imagenet_r
 from rapf.incremental.backbone.model import CosineHead, Model, cosines, frozen, trainable_copy, uniform
-from rapf.incremental.backbone.training import Batch, constant, distillation, sgd, trainable
+from rapf.incremental.backbone.training import Batch, constant, distillation
 from rapf.incremental.backbone.workload import TRAINING_PASS, TaskSize, Workload
 from rapf.incremental.learner import Task
 
@@ -34,7 +34,6 @@ class Coil(WithExemplars):
 
     epochs: PositiveInt = 10
     batch_size: PositiveInt = 64
-    weight_decay: NonNegative = 5e-4
     scale: Positive = 1.0  # of the head's cosines, at the start. It is learned
     regularisation: Positive = 0.464  # Sinkhorn's
     transport_weight: NonNegative = 1e-3  # of both transport losses
@@ -52,7 +51,7 @@ class Coil(WithExemplars):
             head = CosineHead(torch.cat([old.head.weight, new_rows]), float(old.head.scale))
             self.model = Model([trainable_copy(old.networks[0])], head)
             loss = self.later_loss(task, old, new_rows)
-        optimiser = sgd(trainable(self.model), self.lr, self.weight_decay)
+        optimiser = self.optimiser(self.model, self.weight_decay)
         self.fit(task, self.with_exemplars(task), loss, optimiser, constant)
         frozen(self.model)
         self.choose_exemplars(task)

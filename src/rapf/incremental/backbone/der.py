@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 from rapf.incremental.backbone.exemplars import WithExemplars
 from rapf.incremental.backbone.method import NonNegative, imagenet_r
 from rapf.incremental.backbone.model import LinearHead, Model, frozen, grown_head, trainable_copy
-from rapf.incremental.backbone.training import Batch, constant, sgd, trainable
+from rapf.incremental.backbone.training import Batch, constant
 from rapf.incremental.backbone.workload import TRAINING_PASS, TaskSize, Workload
 from rapf.incremental.learner import Task
 
@@ -29,8 +29,7 @@ class Der(WithExemplars):
         head = grown_head(old.head if old else None, task.classes_so_far, len(networks) * width, random)
         self.model = Model(networks, head)
         auxiliary = grown_head(None, 1 + len(task.classes), width, random).to(self.device)
-        decay = self.weight_decay if old else self.first_weight_decay
-        optimiser = sgd(trainable(self.model, auxiliary), self.lr, decay)
+        optimiser = self.optimiser(self.model, self.weight_decay if old else self.first_weight_decay, auxiliary)
         data = self.with_exemplars(task)
         self.fit(task, data, lambda batch: self.loss(batch, auxiliary, task.old_classes), optimiser, constant)
         frozen(self.model)

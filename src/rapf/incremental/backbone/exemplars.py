@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from rapf.errors import RapfError
 from rapf.incremental.backbone.images import Images
-from rapf.incremental.backbone.method import MEANS_SCALE, OnImages
+from rapf.incremental.backbone.method import MEANS_SCALE, WholeBackbone
 from rapf.incremental.backbone.model import class_means, cosines
 from rapf.incremental.backbone.workload import TaskSize
 from rapf.incremental.learner import Task
@@ -33,7 +33,7 @@ def centres(features: Tensor, y: Tensor) -> Tensor:
     return normalize(class_means(normalize(features), y))
 
 
-class WithExemplars(OnImages):
+class WithExemplars(WholeBackbone):
     """A method that may read its exemplars, and no other image of an earlier task."""
 
     memory: PositiveInt = 2000  # exemplars in all, shared equally among the classes so far

@@ -3,14 +3,14 @@
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from rapf.incremental.backbone.method import NonNegative, OnImages
+from rapf.incremental.backbone.method import NonNegative, WholeBackbone
 from rapf.incremental.backbone.model import Model, frozen, grown_head, trainable_copy
-from rapf.incremental.backbone.training import Batch, constant, sgd, trainable
+from rapf.incremental.backbone.training import Batch, constant
 from rapf.incremental.backbone.workload import TRAINING_PASS, TaskSize, Workload
 from rapf.incremental.learner import Diagnosis, History, Task
 
 
-class Finetune(OnImages):
+class Finetune(WholeBackbone):
     """Trains the whole backbone and a growing head on each task's images alone, with iCaRL's settings."""
 
     first_weight_decay: NonNegative = 5e-4  # in the first task
@@ -20,7 +20,7 @@ class Finetune(OnImages):
         network = trainable_copy(self.model.networks[0]) if task.number else self.pretrained(task)
         old_head = self.model.head if task.number else None
         self.model = Model([network], grown_head(old_head, task.classes_so_far, network.width, task.random("head")))
-        optimiser = sgd(trainable(self.model), self.lr, self.weight_decay if task.number else self.first_weight_decay)
+        optimiser = self.optimiser(self.model, self.weight_decay if task.number else self.first_weight_decay)
         self.fit(task, (task.images, task.y), self.loss, optimiser, constant)
         frozen(self.model)
 

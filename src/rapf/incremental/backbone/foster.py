@@ -9,9 +9,8 @@ from torch.nn.functional import cross_entropy
 
 from rapf.incremental.backbone.exemplars import WithExemplars
 from rapf.incremental.backbone.images import Images
-from rapf.incremental.backbone.method import NonNegative
 from rapf.incremental.backbone.model import LinearHead, Model, frozen, grown_head, trainable_copy
-from rapf.incremental.backbone.training import Batch, cosine, distillation, sgd, trainable
+from rapf.incremental.backbone.training import Batch, cosine, distillation
 from rapf.incremental.backbone.workload import TRAINING_PASS, TaskSize, Workload
 from rapf.incremental.learner import Task
 
@@ -29,7 +28,6 @@ class Foster(WithExemplars):
 
     batch_size: PositiveInt = 32
     exemplars: PositiveInt | None = 20  # None shares `memory` among the classes
-    weight_decay: NonNegative = 5e-4  # compression has none
     boosting_beta: Beta = 0.96
     compression_beta: Beta = 0.97
 
@@ -48,7 +46,7 @@ class Foster(WithExemplars):
     def start(self, task: Task, data: tuple[Images, Tensor]) -> None:
         network = self.pretrained(task)
         model = Model([network], grown_head(None, task.classes_so_far, network.width, task.random("head")))
-        optimiser = sgd(trainable(model), self.lr, self.weight_decay)
+        optimiser = self.optimiser(model, self.weight_decay)
         self.fit(task, data, lambda batch: cross_entropy(model(batch.x), batch.y), optimiser, cosine)
         self.model = self.student = frozen(model)
 
@@ -58,7 +56,7 @@ class Foster(WithExemplars):
         self.model = Model([old, trainable_copy(old)], head)
         auxiliary = grown_head(None, task.classes_so_far, old.width, random).to(self.device)
         weights = class_weights(data[1], self.boosting_beta)
-        optimiser = sgd(trainable(self.model, auxiliary), self.lr, self.weight_decay)
+        optimiser = self.optimiser(self.model, self.weight_decay, auxiliary)
         self.fit(task, data, lambda batch: self.boosting_loss(batch, auxiliary, weights), optimiser, cosine)
         frozen(self.model)
 
@@ -80,7 +78,7 @@ class Foster(WithExemplars):
         def loss(batch: Batch) -> Tensor:
             return distillation(self.student(batch.x), self.model(batch.x), weights)
 
-        self.fit(task, data, loss, sgd(trainable(self.student), self.lr, 0), cosine, "compression_loss")
+        self.fit(task, data, loss, self.optimiser(self.student, weight_decay=0), cosine, "compression_loss")
         frozen(self.student)
 
     def workload(self, size: TaskSize) -> Workload:

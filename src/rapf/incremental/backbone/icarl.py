@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 from rapf.incremental.backbone.exemplars import WithExemplars
 from rapf.incremental.backbone.method import NonNegative, imagenet_r
 from rapf.incremental.backbone.model import Model, frozen, grown_head, trainable_copy
-from rapf.incremental.backbone.training import Batch, constant, distillation, sgd, trainable
+from rapf.incremental.backbone.training import Batch, constant, distillation
 from rapf.incremental.backbone.workload import TRAINING_PASS, TaskSize, Workload
 from rapf.incremental.learner import Task
 
@@ -27,7 +27,7 @@ class Icarl(WithExemplars):
         network = trainable_copy(old.networks[0]) if old else self.pretrained(task)
         head = grown_head(old.head if old else None, task.classes_so_far, network.width, task.random("head"))
         self.model = Model([network], head)
-        optimiser = sgd(trainable(self.model), self.lr, self.weight_decay if old else self.first_weight_decay)
+        optimiser = self.optimiser(self.model, self.weight_decay if old else self.first_weight_decay)
         self.fit(task, self.with_exemplars(task), lambda batch: self.loss(batch, old), optimiser, constant)
         frozen(self.model)
         self.choose_exemplars(task)

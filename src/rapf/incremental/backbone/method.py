@@ -12,7 +12,7 @@ from rapf.errors import RapfError
 from rapf.incremental.backbone.images import Images
 from rapf.incremental.backbone.model import Model
 from rapf.incremental.backbone.network import Network
-from rapf.incremental.backbone.training import Batch, Schedule, descend
+from rapf.incremental.backbone.training import Batch, Schedule, descend, sgd, trainable
 from rapf.incremental.learner import Diagnosis, History, Learner, Task
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -101,6 +101,18 @@ class OnImages(Learner):
 
     def diagnose(self, history: History) -> Diagnosis:
         return Diagnosis(remedy="Its defaults are for hundreds of images a class: try a smaller --set batch_size.")
+
+
+class WholeBackbone(OnImages):
+    """A method that trains all the weights of a backbone, by SGD."""
+
+    head_lr: Positive | None = None  # None is `lr`. With few images, a backbone needs a lower rate than a random head
+    weight_decay: NonNegative = 5e-4
+
+    def optimiser(self, model: Model, weight_decay: float, *more_heads: nn.Module) -> torch.optim.SGD:
+        optimiser = sgd(trainable(model.networks), self.lr, weight_decay)
+        optimiser.add_param_group({"params": trainable(model.head, *more_heads), "lr": self.head_lr or self.lr})
+        return optimiser
 
 
 def check_blocks(network: Network, needed: int, remedy: str = "") -> None:

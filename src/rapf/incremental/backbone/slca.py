@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from rapf.incremental.backbone.method import Fraction, NonNegative, OnImages, Positive, imagenet_r
+from rapf.incremental.backbone.method import Fraction, Positive, WholeBackbone, imagenet_r
 from rapf.incremental.backbone.model import LinearHead, Model, frozen, trainable_copy
 from rapf.incremental.backbone.training import Batch, cosine, descend, sgd, trainable
 from rapf.incremental.backbone.workload import TRAINING_PASS, TaskSize, Workload
@@ -31,13 +31,12 @@ def normalised_logits(logits: Tensor, task_sizes: Sequence[int]) -> Tensor:
     return logits / (0.1 * (lengths.mean(dim=0)[:, None] + 1e-7))
 
 
-class Slca(OnImages):
+class Slca(WholeBackbone):
     """Each task trains a head of its own. The `model` has an aligned copy of all of them, on which nothing builds."""
 
     batch_size: PositiveInt = 64
     lr: Positive = 1e-4  # the backbone's
     head_lr: Positive = 1e-2  # also in alignment
-    weight_decay: NonNegative = 5e-4
     milestone: Fraction = 0.9  # after this fraction of the epochs, the rates fall to a tenth
     alignment_epochs: NonNegativeInt = 3
 
@@ -53,8 +52,7 @@ class Slca(OnImages):
         network = trainable_copy(self.model.networks[0]) if task.number else self.pretrained(task)
         start = task.random("head").normal(0, 0.02, (len(task.classes), network.width))
         self.model = Model([network], LinearHead(torch.tensor(start, dtype=torch.float32)))
-        optimiser = sgd(trainable(network), self.lr, self.weight_decay)
-        optimiser.add_param_group({"params": trainable(self.model.head), "lr": self.head_lr})
+        optimiser = self.optimiser(self.model, self.weight_decay)
         self.fit(task, (task.images, task.y - task.old_classes), self.loss, optimiser, self.schedule)
         self.heads.append(frozen(self.model).head)
 
