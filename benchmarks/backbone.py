@@ -67,8 +67,8 @@ def table(cache: Path, args: argparse.Namespace) -> bool:
             ", ".join(f"{name}={value}" for name, value in params.items()),
             *(f"{found[metric]['mean']:.1f}" for metric in ("avg", "last")),
             f"{found['trained_weights']:,}",
-            f"{found['state_bytes'] / 1e6:.2f}",
-            f"{found['seconds']:.0f}",
+            f"{found['runs'][0]['state_bytes'] / 1e6:.2f}",
+            f"{found['runs'][0]['seconds']:.0f}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
         return found["last"]["mean"]
