@@ -16,7 +16,7 @@ from rapf.incremental.shapes import Addition, Shapes, Whitened, angle, class_siz
 from rapf.incremental.statistics import ClassSizes, ClassStatistics, padded
 from rapf.incremental.wide.blend import Blend, Prior
 from rapf.incremental.wide.regression import COLUMNS, Regression, Scaling
-from rapf.incremental.wide.text import TextTerms, emphasis, trust_in
+from rapf.incremental.wide.text import TextTerms, emphasis, sharpness, trust_in
 
 _SHAPE_TERMS = "angle", "distance", "spread"
 _PRIORS = {
@@ -220,7 +220,11 @@ class Wide(Learner):
     @one_thread()
     def _weights(self) -> tuple[dict[str, float], dict[str, float]]:
         fine, coarse = self._blends()
-        return fine.weights(self.evidence), coarse.weights(self.coarse_evidence)
+        weights, known = fine.weights(self.evidence), self.gaussians
+        if self._text_terms and known.counts.max() == 1:  # no row was held out, but zero-shot has seen none
+            factor = sharpness(self.text, known.means) ** trust_in(self.text, known.means)
+            weights = {name: factor * weight for name, weight in weights.items()}
+        return weights, coarse.weights(self.coarse_evidence)
 
     @cached_property
     @one_thread()

@@ -12,6 +12,7 @@ from rapf.incremental.statistics import text_margin
 
 _NAME_ROWS = 3.0  # a class's name counts as so many of its rows
 _OFF_TEXT = 0.4  # how much is left of a direction in which no names differ
+_USUAL_SCALE = 118.0  # of the zero-shot logits, on the sets that the priors were chosen on
 _FULL_TRUST = 0.7  # CLIP's text margin is above this fraction of the most that it can be
 
 
@@ -28,6 +29,13 @@ def trust_in(text: Tensor, means: Tensor) -> float:
     every = torch.ones(len(text), dtype=torch.bool, device=text.device)
     _, trust = text_margin(means - means.mean(dim=0), text, every)
     return min(1.0, trust / (_FULL_TRUST * (1 - 1 / len(text)))) if len(text) > 1 else 1.0
+
+
+def sharpness(text: Tensor, rows: Tensor) -> float:
+    """Return the factor that calibrates zero-shot on one row of each class, over what is usual for CLIP."""
+    factors, logits = 2 ** torch.linspace(-1, 1, 33, device=text.device), _USUAL_SCALE * rows @ text.T
+    losses = torch.stack([-(factor * logits).log_softmax(dim=1).diagonal().sum() for factor in factors])
+    return float(factors[(losses + 8 * factors.log().square()).argmin()])  # few classes leave it near 1
 
 
 @dataclass(frozen=True, eq=False)
