@@ -149,7 +149,7 @@ def test_two_parts_equal_the_whole(method):
     assert_close(found, expected, atol=1e-2 if method == "joint" else 1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("method", ["ncm", "gda", "fecam", "ranpac", "ranpac-star", "joint"])
+@pytest.mark.parametrize("method", ["ncm", "gda", "fecam", "ranpac", "ranpac-star", "joint", "wide"])
 def test_text_is_not_needed(method):
     train, test = splits()
     assert accuracy(trained(method, replace(train, text=None)), test) > 0.9

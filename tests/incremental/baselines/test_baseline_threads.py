@@ -6,9 +6,9 @@ from helpers import splits
 from learners import new_learner
 
 
-@pytest.mark.parametrize("method", ["auto", "gda", "joint", "ranpac"])
+@pytest.mark.parametrize("method", ["auto", "gda", "joint", "ranpac", "wide"])
 def test_scores_do_not_depend_on_the_threads(method):
-    train, test = splits(rows=200, width=256, noise=3)
+    train, test = splits(rows=200, width=24 if method == "wide" else 256, noise=3)
     scores, before = [], torch.get_num_threads()
     try:
         for threads in 1, 2:

@@ -80,9 +80,8 @@ class Regression(Sums):
         expand = partial(by_blocks, partial(scaling.expand, seed=seed))
         sizes = [len(fold) for fold in folds]
         sums, solve = self.with_rows(expand, x, y, held, sizes)
-        ridge = _RIDGE
-        while (fit := solve(ridge)) is None:  # with millions of rows, the sums' rounding may outweigh the ridge
-            ridge *= 4
+        # With millions of rows, the sums' rounding may outweigh the ridge.
+        fit = next(filter(None, (solve(_RIDGE * 4**step) for step in range(16))))
         fitted, terms = blockwise(sums.moments().T, fit.weights), [y[:0]]
         for rows, residuals, errors in zip(
             folds, *(each.split_with_sizes(sizes) for each in (fit.residuals, fit.errors)), strict=True
