@@ -83,7 +83,7 @@ class Vis(Learner):
                 change = _affine(gelu(_affine(tokens[rows].flatten(1), down)), up)
                 loss = cross_entropy(_affine(tokens[rows, -1] + change, head), task.y[rows])
                 optimiser.zero_grad()
-                (loss + _PULL * change.square().sum(dim=1).mean()).backward()  # type: ignore[no-untyped-call]
+                (loss + _PULL * change.square().sum(dim=1).mean()).backward()
                 optimiser.step()
         self.down, self.up = down.detach(), up.detach()
 

@@ -21,6 +21,28 @@ class Prior(NamedTuple):
     without_text: Sequence[float] = (0, 0, 0, 0)
 
 
+SHAPE_TERMS = "angle", "distance", "spread"
+PRIORS = {
+    "angle": Prior((3, 3, 4, 5), (-2, -2, -2, -4), (6, 17, 15, 0)),
+    "distance": Prior((1, 2, 3, 4), (0, 1, 5, 9), (0, 2, 6, 9)),
+    "spread": Prior((1, 2, 3, 4), (0, 3, 8, 12), (0, 2, 7, 13)),
+    "regression": Prior((0.3, 0.4, 0.7, 1), (0.5, 1, 1.4, 2.6), (2, 0.6, 0.9, 2.6)),
+    "crowding": Prior((0.5, 0.5, 0.5, 0.5), (0, 0, 0, 0), (3, 3.5, 2, 0)),
+    "text": Prior((15, 15, 15, 15), (88, 68, 44, 10)),
+    "prototype": Prior((2, 2, 2, 2), (8.5, 8.5, 6.5, 3)),
+    "correction": Prior((0.25, 0.25, 0.25, 0.25), (1.7, 1, 0.5, 0)),
+    # Views and layers count for nothing until held-out rows speak for them.
+    **{f"{source}_{name}": Prior((0.5, 2, 4, 6)) for source in ("views", "layers") for name in SHAPE_TERMS},
+    "layers_regression": Prior((0.1, 0.5, 1, 1.5)),
+}
+# Between classes of unlike sizes, only terms that can be made fair to the smaller one are used.
+COARSE_PRIORS = {
+    "angle": Prior((4, 4, 4, 4), (3, 12, 21, 24), (15, 23, 28, 28)),
+    "text": Prior((15, 15, 15, 15), (115, 85, 58, 30)),
+    "correction": Prior((0.25, 0.25, 0.25, 0.25), (2.2, 1.1, 0.5, 0.2)),
+}
+
+
 class Blend:
     """The terms that are present, and the prior of their weights for classes of so many `rows`.
 

@@ -1,7 +1,7 @@
 """Gaussians, text and wide ridge regressions, blended by held-out evidence. docs/wide.md explains each step."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -14,30 +14,10 @@ from rapf.errors import RapfError
 from rapf.incremental.learner import Diagnosis, History, Learner, Task
 from rapf.incremental.shapes import Addition, Shapes, Whitened, angle, class_sizes, fold_masks
 from rapf.incremental.statistics import ClassSizes, ClassStatistics, padded
-from rapf.incremental.wide.blend import Blend, Prior
+from rapf.incremental.wide.blend import COARSE_PRIORS, PRIORS, SHAPE_TERMS, Blend
 from rapf.incremental.wide.regression import COLUMNS, Regression, Scaling
 from rapf.incremental.wide.text import TextTerms, emphasis, sharpness, trust_in
 
-_SHAPE_TERMS = "angle", "distance", "spread"
-_PRIORS = {
-    "angle": Prior((3, 3, 4, 5), (-2, -2, -2, -4), (6, 17, 15, 0)),
-    "distance": Prior((1, 2, 3, 4), (0, 1, 5, 9), (0, 2, 6, 9)),
-    "spread": Prior((1, 2, 3, 4), (0, 3, 8, 12), (0, 2, 7, 13)),
-    "regression": Prior((0.3, 0.4, 0.7, 1), (0.5, 1, 1.4, 2.6), (2, 0.6, 0.9, 2.6)),
-    "crowding": Prior((0.5, 0.5, 0.5, 0.5), (0, 0, 0, 0), (3, 3.5, 2, 0)),
-    "text": Prior((15, 15, 15, 15), (88, 68, 44, 10)),
-    "prototype": Prior((2, 2, 2, 2), (8.5, 8.5, 6.5, 3)),
-    "correction": Prior((0.25, 0.25, 0.25, 0.25), (1.7, 1, 0.5, 0)),
-    # Views and layers count for nothing until held-out rows speak for them.
-    **{f"{source}_{name}": Prior((0.5, 2, 4, 6)) for source in ("views", "layers") for name in _SHAPE_TERMS},
-    "layers_regression": Prior((0.1, 0.5, 1, 1.5)),
-}
-# Between classes of unlike sizes, only terms that can be made fair to the smaller one are used.
-_COARSE_PRIORS = {
-    "angle": Prior((4, 4, 4, 4), (3, 12, 21, 24), (15, 23, 28, 28)),
-    "text": Prior((15, 15, 15, 15), (115, 85, 58, 30)),
-    "correction": Prior((0.25, 0.25, 0.25, 0.25), (2.2, 1.1, 0.5, 0.2)),
-}
 _MOST_HELD_OUT = 1000  # rows of a task
 _PEERS = 1.2  # an older class is a held-out row's rival if neither has so many times the other's rows
 
@@ -73,17 +53,21 @@ class Wide(Learner):
     uses_text = "aligned"
 
     def __init__(self) -> None:
+        def empty(kind: Any) -> Any:
+            return kind(*(torch.empty(0, device=self.device) for _ in fields(kind)))
+
         # The parts for layers and views stay empty unless tasks bring those.
-        self.gaussians, self.views_gaussians, self.layers_gaussians = (self._empty(Gaussians) for _ in range(3))
-        self.scaling, self.layers_scaling = (self._empty(Scaling) for _ in range(2))
-        self.regression, self.layers_regression = (self._empty(Regression) for _ in range(2))
+        self.gaussians: Gaussians = empty(Gaussians)
+        self.views_gaussians: Gaussians = empty(Gaussians)
+        self.layers_gaussians: Gaussians = empty(Gaussians)
+        self.scaling: Scaling = empty(Scaling)
+        self.layers_scaling: Scaling = empty(Scaling)
+        self.regression: Regression = empty(Regression)
+        self.layers_regression: Regression = empty(Regression)
         self.text = torch.empty(0, device=self.device)  # [classes, width]: unit rows, or zeros where none is aligned
         self.evidence, self.coarse_evidence = (
-            torch.zeros(len(priors), len(priors) + 1, device=self.device) for priors in (_PRIORS, _COARSE_PRIORS)
+            torch.zeros(len(priors), len(priors) + 1, device=self.device) for priors in (PRIORS, COARSE_PRIORS)
         )
-
-    def _empty(self, kind: Any) -> Any:
-        return kind(*(torch.empty(0, device=self.device) for _ in fields(kind)))
 
     def learn(self, task: Task) -> None:
         if not task.number:
@@ -207,14 +191,14 @@ class Wide(Learner):
         """Name the terms that the input so far allows."""
         absent = [] if self._text_terms else ["text", "prototype", "correction"]
         absent += [source for source in ("views", "layers") if not len(getattr(self, f"{source}_gaussians").counts)]
-        return [name for name in _PRIORS if not name.startswith(tuple(absent))]
+        return [name for name in PRIORS if not name.startswith(tuple(absent))]
 
     def _blends(self, fraction: float = 1.0) -> tuple[Blend, Blend]:
         """Return the fine and the coarse blend, for classes with this fraction of their rows."""
         present = self._present()
         trust = trust_in(self.text, self.gaussians.means) if self._text_terms else 0.0
         rows = fraction * float(self.gaussians.counts.log().mean().exp())
-        return Blend(_PRIORS, present, rows, trust), Blend(_COARSE_PRIORS, present, rows, trust)
+        return Blend(PRIORS, present, rows, trust), Blend(COARSE_PRIORS, present, rows, trust)
 
     @cached_property
     @one_thread()
@@ -240,18 +224,21 @@ class Wide(Learner):
         return class_sizes(known.shapes(), known.scatter, known.whitened, self.text if self._text_terms else None)
 
     def state(self) -> dict[str, Any]:
-        """Name each array of a part as PART.ARRAY."""
-        state = {}
-        for name, part in super().state().items():
-            arrays = {f"{name}.{f.name}": getattr(part, f.name) for f in fields(part)} if is_dataclass(part) else None
-            state |= arrays or {name: part}
+        """Each array of a part is named PART.ARRAY."""
+        state = super().state()
+        for name in self._parts():
+            part = state.pop(name)
+            state |= {f"{name}.{field.name}": getattr(part, field.name) for field in fields(part)}
         return state
 
     def restore(self, state: dict[str, Any]) -> None:
-        def rebuilt(name: str, kind: Any) -> Any:
-            return kind(*(state[f"{name}.{f.name}"] for f in fields(kind))) if is_dataclass(kind) else state[name]
+        state = dict(state)
+        for name, kind in self._parts().items():
+            state[name] = kind(*(state.pop(f"{name}.{field.name}") for field in fields(kind)))
+        super().restore(state)
 
-        super().restore({name: rebuilt(name, type(part)) for name, part in super().state().items()})
+    def _parts(self) -> dict[str, Any]:
+        return {name: type(part) for name, part in super().state().items() if not isinstance(part, Tensor)}
 
     def class_statistics(self, counts: Tensor) -> ClassStatistics:
         return ClassStatistics(self.gaussians.means, is_unit=True, scatter=self.gaussians.scatter, text=self.text)
@@ -282,7 +269,7 @@ def _with_views(u: Tensor, views: Tensor | None) -> Tensor:
 
 def _shape_terms(whitened: Whitened, u: Tensor, prefix: str = "") -> Terms:
     """The angle is left as a cosine, which is what the correction for small classes needs."""
-    return {prefix + name: term for name, term in zip(_SHAPE_TERMS, whitened.terms(u), strict=True)}
+    return {prefix + name: term for name, term in zip(SHAPE_TERMS, whitened.terms(u), strict=True)}
 
 
 def _gains(with_views: Whitened, u: Tensor, plain: Terms) -> Terms:
