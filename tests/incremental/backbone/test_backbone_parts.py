@@ -20,6 +20,7 @@ from rapf.incremental.backbone.model import LinearHead, grown_head
 from rapf.incremental.backbone.network import Network
 from rapf.incremental.backbone.training import cosine, descend, sgd
 from rapf.incremental.methods import IMAGE_METHODS, find_method
+from rapf.incremental.state import flatten, rebuild
 
 CPU = torch.device("cpu")
 
@@ -49,6 +50,8 @@ def test_an_open_clip_network_gives_the_encoders_features_and_a_prefix_lasts_one
     prompted = network(pixels, {1: torch.randn(3, 4, 64)})
     assert torch.allclose(network(pixels), encoder.encode(pixels), atol=1e-5)
     assert not torch.allclose(prompted, encoder.encode(pixels), atol=1e-2)
+    restored = rebuild(flatten({"network": network}, network.nameable()), network.nameable(), CPU)["network"]
+    assert torch.equal(restored(pixels), network(pixels))
 
 
 def test_a_resnet_learns_its_statistics_only_while_it_is_trained():
