@@ -173,7 +173,7 @@ def test_an_extraction_is_the_same_when_a_worker_is_killed(extract, photos, dask
 
 
 def test_workers_resume_what_one_process_began(cli, photos, tiny_clip, dask, monkeypatch):
-    monkeypatch.setitem(BENCHMARKS, "named", Benchmark(lambda _: read_folder(photos), (3, 11, 5)))
+    monkeypatch.setitem(BENCHMARKS, "named", Benchmark(lambda *_: read_folder(photos), (3, 11, 5)))
     broken = photos / "train/cat_fish/2.png"
     broken.write_text("not an image")
     command = "extract", "--dataset", "named", "--model", tiny_clip, "--batch-size", 2, "--device", "cpu"

@@ -48,7 +48,7 @@ def test_every_parameter_can_be_set_by_name(cli, make_cache):
         "alpha": 0.5, "pairs": "random", "fusion": "plain", "fusion_bias": 0.7, "replay": 10, "replay_classes": 2,
         "sampler": "gaussian", "shrinkage": "off", "hinge": "euclidean", "hinge_draws": 3, "hinge_rows": 0,
         "margin": 0.2, "batch_size": 8, "epochs": 2, "lr": 1e-2, "precision": "float32", "start": "identity",
-        "exemplars": 5,
+        "exemplars": 5, "views": 0,
     }  # fmt: skip
     assert (
         json.loads(cli("run", "--json", *(f"--set={name}={value}" for name, value in values.items())).out)["params"]

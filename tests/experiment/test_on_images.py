@@ -277,7 +277,7 @@ def test_the_bar_moves_within_a_task_and_a_long_run_is_announced(cache, bars, ca
     assert "These 2 runs on images will take about 4.0 hours on the CPU" in caplog.text
 
 
-@pytest.mark.parametrize(("workers", "free", "expected"), [(None, 10**12, 1), (4, 10**12, 3), (4, 5 * 10**9, 2)])
+@pytest.mark.parametrize(("workers", "free", "expected"), [(None, 10**12, 1), (4, 10**12, 3), (4, 10**10, 2)])
 def test_workers_start_only_if_asked_for_and_as_memory_allows(cache, monkeypatch, workers, free, expected):
     sizes = []
     monkeypatch.setattr(

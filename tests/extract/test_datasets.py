@@ -419,7 +419,7 @@ def test_cifar_as_parquet(folder, named):
     for file, rows in ("train-00001-of-00002", [2, 3]), ("train-00000-of-00002", [0, 1]), ("test-00000", [4, 5]):
         columns = {"img": [pictures[row] for row in rows], "fine_label": [1, 0], "coarse_label": [0, 0]}
         parquet.write_table(arrow.table(columns, metadata=names if named else None), f"{folder}/{file}.parquet")
-    images = BENCHMARKS["cifar100"].read(Path("data"))
+    images = BENCHMARKS["cifar100"].read(Path("data"), False)
     assert [images.names[item.label] for item in images.test] == ["crab" if named else "aquarium_fish", "apple"]
     assert named or (len(images.names), images.names[26], images.names[99]) == (100, "crab", "worm")
     found = [decode(item, False) for item in (*images.train, *images.test)]

@@ -120,7 +120,7 @@ def test_a_run_that_comes_out_differently_retires_its_settings_other_runs(make_c
     lasts_after("-1", unused=1)
     assert lasts_after("-1", orders=3) == lasts_after("-1", orders=1) == {0: [100] * 3, 1: [100]}
     assert lasts_after("+1", orders=2) == {0: [0, 0], 1: [100]}
-    assert [rapf.load_result(path).last for path in Path("runs/.retired").iterdir()] == [100] * 3
+    assert [rapf.load_result(path).last for path in Path("runs/.retired").glob("*.json")] == [100] * 3
 
 
 def test_an_interrupted_sweep_says_how_to_go_on(cli, make_cache):
@@ -148,7 +148,9 @@ def test_a_programs_patch_of_a_global_or_a_callback_does_not_pass_for_stock(cli,
         patch.setattr("rapf.incremental.rapf.definition.cross_entropy", lambda x, y: cross_entropy(-x, y))
         assert swept(cache, "rapf", lr=0.1) == (0, [0, 0, 0])
     swept(cache, "rapf", lr=0.1, on_task=lambda learner, _: learner.adapter.weight.data.neg_())
-    assert swept(cache, "rapf", lr=0.1) == (0, [20, 20, 20])
+    stock = swept(cache, "rapf", lr=0.1, runs_dir="clean")[1]
+    assert swept(cache, "rapf", lr=0.1) == (0, stock)
+    assert min(stock) > 15
     assert "rapf (with your code)" in cli("report").out
 
 

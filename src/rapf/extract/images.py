@@ -103,7 +103,7 @@ class ImageSet:
     folder_state: str | None = None  # of that folder, from before it was listed
     files: dict[str, str] = field(default_factory=dict)  # a stamp of each class file and split file, by path
     folder: Path | None = None  # the one that all its files lie below, if there is one
-    root: str | None = None  # where a named dataset was looked for
+    root: str | None = field(default=None, compare=False)  # where a named dataset was looked for
 
     def key_of(self, item: Item) -> str:
         """Return what a cache calls the image: its path below the dataset's folder, or its place in an archive."""
