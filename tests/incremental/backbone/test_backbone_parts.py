@@ -133,3 +133,11 @@ def test_float16_keeps_gradients_that_are_too_small_for_it():
 def test_divergence_is_reported_with_its_remedy():
     with pytest.raises(RapfError, match=r"diverged.*--set lr"):
         Toy("finetune", lr=1e30).learn()
+
+
+def test_a_batch_of_one_image_trains_a_resnet_with_the_statistics_that_it_has():
+    network = Network(encoder_of(timm.create_model("test_resnet", num_classes=0)))  # its last maps are 1 by 1
+    before = weights_of(network)
+    network(torch.randn(1, 3, 32, 32)).sum().backward()
+    assert are_equal(weights_of(network), before)
+    assert network.tower.conv1[0].weight.grad.any()

@@ -60,8 +60,8 @@ def _linear(attention: Any) -> nn.Linear:
 class Network(nn.Module):
     """Maps [images, 3, height, width] pixels to [images, width] float32 features: at first, the cache's own.
 
-    Batch norm learns its statistics only in a pass that trains its weights. So a frozen network stays as it is, and an
-    image's scores never depend on its batch.
+    Batch norm learns its statistics only in a pass that trains its weights, on two images or more. So a frozen network
+    stays as it is, and an image's scores never depend on its batch.
     """
 
     def __init__(self, encoder: ImageEncoder) -> None:
@@ -86,7 +86,7 @@ class Network(nn.Module):
     def forward(self, pixels: Tensor, prefixes: Mapping[int, Tensor] | None = None) -> Tensor:
         """`prefixes` gives some blocks, by their number from 0, a prefix as `Block.attend` takes it."""
         for norm in self._norms:
-            norm.train(torch.is_grad_enabled() and norm.affine and norm.weight.requires_grad)
+            norm.train(len(pixels) > 1 and torch.is_grad_enabled() and norm.affine and norm.weight.requires_grad)
         for number, prefix in (prefixes or {}).items():
             self.blocks[number].prefix = prefix
         dtype = getattr(torch, self.precision)
