@@ -141,3 +141,14 @@ def test_a_batch_of_one_image_trains_a_resnet_with_the_statistics_that_it_has():
     network(torch.randn(1, 3, 32, 32)).sum().backward()
     assert are_equal(weights_of(network), before)
     assert network.tower.conv1[0].weight.grad.any()
+
+
+def test_a_network_that_is_trained_and_frozen_again_gives_its_new_features():
+    toy = Toy("finetune")
+    network = toy.pretrained.fresh(CPU).requires_grad_(False)
+    before = toy.images.features_by(network)
+    network.requires_grad_()(toy.pixels)[:, 0].sum().backward()
+    sgd(network.parameters(), 1e-3, 0).step()
+    found = toy.images.features_by(network.requires_grad_(False))
+    assert torch.equal(found, toy.images.map(network))
+    assert not torch.allclose(found, before, atol=1e-3)

@@ -50,7 +50,8 @@ class ImageSource:
         self.__name__ = self.__qualname__ = f"{split} images"
         self.items, self.features, self.encoder, self.upright = items, features, encoder, upright
         self.device, self.on_batch, self.shape = device, on_batch, input_shape(encoder)
-        self.remembered: WeakKeyDictionary[nn.Module, dict[int, Tensor]] = WeakKeyDictionary()  # features, by row
+        # The sums of a network's weights, and the features that it gave with those, by row.
+        self.remembered: WeakKeyDictionary[nn.Module, tuple[list[float], dict[int, Tensor]]] = WeakKeyDictionary()
 
     def picture(self, row: int) -> Image.Image:
         if isinstance(picture := try_decode(self.items[row], self.upright), str):
@@ -91,10 +92,13 @@ class Images(Dataset[Tensor]):
         return torch.tensor(self._source.features[self._rows], dtype=torch.float32, device=self._source.device)
 
     def features_by(self, network: nn.Module) -> Tensor:
-        """Return `self.map(network)`. A frozen network sees each image only once in a run, so it must stay frozen."""
+        """Return `self.map(network)`. A frozen network sees each image only once, unless its weights change."""
         if any(weight.requires_grad for weight in network.parameters()):
             return self.map(network)
-        known = self._source.remembered.setdefault(network, {})
+        sums = [float(each.sum()) for each in network.state_dict().values()]
+        earlier, known = self._source.remembered.get(network, (sums, {}))
+        known = known if earlier == sums else {}  # it has been trained since, and frozen again
+        self._source.remembered[network] = sums, known
         if new := [row for row in dict.fromkeys(self._rows.tolist()) if row not in known]:
             known.update(zip(new, Images(self._source, np.array(new)).map(network).cpu(), strict=True))
         return torch.stack([known[row] for row in self._rows.tolist()]).to(self._source.device)
