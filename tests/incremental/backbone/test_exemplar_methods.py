@@ -10,6 +10,7 @@ from rapf import RapfError
 from rapf.incremental.backbone.coil import transport_plan
 from rapf.incremental.backbone.exemplars import herd
 from rapf.incremental.backbone.workload import TaskSize
+from rapf.incremental.methods import find_method
 
 
 def on_circle(*degrees):
@@ -132,3 +133,10 @@ def test_coil_transports_the_head_forward_and_back(epoch, monkeypatch):
         transport = distillation_by_hand(unit(features) @ unit(plan @ unit(new_rows)).T, teacher) / 2**2
     base = 4 / 6 * distillation_by_hand(logits[:, :4], teacher) + 2 / 6 * entropy_by_hand(logits, stage.y)
     assert stage.loss == pytest.approx((base + 0.5 * transport).item(), rel=1e-5)
+
+
+def test_a_memory_is_never_ignored_for_exemplars_that_were_not_asked_for():
+    foster = find_method("foster").load()
+    with pytest.raises(RapfError, match=r"no effect while exemplars is 20\. Add --set exemplars=None"):
+        foster(memory=200)
+    assert foster(memory=200, exemplars="None").exemplars_a_class(50) == 4

@@ -14,6 +14,8 @@ from rapf.incremental.backbone.model import class_means, cosines
 from rapf.incremental.backbone.workload import TaskSize
 from rapf.incremental.learner import Task
 
+_MEMORY = 2000
+
 
 def herd(features: Tensor, count: int) -> list[int]:
     """Pick rows one by one, each so that the mean of the picks comes nearest to the mean of all. Rows are made unit."""
@@ -36,7 +38,7 @@ def centres(features: Tensor, y: Tensor) -> Tensor:
 class WithExemplars(WholeBackbone):
     """A method that may read its exemplars, and no other image of an earlier task."""
 
-    memory: PositiveInt = 2000  # exemplars in all, shared equally among the classes so far
+    memory: PositiveInt = _MEMORY  # exemplars in all, shared equally among the classes so far
     exemplars: PositiveInt | None = None  # of each class, in place of `memory`
     predict: Literal["head", "means"] = "head"  # means: the nearest mean of exemplars (NME)
 
@@ -48,6 +50,11 @@ class WithExemplars(WholeBackbone):
     def __init__(self) -> None:
         super().__init__()
         self.kept = {}
+        if self.exemplars and self.memory != _MEMORY:
+            raise RapfError(
+                f"memory has no effect while exemplars is {self.exemplars}. "
+                "Add --set exemplars=None, or leave out memory."
+            )
 
     def exemplars_a_class(self, classes: int) -> int:
         if count := self.exemplars or self.memory // classes:
