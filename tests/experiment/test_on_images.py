@@ -15,7 +15,7 @@ import image_methods
 import numpy as np
 import pytest
 import torch
-from helpers import save_image
+from helpers import image_tree, save_image
 from image_methods import Means, Tuned, save_tiny_vit, tiny_cache
 from simulated_device import DEVICE, simulated_device
 
@@ -24,6 +24,7 @@ from rapf import RapfError
 from rapf.experiment import checkpoints, dispatch, preflight, run, training
 from rapf.experiment.options import one_setting
 from rapf.experiment.spec import Experiment
+from rapf.incremental.backbone import images
 from rapf.incremental.backbone.inputs import ImageInputs
 from rapf.incremental.scenario import seeded_order
 from rapf.parallel import Spawned, Workers
@@ -113,6 +114,20 @@ def test_rows_that_were_selected_in_memory_keep_their_images(cache):
     inputs = ImageInputs.of(shuffled, None, torch.device("cpu"))
     rows = shuffled.train.select([4, 1])
     assert inputs.images(rows).map(inputs.pretrained).numpy() == pytest.approx(rows.features, abs=1e-4)
+
+
+def test_a_joined_cache_turns_only_the_images_that_extraction_turned(cache, tmp_path, monkeypatch):
+    for name in "ab":
+        image_tree(tmp_path / name, {"x": 3, "y": 3}, seed=ord(name))
+    parts = [rapf.extract_features(name, out=f"{name}.h5", model=cache.parent / "vit", device="cpu") for name in "ab"]
+    joined = rapf.load_cache(rapf.concat_caches(parts, "joined.h5"))
+    inputs, turned = ImageInputs.of(joined, None, torch.device("cpu")), {}
+    folder, named = joined.provenance.places
+    object.__setattr__(joined.provenance, "places", (folder, replace(named, benchmark="cub200")))
+    monkeypatch.setattr(images, "try_decode", lambda item, upright: turned.update({item.key: upright}))
+    for row in range(len(joined.train.labels)):
+        inputs._sources["train"].picture(row)
+    assert {(key[0], upright) for key, upright in turned.items()} == {("1", True), ("2", False)}
 
 
 def test_a_killed_run_resumes_to_the_unbroken_result(cache, cli, learned, monkeypatch):

@@ -25,9 +25,10 @@ class Found(NamedTuple):
     faults: list[str]  # why the others are not there, and what to do
 
 
-def is_upright(cache: Cache) -> bool:
-    """Say whether the cache's images were turned as their EXIF says, which a named dataset's are not."""
-    return any(place.benchmark is None for place in cache.provenance.places)
+def is_upright(cache: Cache, item: Item) -> bool:
+    """Say whether an image of the cache was turned as its EXIF says, which a named dataset's are not."""
+    places = cache.provenance.places
+    return places[part_of(item.key, len(places))[0]].benchmark is None
 
 
 def find_images(

@@ -15,9 +15,9 @@ _LONGEST_SIDE = 192  # pixels
 
 def make_thumbnails(cache: Cache, rows: Sequence[int], root: PathLike | None) -> tuple[dict[int, bytes], list[str]]:
     """Return a JPEG file for each of these test rows, turned as it was for the encoder, and why any has none."""
-    (items, faults), upright, found = look_for_images(cache, "test", rows, root), is_upright(cache), {}
+    (items, faults), found = look_for_images(cache, "test", rows, root), {}
     for position, item in items.items():
-        if isinstance(picture := try_decode(item, upright), str):
+        if isinstance(picture := try_decode(item, is_upright(cache, item)), str):
             faults.append(f"Could not read {picture}.")
             continue
         picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), Image.Resampling.LANCZOS)

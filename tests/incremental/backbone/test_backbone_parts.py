@@ -84,7 +84,7 @@ def test_a_vit_with_rotary_positions_keeps_its_own_blocks():
 def test_an_epoch_has_each_image_once_with_its_label_in_the_models_normalisation():
     items = [Item(str(row), row, np.asarray(Image.new("RGB", (9, 7), (20 * row, 0, 255)))) for row in range(10)]
     encoder = encoder_of(nn.Identity(), mean=(0.1, 0.2, 0.3), std=(0.5, 0.25, 0.1))
-    x = Images(ImageSource("train", items, np.zeros((10, 1)), encoder, False, CPU), np.arange(10))
+    x = Images(ImageSource("train", items, np.zeros((10, 1)), encoder, lambda _: False, CPU), np.arange(10))
     random = np.random.default_rng(0)
     batches = list(x.batches(torch.arange(10), 4, random))
     pixels, y = map(torch.cat, zip(*batches, strict=True))

@@ -43,7 +43,7 @@ class ImageSource:
         items: Sequence[Item] | Mapping[int, Item],  # by row of the split
         features: Floats,  # [rows of the split, width]
         encoder: ImageEncoder,
-        upright: bool,
+        upright: Callable[[Item], bool],  # whether to turn an image as its EXIF says
         device: torch.device,
         on_batch: Callable[[int, bool], None] = lambda images, is_training: None,  # called when a batch has been used
     ) -> None:
@@ -54,7 +54,7 @@ class ImageSource:
         self.remembered: WeakKeyDictionary[nn.Module, tuple[list[float], dict[int, Tensor]]] = WeakKeyDictionary()
 
     def picture(self, row: int) -> Image.Image:
-        if isinstance(picture := try_decode(self.items[row], self.upright), str):
+        if isinstance(picture := try_decode(self.items[row], self.upright(self.items[row])), str):
             raise RapfError(f"Could not read the image {picture}. Put it back, and run the same command to go on.")
         return picture
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class ImageInputs:
         self,
         splits: dict[str, tuple[Embeddings, Sequence[Item]]],
         encoder: ImageEncoder,  # on the CPU
-        upright: bool,
+        upright: Callable[[Item], bool],
         device: torch.device,
         on_batch: OnBatch = lambda *_: None,
     ) -> None:
@@ -51,7 +52,7 @@ class ImageInputs:
     ) -> "ImageInputs":
         """Find the images and load the backbone, and refuse either unless the cache was made with it."""
         splits = {name: (getattr(cache, name), find_images(cache, name, root=root)) for name in ("train", "test")}
-        return cls(dict(splits), _encoder_of(cache), is_upright(cache), device, on_batch)
+        return cls(dict(splits), _encoder_of(cache), partial(is_upright, cache), device, on_batch)
 
     def images(self, rows: Embeddings) -> Images:
         """Return the images of rows that were taken from one of the splits."""

@@ -40,7 +40,8 @@ def toy_images() -> tuple[ImageInputs, Embeddings, Embeddings]:
             keys = {"images": Extra.of(packed_keys(item.key for item in items))}
             backbone = Backbone(encoder.name, aligned=True)
             splits[split] = Embeddings(features, labels, ids, ids, text.numpy(), backbone, keys), items
-    return ImageInputs(dict(splits), encoder, False, torch.device("cpu")), splits["train"][0], splits["test"][0]
+    inputs = ImageInputs(dict(splits), encoder, lambda _: False, torch.device("cpu"))
+    return inputs, splits["train"][0], splits["test"][0]
 
 
 def _transform(picture: Image) -> Tensor:
