@@ -10,6 +10,7 @@ from toy_runs import PROMPTED, Toy, entropy_by_hand, unit
 from rapf import RapfError
 from rapf.incremental.backbone.prompts import quarter_wave
 from rapf.incremental.backbone.training import Batch
+from rapf.incremental.backbone.workload import TaskSize
 
 
 def test_l2p_takes_each_images_nearest_keys_and_pulls_only_those():
@@ -117,3 +118,16 @@ def test_the_schedule_is_a_quarter_wave_that_lags_an_epoch():
     expected = [1, 1, math.cos(0.99 * math.pi / 6), math.cos(0.99 * math.pi / 3)]
     assert [quarter_wave(epoch, 4) for epoch in range(4)] == pytest.approx(expected)
     assert quarter_wave(0, 1) == 1
+
+
+def test_a_task_of_one_class_teaches_nothing_and_the_run_says_so():
+    toy = Toy("coda").learn()
+    assert not toy.trainer.diagnosis().warnings
+    toy.trainer.learn(toy.train.select([2]))
+    assert not toy.learner.model.head.weight[2].any()
+    assert "two classes or more" in toy.trainer.diagnosis().warnings["single class"]
+
+
+def test_coda_refuses_too_many_tasks_when_it_is_asked_for_its_work():
+    with pytest.raises(RapfError, match="7 tasks cannot share 6"):
+        Toy("coda").learner.workload(TaskSize(0, 8, 0, 2, 0, tasks=7))

@@ -10,6 +10,7 @@ from rapf.errors import RapfError
 from rapf.incremental.backbone.method import NonNegative, check_blocks, imagenet_r
 from rapf.incremental.backbone.network import Network
 from rapf.incremental.backbone.prompts import Prefixes, Prompted
+from rapf.incremental.backbone.workload import TaskSize, Workload
 from rapf.incremental.learner import Task
 
 _PARTS = "prompt", "key", "attention"  # of a component. A prompt is kept flat
@@ -68,6 +69,10 @@ class Coda(Prompted):
         parts = [torch.cat([self.prompts[p][:, :old].detach(), self.prompts[p][:, old:]], dim=1) for p in _PARTS]
         penalty = torch.stack([orthogonality_loss(part) for part in parts]).sum()
         return self.weighted(queries, *parts), self.orthogonality * penalty
+
+    def workload(self, size: TaskSize) -> Workload:
+        self.components_a_task(size.tasks or 1)  # too many tasks are refused before any training
+        return super().workload(size)
 
     def check_backbone(self, network: Network) -> None:
         check_blocks(network, self.blocks, "--set blocks")

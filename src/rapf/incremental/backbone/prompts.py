@@ -18,7 +18,7 @@ from rapf.incremental.backbone.model import CosineHead, Model, frozen, grown_hea
 from rapf.incremental.backbone.network import Network
 from rapf.incremental.backbone.training import Batch, masked_cross_entropy, trainable
 from rapf.incremental.backbone.workload import FROZEN_PASS, TaskSize, Workload
-from rapf.incremental.learner import CLIP_SCALE, Task
+from rapf.incremental.learner import CLIP_SCALE, Diagnosis, History, Task
 from rapf.incremental.state import array_bytes
 
 Prefixes = dict[int, Tensor]  # by block: [images, 2 n, inner width], n keys and then n values
@@ -63,6 +63,8 @@ class Prompted(OnImages):
         self.fit(task, (task.images, task.y), lambda batch: self.loss(batch, task), optimiser, quarter_wave)
         frozen(self.prompts)
         frozen(self.model)
+        if len(task.classes) == 1:
+            task.figures["single_class"] = 1
 
     def next_head(self, task: Task, network: Network) -> nn.Module:
         old = self.model.head if task.number else None
@@ -93,6 +95,13 @@ class Prompted(OnImages):
         batch = min(self.batch_size, size.rows)
         rows = size.rows // batch * batch if self.drops_last_batch else size.rows
         return Workload(self.epochs * rows, 1 + FROZEN_PASS, batch, copies=1)
+
+    def diagnose(self, history: History) -> Diagnosis:
+        if not any("single_class" in task for task in history):
+            return super().diagnose(history)
+        remedy = "Give each task two classes or more."
+        warning = "A prompt method learns nothing of a task's only class, since its loss compares the task's classes."
+        return Diagnosis({"single class": f"{warning} {remedy}"}, remedy=remedy)
 
     def trained_weights(self) -> int:
         return count_weights(self.prompts) + (count_weights(self.model.head) if self.head == "linear" else 0)
