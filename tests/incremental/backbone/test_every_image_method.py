@@ -3,6 +3,8 @@
 import re
 import shlex
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import open_clip
@@ -16,6 +18,9 @@ from simulated_device import DEVICE, simulated_device
 from toy_runs import PROMPTED, TASKS, WITH_EXEMPLARS, Toy, are_equal, quick, weights_of
 
 import rapf
+from rapf.experiment.options import one_setting
+from rapf.experiment.plan import Planner
+from rapf.experiment.spec import Experiment
 from rapf.incremental.backbone import toy as toy_module
 from rapf.incremental.backbone.finetune import Finetune
 from rapf.incremental.backbone.images import ImageSource
@@ -117,6 +122,19 @@ def test_a_method_that_needs_no_attention_takes_a_resnet(method, monkeypatch):
     toy.trainer.restore(toy.learn().trainer.save(), toy.trainer.ids, toy.trainer.history)
     assert are_equal(weights_of(first.networks), weights)  # batch norm's statistics too
     assert torch.allclose(toy.trainer.scores(toy.images)[:1], toy.learner.scores(toy.pixels[:1]), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "expected"), [("cifar100", (20, 48, 0.01, 5e-4)), ("imagenet-r", (10, 16, 0.05, 5e-3))]
+)
+def test_a_datasets_preset_gives_its_published_settings(cache, caplog, dataset, expected):
+    setting = one_setting(rapf.load_cache(cache), "adam-adapter", 1, (), (), 0, None, None, increment=2)
+    tasks = SimpleNamespace(sizes=None, base=0, increment=10)
+    preset = Planner(Experiment(settings=[setting]), None)._preset(replace(setting, preset=dataset), tasks)
+    kind = setting.method.load()
+    learner = kind(**kind.presets[preset])
+    assert (learner.epochs, learner.batch_size, learner.lr, learner.weight_decay) == expected
+    assert "released no settings" not in caplog.text
 
 
 def test_a_subclasss_own_scores_are_used():

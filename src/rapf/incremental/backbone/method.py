@@ -23,9 +23,9 @@ MEANS_SCALE = 50.0  # turns cosines to class means into logits, as in ncm
 
 
 def imagenet_r(**settings: object) -> dict[str, Mapping[str, object]]:
-    """Return the presets of a method that has other published settings for ImageNet-R."""
+    """Return the presets of a method that has other published settings for ImageNet-R than its defaults."""
     scenarios = "b0-inc10", "b0-inc20", "b0-inc40", "b100-inc10", "b100-inc20"
-    return {"paper": {}, **{f"imagenet-r-{scenario}": settings for scenario in scenarios}}
+    return {"paper": {}, "cifar100-b0-inc10": {}, **{f"imagenet-r-{scenario}": settings for scenario in scenarios}}
 
 
 def count_weights(*modules: nn.Module) -> int:
