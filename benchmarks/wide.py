@@ -48,7 +48,6 @@ ABLATIONS = {
     "No regression": ("regression", "layers_regression"),
     "No distance or spread": ("distance", "spread", "layers_distance", "layers_spread"),
     "No prototype or correction": ("prototype", "correction"),
-    "No text": ("text", "prototype", "correction"),
     "No layers": ("layers",),
 }
 
