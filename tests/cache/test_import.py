@@ -386,3 +386,11 @@ def test_any_arrays_come_back_from_the_cache_as_they_went_in(data):
         assert (split.features.tobytes(), split.labels.tolist()) == (features[name].tobytes(), labels[name])
     assert (list(cache.train.names), cache.train.ids) == (names, tuple(map(str, codes)))
     assert np.array_equal(cache.train.text, text)
+
+
+@pytest.mark.parametrize("scale", [1e-40, 1e30])
+def test_rows_and_text_of_any_length_are_told_apart(scale):
+    scaled = {role: (A[role].astype(float) * scale).astype("f4") for role in ("train_x", "test_x", "text")}
+    cache = rapf.cache_from_arrays(**A | scaled, aligned=False)
+    assert np.array_equal(cache.train.features, scaled["train_x"])
+    assert np.array_equal(cache.train.text, scaled["text"])

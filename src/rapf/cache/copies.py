@@ -62,7 +62,7 @@ def comparable(rows: Floats) -> Floats:
     """Return the rows in float64, and at unit length unless they are narrow."""
     rows = rows.astype(np.float64)
     if rows.shape[1] >= _LEAST_WIDTH:
-        rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
+        rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
     return rows
 
 

@@ -378,5 +378,7 @@ def _floats(entry: StoredArray, rows: int) -> Floats:
 
 def unit_rows(vectors: Floats) -> Floats:
     vectors = vectors.astype(np.float32)
+    _, exponents = np.frexp(np.abs(vectors).max(axis=-1, keepdims=True))
+    vectors = np.ldexp(vectors, -exponents)  # which is exact, and keeps the squares within float32's range
     unit: Floats = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)
     return unit
