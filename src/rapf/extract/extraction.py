@@ -19,7 +19,7 @@ from rapf.cache.hdf5 import Rows, check_replaceable, read_rows, replace_provenan
 from rapf.errors import RapfError, some
 from rapf.extract.descriptions import read_descriptions
 from rapf.extract.encode import Encoder, Text
-from rapf.extract.identity import identify
+from rapf.extract.identity import Identity
 from rapf.extract.images import DECODER_VERSION, ImageSet, Item, is_readable
 from rapf.extract.layers import check_layers
 from rapf.extract.options import Request, Wanted
@@ -58,7 +58,7 @@ class Extraction:
         known = [header.layer_names for _, header in self._earlier.caches if header.provenance.model == options.model]
         if set(request.layers).difference(*known):  # before any image is read, and without the model if it is known
             check_layers(self._encoder.image, request.layers)
-        self._identity = identify(images, others)
+        self._identity = Identity(images, (header.provenance for _, header in self._earlier.caches))
         dataset = self._identity.content, DECODER_VERSION, images.ids, images.names, images.benchmark
         self._key = fingerprint([*dataset, request.digest(), self._sentences])
         self.path = out or request.folder / cache_name(images.dataset, Path(options.model).name, self._key[:8])

@@ -1,7 +1,7 @@
 """What a cache records of its images, so that it knows them again anywhere: their keys, and hashes of their bytes."""
 
 import hashlib
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,18 +11,17 @@ from numpy.typing import NDArray
 
 from rapf.cache.embeddings import Provenance
 from rapf.cache.extras import packed_keys
-from rapf.cache.hdf5 import read_header
 from rapf.cache.places import place_of
 from rapf.cache.sources import DIGEST_BYTES, folder_content, folder_listing
-from rapf.errors import RapfError
 from rapf.extract.images import ImageSet, Item, digests
 
 
 class Identity:
     """Each image is read at most once for it, and none if an `earlier` cache saw the same files at the same times."""
 
-    def __init__(self, images: ImageSet, state: str, earlier: Provenance | None) -> None:
-        self._images, self._state, self._earlier = images, state, earlier
+    def __init__(self, images: ImageSet, earlier: Iterable[Provenance]) -> None:
+        self._images, self._state = images, images.digest()
+        self._earlier = next((origin for origin in earlier if origin.images_state == self._state), None)
 
     @cached_property
     def content(self) -> str:
@@ -66,12 +65,3 @@ class Identity:
         """By each item's id, since its pixels cannot be hashed and its key may be on both sides of the split."""
         items = [*self._images.train, *self._images.test]
         return {id(item): digest.tobytes() for item, digest in zip(items, digests(items), strict=True)}
-
-
-def identify(images: ImageSet, caches: list[Path]) -> Identity:
-    state = images.digest()
-    for path in caches:
-        with suppress(RapfError):  # absent or damaged, so of no use
-            if (origin := read_header(path).provenance).images_state == state:
-                return Identity(images, state, origin)
-    return Identity(images, state, None)

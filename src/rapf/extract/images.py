@@ -27,9 +27,8 @@ from rapf.terminal import log
 GivenImage = PathLike | Image.Image | bytes  # a file's path, PIL's image, or a file's bytes
 IMAGE_TYPES = str, os.PathLike, Image.Image, bytes, bytearray, memoryview
 
-DECODER_VERSION = (
-    2  # raise it when a file decodes to another picture or other views, so that no stale features are reused
-)
+# Raise it when a file decodes to another picture or other views, so that no stale features are reused.
+DECODER_VERSION = 2
 
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16[BLN]")  # Pillow keeps only the high byte of these
 _IMAGES_LOOKED_AT = 32

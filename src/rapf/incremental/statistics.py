@@ -286,12 +286,15 @@ def text_margin(means: Tensor, text: Tensor, with_rows: Tensor) -> tuple[float, 
 
 def herd(rows: Tensor, count: int) -> Tensor:
     """Choose up to `count` of a class's rows, each so that the mean of those chosen comes closest to the class's."""
-    if len(rows) <= count:
-        return rows
+    return rows if len(rows) <= count else rows[herding_order(rows, count)]
+
+
+def herding_order(rows: Tensor, count: int) -> list[int]:
+    """Return the places of up to `count` rows, in the order in which herding picks them."""
     centred = rows - rows.mean(dim=0)
     lengths, total, chosen = centred.square().sum(dim=1), torch.zeros_like(rows[0]), []
-    for _ in range(count):
+    for _ in range(min(count, len(rows))):
         chosen.append(best := int((lengths + 2 * centred @ total).argmin()))
         lengths[best] = torch.inf
         total += centred[best]
-    return rows[chosen]
+    return chosen

@@ -13,21 +13,14 @@ from rapf.incremental.backbone.method import MEANS_SCALE, WholeBackbone
 from rapf.incremental.backbone.model import class_means, cosines
 from rapf.incremental.backbone.workload import TaskSize
 from rapf.incremental.learner import Task
+from rapf.incremental.statistics import herding_order
 
 _MEMORY = 2000
 
 
 def herd(features: Tensor, count: int) -> list[int]:
     """Pick rows one by one, each so that the mean of the picks comes nearest to the mean of all. Rows are made unit."""
-    rows = normalize(features).cpu()
-    picks: list[int] = []
-    mean, total = rows.mean(dim=0), torch.zeros(rows.shape[1])
-    for k in range(1, min(count, len(rows)) + 1):
-        distances = (mean - (rows + total) / k).norm(dim=1)
-        distances[picks] = torch.inf
-        picks.append(int(distances.argmin()))
-        total += rows[picks[-1]]
-    return picks
+    return herding_order(normalize(features).cpu(), count)
 
 
 def centres(features: Tensor, y: Tensor) -> Tensor:
