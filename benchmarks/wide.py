@@ -216,10 +216,13 @@ class Ablated(Wide):
 
     def __init__(self):
         super().__init__()
-        self.ablation, self.evidences = "wide", dict.fromkeys(ABLATIONS, (self.evidence, self.coarse_evidence))
+        self.ablation, self.evidences = "wide", dict.fromkeys(ABLATIONS, self._evidences())
+
+    def _evidences(self):
+        return {name: array for name, array in vars(self).items() if name.endswith("evidence")}
 
     def choose(self, ablation):
-        self.ablation, (self.evidence, self.coarse_evidence) = ablation, self.evidences[ablation]
+        vars(self).update(self.evidences[ablation], ablation=ablation)
         vars(self).pop("_weights", None)
 
     def _present(self):
@@ -229,7 +232,7 @@ class Ablated(Wide):
         for ablation in ABLATIONS:
             self.choose(ablation)
             super()._tune(*held_out)
-            self.evidences[ablation] = self.evidence, self.coarse_evidence
+            self.evidences[ablation] = self._evidences()
 
 
 def ablation(args) -> bool:

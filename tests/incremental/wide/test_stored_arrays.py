@@ -10,7 +10,8 @@ GAUSSIANS, SCALING = "counts means directions scatter", "centre deviation basis"
 REGRESSION = "factor gram targets weights offsets"
 PARTS = {"gaussians": GAUSSIANS, "views_gaussians": GAUSSIANS, "layers_gaussians": GAUSSIANS}
 PARTS |= {"scaling": SCALING, "layers_scaling": SCALING, "regression": REGRESSION, "layers_regression": REGRESSION}
-WIDE = {"text", "evidence", "coarse_evidence", *(f"{part}.{name}" for part in PARTS for name in PARTS[part].split())}
+WIDE = {"text", "evidence", "scale_evidence", "coarse_evidence"}
+WIDE |= {f"{part}.{name}" for part in PARTS for name in PARTS[part].split()}
 VIS = {"tokens", "down", "up", "factor", "gram", "targets", "weights", "chosen", "scale"}
 
 

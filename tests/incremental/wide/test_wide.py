@@ -74,11 +74,29 @@ def test_it_learns_classes_that_no_plane_tells_apart():
     assert accuracy(corners(0), corners(1), "gda") < 0.5 < 0.95 < accuracy(corners(0), corners(1))
 
 
-def test_confidences_are_calibrated():
+@pytest.mark.parametrize("count", [20, 100])
+def test_confidences_are_calibrated(count):
     test = rows(300, seed=1)
-    classes, confidences = trained("wide", rows(100)).answer(test.features)
+    classes, confidences = trained("wide", rows(count)).answer(test.features)
     assert 0.6 < confidences.mean() < 0.9
     assert float(confidences.mean()) == pytest.approx(np.mean(classes.numpy() == test.labels), abs=0.04)
+
+
+def test_confidences_heed_earlier_classes_when_rows_are_few():
+    """Held-out rows are seldom wrong between a task's two classes, which says little about their chance among 30."""
+    gaps, ids = [], tuple(map(str, range(30)))
+    for seed in range(6):
+        random = np.random.default_rng(seed)
+        centres, trainer = random.normal(size=(30, WIDTH)), new_learner("wide")
+        train, test = (
+            Embeddings((centres[y] + random.normal(size=(len(y), WIDTH))).astype("f4"), y, ids, ids, None, Backbone(""))
+            for y in (np.arange(30).repeat(4), np.arange(30).repeat(60))
+        )
+        for first in range(0, 30, 2):
+            trainer.learn(train.select([first, first + 1]))
+        classes, confidences = trainer.answer(test.features)
+        gaps.append(float(confidences.mean()) - np.mean(classes.numpy() == test.labels))
+    assert np.abs(gaps).mean() < 0.1  # 0.15 from the tasks' own classes alone
 
 
 def test_a_small_class_keeps_its_rows():

@@ -11,6 +11,8 @@ from torch import Tensor
 _ROWS = [1, 4, 16, 256]  # a class
 _RIVALS = 100  # the likeliest classes for a row, beyond which its loss hardly changes
 _COMMON_STD = 0.4  # of a factor on all weights at once
+_SCALE_STD, _FREEDOM = 0.15, 4  # of Student's t, the prior of the factor that then calibrates them
+_SCALES = 0.25, 4  # its range
 
 
 class Prior(NamedTuple):
@@ -52,7 +54,7 @@ class Blend:
 
     def __init__(self, priors: Mapping[str, Prior], present: Sequence[str], rows: float, trust: float) -> None:
         self.names = [name for name in priors if name in present]
-        self._places = torch.tensor([list(priors).index(name) for name in self.names])
+        self._size, self._places = len(priors), torch.tensor([list(priors).index(name) for name in self.names])
         stds, with_text, without_text = torch.tensor(
             [[np.interp(np.log(rows), np.log(_ROWS), values) for values in priors[name]] for name in self.names]
         ).T
@@ -65,21 +67,44 @@ class Blend:
 
     def with_rows(self, evidence: Tensor, terms: Mapping[str, Tensor], labels: Tensor, rivals: Tensor) -> Tensor:
         """Add the evidence of held-out rows, against the classes that `rivals` marks for each."""
-        (start, precision), labels = self._posterior(evidence), labels.cpu()
+        start, precision = self._posterior(evidence)
+        loss = self._loss(start, terms, labels, rivals)
+        return evidence + self._evidence(loss, loss.least(start, precision)).to(evidence.device)
+
+    def scale(self, evidence: Tensor, of_scale: Tensor) -> float:
+        """Return the factor that calibrates the weights. It starts from the one that brings them nearest the prior."""
+        weights, own = self._posterior(evidence)[0], of_scale.cpu().double()[self._places]
+        along = weights @ own[:, self._places]
+        precision = along @ weights + 1  # the 1 keeps the factor near 1 where rows say nothing
+        usual, surprise = (along @ self._mean + 1) / precision, weights @ own[:, -1] / precision
+        variance = (_FREEDOM * _SCALE_STD**2 + surprise**2) / (_FREEDOM + 1)  # so rows unlike the prior's overrule it
+        return float((usual + surprise * precision / (precision + 1 / variance)).clamp(*_SCALES))
+
+    def scale_with_rows(
+        self, evidence: Tensor, of_scale: Tensor, terms: Mapping[str, Tensor], labels: Tensor, rivals: Tensor
+    ) -> Tensor:
+        """Add to the evidence for `scale`. These rows move no weight against another, so their rivals may be more."""
+        weights = self.scale(evidence, of_scale) * self._posterior(evidence)[0]
+        return of_scale + self._evidence(self._loss(weights, terms, labels, rivals), weights).to(of_scale.device)
+
+    def _loss(self, weights: Tensor, terms: Mapping[str, Tensor], labels: Tensor, rivals: Tensor) -> "_Loss":
+        """Return the rows' loss, among the rivals that these weights find likeliest."""
+        labels = labels.cpu()
         stacked = torch.stack([terms[name].cpu() for name in self.names], dim=2)
         barred = torch.where(rivals.cpu(), 0, -torch.inf)
-        order = (stacked @ start.float() + barred).scatter(1, labels[:, None], torch.inf)
+        order = (stacked @ weights.float() + barred).scatter(1, labels[:, None], torch.inf)
         kept = order.topk(min(_RIVALS, order.shape[1])).indices  # the row's own class comes first
         stacked, barred = stacked.take_along_dim(kept[:, :, None], dim=1), barred.gather(1, kept)
         balance = 1 / labels.bincount()[labels]  # each class counts alike
+        return _Loss((stacked - stacked[:, :1]).double(), barred.double(), (balance / balance.mean()).double())
 
-        loss = _Loss((stacked - stacked[:, :1]).double(), barred.double(), (balance / balance.mean()).double())
-        weights = loss.least(start, precision)
+    def _evidence(self, loss: "_Loss", weights: Tensor) -> Tensor:
+        """Return the loss as evidence, which is exact near these weights."""
         gradient, hessian = loss.derivatives(weights)
-        added = torch.zeros(evidence.shape)
-        added[self._places[:, None], self._places] = hessian.float()
-        added[self._places, -1] = (hessian @ (weights - self._mean) - gradient).float()
-        return evidence + added.to(evidence.device)
+        evidence = torch.zeros(self._size, self._size + 1)
+        evidence[self._places[:, None], self._places] = hessian.float()
+        evidence[self._places, -1] = (hessian @ (weights - self._mean) - gradient).float()
+        return evidence
 
     def _posterior(self, evidence: Tensor) -> tuple[Tensor, Tensor]:
         """Return the weights' mean and precision."""

@@ -20,6 +20,7 @@ from rapf.incremental.wide.text import TextTerms, emphasis, sharpness, trust_in
 
 _MOST_HELD_OUT = 1000  # rows of a task
 _PEERS = 1.2  # an older class is a held-out row's rival if neither has so many times the other's rows
+_HANDICAP = 0.25  # a class of n rows that lends one looks less sure beside older ones, by this over n
 
 Terms = dict[str, Tensor]  # each is [rows, classes so far]
 
@@ -65,8 +66,8 @@ class Wide(Learner):
         self.regression: Regression = empty(Regression)
         self.layers_regression: Regression = empty(Regression)
         self.text = torch.empty(0, device=self.device)  # [classes, width]: unit rows, or zeros where none is aligned
-        self.evidence, self.coarse_evidence = (
-            torch.zeros(len(priors), len(priors) + 1, device=self.device) for priors in (PRIORS, COARSE_PRIORS)
+        self.evidence, self.scale_evidence, self.coarse_evidence = (
+            torch.zeros(len(priors), len(priors) + 1, device=self.device) for priors in (PRIORS, PRIORS, COARSE_PRIORS)
         )
 
     def learn(self, task: Task) -> None:
@@ -84,7 +85,7 @@ class Wide(Learner):
         old_rows = float(self.gaussians.counts.sum())
         masks = fold_masks(task, self.gaussians.counts, _MOST_HELD_OUT)
         folds = [mask.nonzero()[:, 0] for mask in masks]
-        terms, rivals = self._learn_gaussians(task, layers, masks)
+        terms = self._learn_gaussians(task, layers, masks)
         labelled = task.y, self.gaussians.counts, folds
         self.regression, terms["regression"] = self.regression.after(
             self.scaling, self.seed, task.x[:, None], *labelled
@@ -95,12 +96,13 @@ class Wide(Learner):
             )
         task.figures["held_out_rows"] = sum(map(len, folds))
         if folds:
-            self._tune(terms, [task.y[fold] for fold in folds], rivals, old_rows / (old_rows + len(task.y)))
+            is_own = task.y.bincount(minlength=task.classes_so_far) > 0
+            self._tune(terms, [task.y[fold] for fold in folds], is_own, old_rows / (old_rows + len(task.y)))
         task.figures |= {f"{name}_weight": weight for name, weight in self._weights[0].items()}
 
     @one_thread()  # the result is then the same for any number of workers
-    def _learn_gaussians(self, task: Task, layers: Tensor | None, masks: list[Tensor]) -> tuple[Terms, Tensor]:
-        """Return the held-out rows' terms, fold after fold, and a [rows, classes] mask of the rivals of each."""
+    def _learn_gaussians(self, task: Task, layers: Tensor | None, masks: list[Tensor]) -> Terms:
+        """Return the held-out rows' terms, fold after fold."""
         u, y, views, sketch = normalize(task.x), task.y, None, None
         if task.views is not None or len(self.views_gaussians.counts):
             known = self.views_gaussians if len(self.views_gaussians.counts) else self.gaussians
@@ -117,8 +119,7 @@ class Wide(Learner):
         plain = Addition(self.gaussians.shapes(), self.gaussians.scatter, task, u, y)
         self.gaussians = Gaussians.of(plain)
 
-        found, rivals = [], [y.new_zeros(0, task.classes_so_far, dtype=torch.bool)]
-        is_own = y.bincount(minlength=task.classes_so_far) > 0
+        found = []
         for held in masks:
             shapes, whitened = plain.without(held)
             terms = _shape_terms(whitened, u[held])
@@ -130,21 +131,26 @@ class Wide(Learner):
             if sketch is not None:
                 terms |= _shape_terms(inner.without(held)[1], sketch[held], "layers_")
             found.append(terms)
-            # Every held-out row is of this task. Against larger classes, the fit would reward favouring small ones.
-            ratios = shapes.counts / shapes.counts[y[held], None]
-            rivals.append(is_own | ((ratios < _PEERS) & (ratios > 1 / _PEERS)))
-        return {name: torch.cat([terms[name] for terms in found]) for name in found[0]} if found else {}, torch.cat(
-            rivals
-        )
+        return {name: torch.cat([terms[name] for terms in found]) for name in found[0]} if found else {}
 
     @one_thread()
-    def _tune(self, terms: Terms, folds: list[Tensor], rivals: Tensor, kept: float) -> None:
+    def _tune(self, terms: Terms, folds: list[Tensor], is_own: Tensor, kept: float) -> None:
         """`folds` are labels. Earlier evidence is about a smaller classifier, so only the fraction `kept` counts."""
-        lost = torch.cat([labels.bincount()[labels] / self.gaussians.counts[labels] for labels in folds])
-        fine, coarse = self._blends(1 - float(lost.mean()))
-        terms, labels = _with_angles(terms), torch.cat(folds)
+        terms, labels, counts = _with_angles(terms), torch.cat(folds), self.gaussians.counts
+        whole = counts[labels]
+        left = whole - torch.cat([fold.bincount()[fold] for fold in folds])
+        fine, coarse = self._blends(float((left / whole).mean()))
+
+        # Every held-out row is of this task. Against larger classes, the fit would reward favouring small ones.
+        rivals = is_own | _are_peers(left, counts)
         self.evidence = fine.with_rows(kept * self.evidence, terms, labels, rivals)
         self.coarse_evidence = coarse.with_rows(kept * self.coarse_evidence, terms, labels, rivals)
+
+        # With few rows, that leaves only the task's own classes, which say little of how sure to be among all.
+        rivals = rivals | _are_peers(whole, counts)
+        handicap = 1 + _HANDICAP * (rivals & ~is_own).sum(dim=1) / (rivals.sum(dim=1) * whole)
+        terms = {name: term / handicap[:, None] for name, term in terms.items()}
+        self.scale_evidence = fine.scale_with_rows(self.evidence, kept * self.scale_evidence, terms, labels, rivals)
 
     def scores(self, x: Tensor, layers: Tensor | None = None) -> Tensor:
         layers, (fine, coarse), sizes = self._checked(layers), self._weights, self._sizes
@@ -204,10 +210,10 @@ class Wide(Learner):
     @one_thread()
     def _weights(self) -> tuple[dict[str, float], dict[str, float]]:
         fine, coarse = self._blends()
-        weights, known = fine.weights(self.evidence), self.gaussians
+        factor, known = fine.scale(self.evidence, self.scale_evidence), self.gaussians
         if self._text_terms and known.counts.max() == 1:  # no row was held out, but zero-shot has seen none
             factor = sharpness(self.text, known.means) ** trust_in(self.text, known.means)
-            weights = {name: factor * weight for name, weight in weights.items()}
+        weights = {name: factor * weight for name, weight in fine.weights(self.evidence).items()}
         return weights, coarse.weights(self.coarse_evidence)
 
     @cached_property
@@ -265,6 +271,12 @@ def _with_views(u: Tensor, views: Tensor | None) -> Tensor:
         return u[:, None]
     views = normalize(views, dim=2)
     return torch.cat([u[:, None], views + (u.mean(dim=0) - views.mean(dim=(0, 1)))], dim=1)
+
+
+def _are_peers(rows: Tensor, counts: Tensor) -> Tensor:
+    """Return a [rows, classes] mask of the classes that have about so many rows."""
+    ratios = counts / rows[:, None]
+    return (ratios < _PEERS) & (ratios > 1 / _PEERS)
 
 
 def _shape_terms(whitened: Whitened, u: Tensor, prefix: str = "") -> Terms:
