@@ -1,9 +1,9 @@
 """Time extraction against open_clip's stock loop, the bare encoder and the release, and take its peak memory.
 
-Speed and cosine use ViT-B/16 with random weights, on JPEG files of ImageNet's usual size. Memory uses a tiny model with
-wide features, which would show if they were held. Beside the release, the whole command is timed, with ViT-B/16 and
-with a tiny model that leaves only the decoding. Layers are timed from files to shards, in turn with plain features.
-Fails if an aim that applies to this device is missed.
+Speed uses ViT-B/16 with random weights (int8.py has the real ones), on JPEG files of ImageNet's usual size. Memory uses
+a tiny model with wide features, which would show if they were held. Beside the release, the whole command is timed,
+with ViT-B/16 and with a tiny model that leaves only the decoding. Layers are timed from files to shards, in turn with
+plain features. Fails if an aim that applies to this device is missed.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,13 +25,13 @@ from safetensors.torch import save_file
 from sets import positive
 from torch.nn.functional import cosine_similarity
 
-from rapf.devices import pick_device
+from rapf.devices import has_bfloat16, pick_device
 from rapf.extract.encode import LEAST_COSINE, Encoder
 from rapf.extract.images import Item
 from rapf.extract.options import PLAIN, EncoderOptions, Wanted
-from rapf.extract.pipeline import Shards, image_states, join
+from rapf.extract.pipeline import Shards, image_states, samples
 
-LEAST_SPEED_UP = 2  # on a CPU with bfloat16 instructions
+LEAST_SPEED_UPS = {"float32": 1.1, "VNNI": 2.8, "bfloat16": 3.5}  # in float32, and by default with those instructions
 LEAST_SHARE = 0.85  # of the bare encoder's rate, on a GPU
 MOST_TIMES = 1.05  # as long as release 0.2 takes
 MOST_TIMES_WITH_LAYERS = 1.05
@@ -73,7 +74,7 @@ def timed(function, count: int):
     return count / (time.perf_counter() - start), result
 
 
-def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate: int) -> bool:
+def speed(scratch: Path, device: torch.device, count: int, rounds: int) -> bool:
     location = save_model(scratch / "vit", open_clip.get_model_config("ViT-B-16-quickgelu"))
     files = [save_photo(scratch / f"photos/{n}.jpg", n, (500, 375)) for n in range(min(count, 256))]
     items = [Item(str(n), 0, files[n % len(files)]) for n in range(count)]
@@ -82,7 +83,10 @@ def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate:
     model.eval()
     few = items[:1024]  # the stock loop is too slow on a GPU to be given them all
     batch = torch.stack([transform(Image.open(item.source)) for item in items[: encoder.batch_size]]).to(device)
-    whole = -(-count // len(batch))
+    whole, half = -(-count // len(batch)), encoder.precision
+    weights = encoder.image.weights  # loading is not timed
+    ready, _ = timed(lambda: encoder.choose_precision(samples(items)), 1)
+    chosen = encoder.precision
 
     @torch.no_grad()
     def stock():
@@ -91,44 +95,59 @@ def speed(scratch: Path, device: torch.device, count: int, rounds: int, emulate:
         stacks = (torch.stack([transform(Image.open(item.source)) for item in part]) for part in parts)
         return torch.cat([model.encode_image(images.to(device)).cpu() for images in stacks])
 
-    def bare(batches=whole):
-        """The encoder alone in our precision and batch size, on a batch that is on the device already."""
-        mixed = encoder.precision != "float32"
-        dtype = getattr(torch, encoder.precision) if mixed else None
-        with torch.no_grad(), torch.autocast(device.type, dtype, enabled=mixed):
-            return [encoder.image.encode(batch) for _ in range(batches)][-1].cpu()
+    def bare():
+        """The encoder alone in our precision and batch size, on a batch that is on the GPU already."""
+        with torch.no_grad(), torch.autocast(device.type, getattr(torch, chosen), enabled=chosen != "float32"):
+            return [encoder.image.encode(batch) for _ in range(whole)][-1].cpu()
 
-    def ours():
+    def ours(precision: str):
         """From files to synced shards."""
         shards = Shards(Path(tempfile.mkdtemp(dir=scratch)), "", image_states(items), bool)
+        encoder.precision = precision
         shards.add_batches(0, encoder.encode(items))
         return shards
 
-    bare(batches=1)  # warms up
+    ways = {precision: (partial(ours, precision), count) for precision in (chosen, half, "float32")}
+    ways |= {"stock": (stock, len(few))} | ({"bare": (bare, whole * len(batch))} if weights[0].is_cuda else {})
     with torch.no_grad():
-        model.encode_image(batch[: 32 if device.type == "cuda" else 1])
-    rates = []
-    for _ in range(rounds):
-        (stock_rate, exact), (our_rate, shards) = timed(stock, len(few)), timed(ours, count)
-        rates.append((stock_rate, our_rate, timed(bare, whole * len(batch))[0]))
-    speed_ups, shares = ([round_[1] / round_[other] for round_ in rates] for other in (0, 2))
-    cosine = least_cosine(np.concatenate([*shards.rows(0, len(few))]), exact)
+        model.encode_image(batch[: 32 if device.type == "cuda" else 1])  # warms up
+    found = [{name: timed(*ways[name]) for name in list(ways)[:: (-1) ** n]} for n in range(rounds)]
+    rates = {name: np.array([each[name][0] for each in found]) for name in ways}
 
-    print(f"ViT-B/16 on {device} in {encoder.precision}: {count:,} images, the median of {rounds} rounds")
-    print("images/s: stock {:,.2f}, ours {:,.2f}, bare {:,.2f}".format(*np.median(rates, axis=0)))
-    for name, ratios in ("stock", speed_ups), ("bare", shares):
-        print(f"ours / {name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
-    print(f"least cosine to the stock features: {cosine:.6f}")
-    if encoder.precision == "float32":
-        if emulate:
-            encoder.precision = "bfloat16"
-            batches = encoder.encode(items[:emulate])
-            cosine = min(cosine, half := least_cosine(join(list(batches)).features, exact[:emulate]))
-            print(f"least cosine of {emulate} images in emulated bfloat16: {half:.6f}")
-        print("Not measured: the speed in half precision, for which this device has no instructions.")
-        return cosine >= LEAST_COSINE
-    ratios, aim = (shares, LEAST_SHARE) if device.type == "cuda" else (speed_ups, LEAST_SPEED_UP)
-    return cosine >= LEAST_COSINE and statistics.median(ratios) >= aim
+    print(f"ViT-B/16 on {describe(device)}: {count:,} images, the median of {rounds} rounds")
+    print(f"auto chose {chosen}, in {1 / ready:.1f} s. The stock loop: {np.median(rates['stock']):,.2f} images/s")
+    passed = True
+    for precision in dict.fromkeys([chosen, half, "float32"]):
+        ratios, shards = rates[precision] / rates["stock"], found[-1][precision][1]
+        cosine = least_cosine(np.concatenate([*shards.rows(0, len(few))]), found[-1]["stock"][1])
+        aim = least_speed_up(device, precision == chosen, precision)
+        print(
+            f"{precision}: {np.median(rates[precision]):,.2f} images/s, {np.median(ratios):.2f} times the stock loop "
+            f"({ratios.min():.2f} to {ratios.max():.2f}; the aim is {aim or 'for other devices'}), cosine {cosine:.6f}"
+        )
+        passed &= cosine >= LEAST_COSINE and np.median(ratios) >= aim
+    if "bare" in ways:
+        print(f"{chosen} / bare: {(share := np.median(rates[chosen] / rates['bare'])):.2f}")
+        passed &= share >= LEAST_SHARE
+    return passed
+
+
+def least_speed_up(device: torch.device, is_default: bool, precision: str) -> float:
+    if device.type == "cpu" and is_default and (has_bfloat16(device) or has_vnni()):
+        return LEAST_SPEED_UPS["bfloat16" if has_bfloat16(device) else "VNNI"]
+    return LEAST_SPEED_UPS["float32"] if device.type == "cpu" and precision == "float32" else 0
+
+
+def has_vnni() -> bool:
+    return any(present for name, present in torch.cpu.get_capabilities().items() if name.endswith("_vnni"))
+
+
+def describe(device: torch.device) -> str:
+    if device.type != "cpu":
+        return str(device)
+    extras = ["VNNI"] * has_vnni() + ["BF16"] * has_bfloat16(device)
+    instructions = ", ".join([torch.backends.cpu.get_cpu_capability(), *extras])
+    return f"{torch.cpu.get_capabilities()['cpu_name']} ({instructions}), {torch.get_num_threads()} threads"
 
 
 def layers(scratch: Path, device: torch.device, count: int, rounds: int) -> bool:
@@ -143,6 +162,7 @@ def layers(scratch: Path, device: torch.device, count: int, rounds: int) -> bool
         shards = Shards(Path(tempfile.mkdtemp(dir=scratch)), "", image_states(items), bool)
         return timed(lambda: shards.add_batches(0, encoder.encode(items, wanted)), count)[0]
 
+    encoder.choose_precision(samples(items), LAYERS.layers)
     rate(LAYERS)  # warms up
     pairs = [{wanted: rate(wanted) for wanted in (PLAIN, LAYERS)[:: (-1) ** n]} for n in range(4 * rounds)]
     ratios = [pair[PLAIN] / pair[LAYERS] for pair in pairs]
@@ -204,7 +224,6 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--images", type=int, help="to time (default: 32 on a CPU, else 65,536)")
     parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument("--emulate", type=int, default=2, help="images in bfloat16 where it is not native (slow)")
     parser.add_argument("--sizes", type=int, nargs=2, default=[2000, 20_000], help="images, for memory")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
@@ -218,7 +237,7 @@ def main() -> None:
         if "layers" in args.only:
             passed &= layers(Path(scratch), device, count, args.rounds)
         if "speed" in args.only:
-            passed &= speed(Path(scratch), device, count, args.rounds, min(args.emulate, count))
+            passed &= speed(Path(scratch), device, count, args.rounds)
     sys.exit(not passed)
 
 

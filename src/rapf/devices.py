@@ -83,9 +83,16 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()  # all that an older torch offers
 
 
-def check_precision(precision: str, device: torch.device) -> torch.dtype:
+def has_int8(device: torch.device) -> bool:
+    """Say whether oneDNN multiplies 8-bit integers here, which on x86 is at least twice as quick as float32."""
+    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_x86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.onednn, "qlinear_pointwise")
+
+
+def check_precision(precision: str, device: torch.device, *, to_train: bool = True) -> torch.dtype:
     """Return the dtype of that name, if the device computes in it."""
     native = {"float32": True, "bfloat16": has_bfloat16(device), "float16": device.type == "cuda"}
+    native["int8"] = not to_train and has_int8(device)
     if not native.get(precision):
         choices = ", ".join(name for name, present in native.items() if present)
         raise RapfError(f"The device '{device}' does not compute in '{precision}'. Choose from: auto, {choices}.")

@@ -216,7 +216,7 @@ def test_every_remedy_for_an_unreadable_image_resumes(cli, encoded, stopped, rem
 
 @pytest.mark.parametrize("change", ["an image", "the precision"])
 def test_kept_shards_never_answer_for_something_else(cli, encoded, stopped, monkeypatch, change):
-    monkeypatch.setattr(encode, "check_precision", lambda *_: None)
+    monkeypatch.setattr(encode, "check_precision", lambda *_, **__: None)
     command = *stopped[0], "--skip-unreadable"
     if change == "an image":
         save_image(Path("photos/train/ant/0.png"), seed=7)

@@ -1,4 +1,4 @@
-"""Inner layers, against forward hooks on each library's stock model."""
+"""Inner layers, in float32 and in 8 bits, against forward hooks on each library's stock model."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,6 +14,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 from rapf import RapfError
+from rapf.devices import has_int8
 from rapf.extract.encode import Encoder
 from rapf.extract.encoders import Blocks, ImageEncoder
 from rapf.extract.images import Item
@@ -37,7 +38,7 @@ def check_against_hooks(folder, stock, blocks, has_class_token=True):
     encoder, seen = encoder_of(folder), []
     for block in blocks:
         block.register_forward_hook(lambda _, __, out: seen.append((out[0] if isinstance(out, tuple) else out).clone()))
-    stock(torch.stack([encoder.image.transform(Image.fromarray(pixels)) for pixels in PIXELS]))
+    stock(pixels := torch.stack([encoder.image.transform(Image.fromarray(each)) for each in PIXELS]))
     expected = {"mean2": seen[1][:, -PATCHES:].mean(dim=1), "mean1": seen[0][:, -PATCHES:].mean(dim=1)}
     if has_class_token:
         expected |= {"cls1": seen[0][:, 0], "cls2": seen[1][:, 0]}
@@ -48,6 +49,14 @@ def check_against_hooks(folder, stock, blocks, has_class_token=True):
     assert np.allclose(found.layers, torch.stack([*expected.values()], dim=1), atol=1e-5)
     assert np.array_equal(found.features, encode_to_memory(ITEMS, encoder, None).features)
     assert not any(module._forward_hooks for module in encoder.image.blocks.modules)
+    assert np.allclose(found.features, encoder.image.encode(pixels), atol=1e-5)
+    if has_int8(encoder.device):
+        encoder.precision = "int8"
+        rounded = encode_to_memory(ITEMS, encoder, None, Wanted(tuple(expected)))
+        assert np.array_equal(rounded.features, encode_to_memory(ITEMS, encoder, None).features)
+        for ours, exact in (rounded.features, found.features), (rounded.layers, found.layers):
+            assert np.linalg.norm(ours - exact) < 0.02 * np.linalg.norm(exact)
+        assert not np.array_equal(rounded.layers, found.layers)
 
 
 def test_open_clip(tiny_clip):

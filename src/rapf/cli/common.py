@@ -33,7 +33,7 @@ Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Da
 Weights = Annotated[Path | None, Option(metavar="PATH", help="The model's weights, in place of a download.")]
 TextModel = Annotated[str | None, Option(metavar="M", help="Encodes class names when --model has no text tower.")]
 ClassFile = Annotated[Path | None, Option(metavar="FILE", help="Gives each class its name for the prompt.")]
-Precision = Annotated[str, Option(metavar="P", help="auto, float32, bfloat16 or float16.")]
+Precision = Annotated[str, Option(metavar="P", help="auto, float32, bfloat16, float16 or int8.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Images encoded at once.  [default: 16 on a CPU, else 128]")]
 Decoders = Annotated[int | None, Option(metavar="N", help="Threads that decode images.  [default: by the cores]")]
 Reuse = Annotated[

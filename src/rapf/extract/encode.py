@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
 from rapf.cache.embeddings import Backbone, Floats, check_told_apart
-from rapf.devices import check_precision, has_bfloat16, pick_device
+from rapf.devices import check_precision, has_bfloat16, has_int8, pick_device
 from rapf.errors import RapfError, is_out_of_memory
+from rapf.extract import quick
 from rapf.extract.descriptions import Descriptions
 from rapf.extract.encoders import ImageEncoder, TextEncoder, only_weights
 from rapf.extract.images import Item, try_decode
@@ -28,7 +29,7 @@ from rapf.extract.views import views_of
 from rapf.parallel import cores
 from rapf.terminal import log, progress
 
-LEAST_COSINE = 0.999  # between features in half precision and in float32
+LEAST_COSINE = 0.999  # between features in a lower precision and in float32
 
 _PROMPTS_AT_ONCE = 256
 _IF_ALIKE = (
@@ -95,12 +96,13 @@ class Encoder:
         if self.precision == "auto":
             half = "float16" if self.device.type == "cuda" else "bfloat16" if has_bfloat16(self.device) else None
             self.precision = half or "float32"
-        check_precision(self.precision, self.device)
+        check_precision(self.precision, self.device, to_train=False)
         on_cpu = self.device.type == "cpu"
-        self.batch_size = options.batch_size or (16 if on_cpu else 128)  # large batches slow a CPU down
+        threads = torch.get_num_threads()  # large batches slow a CPU down, but each thread needs as many images
+        self.batch_size = options.batch_size or (threads * -(-16 // threads) if on_cpu else 128)
         usual_decoders = max(1, cores() // 8) if on_cpu else min(cores(), 16)
         self._decoders = usual_decoders if options.decoders is None else options.decoders
-        self._is_repeatable = False
+        self._tried: set[tuple[str, ...]] = set()  # the layers with which `choose_precision` has seen images
 
     @cached_property
     def image(self) -> ImageEncoder:
@@ -161,26 +163,34 @@ class Encoder:
         return Text(mean, features.numpy())
 
     def choose_precision(self, samples: list[Item], layers: tuple[str, ...] = ()) -> None:
-        """Try the model on a few images. Refuse it if it is random, and use float32 if half precision is inexact."""
+        """Try the model on a few images. Refuse it if it is random. `auto` takes the quickest exact precision."""
         check_layers(self.image, layers)
-        is_automatic_half = self.options.precision == "auto" and self.precision != "float32"
-        if (self._is_repeatable and not is_automatic_half) or (images := self._decode(samples)[0]) is None:
+        if self.precision == "int8":
+            quick.check_int8(self.image)
+        if layers in self._tried or (images := self._decode(samples)[0]) is None:
             return
-        if not self._is_repeatable:
+        candidates = [] if self.precision == "float32" else [self.precision]
+        if not self._tried:
             first, second = (self._outputs(images[:1], "float32", 1) for _ in range(2))
             if first is not None and second is not None:
                 _check_repeatable(self.image.name, "image", first[0], second[0])
-                self._is_repeatable = True
-        if not is_automatic_half:
-            return
-        half, full = (self._outputs(images, precision, 1, layers) for precision in (self.precision, "float32"))
-        if half is None or full is None:
-            return
-        cosines = [cosine_similarity(a.float(), b, dim=-1).flatten() for a, b in zip(half, full, strict=True)]
-        if (least := torch.cat(cosines).min()) >= LEAST_COSINE:  # which NaN is not
-            return
-        log.info("%s is inexact in %s (cosine %.4f), so it runs in float32.", self.image.name, self.precision, least)
-        self.precision = "float32"
+            if has_int8(self.device) and quick.gains_from_int8(self.image):
+                candidates.insert(0, "int8")
+        self._tried.add(layers)
+        if self.options.precision == "auto" and candidates:
+            self.precision = self._first_exact(candidates, images, layers)
+
+    def _first_exact(self, precisions: list[str], images: Tensor, layers: tuple[str, ...]) -> str:
+        size = len(images) if self.device.type == "cpu" else 1
+        full = self._outputs(images, "float32", size, layers)
+        for precision in precisions:
+            if full is None or (rounded := self._outputs(images, precision, size, layers)) is None:
+                return self.precision  # `encode` deals with a lack of memory
+            cosines = [cosine_similarity(a.float(), b, dim=-1).flatten() for a, b in zip(rounded, full, strict=True)]
+            if (least := torch.cat(cosines).min()) >= LEAST_COSINE:  # which NaN is not
+                return precision
+            log.info("%s is inexact in %s (cosine %.4f), so that is not used.", self.image.name, precision, least)
+        return "float32"
 
     def widths(self, layers: tuple[str, ...]) -> tuple[int, int]:
         """Return the width of the features and of the layers, if any, as a blank image shows them."""
@@ -193,7 +203,7 @@ class Encoder:
         return max(1, self.batch_size // max(1, len(wanted.views)))
 
     def encode(self, items: list[Item], wanted: Wanted = PLAIN) -> Iterator[Shard]:
-        """Yield each batch's features: float32, or float16 where they were computed in half precision."""
+        """Yield each batch's features: float32, or float16 where they were computed in a lower precision."""
         name, size, step = self.image.name, self.batch_size, self.images_a_batch(wanted)
         batches = [items[start : start + step] for start in range(0, len(items), step)]
         # Autocast keeps the weights that it has cast until its outermost block ends, so they are cast only once.
@@ -263,14 +273,17 @@ class Encoder:
 
     def _outputs(self, images: Tensor, precision: str, size: int, layers: tuple[str, ...] = ()) -> list[Tensor] | None:
         """Return the features and any layers on the CPU, encoded `size` at a time, or None if memory ran out."""
-        mixed = precision != "float32"
+        mixed = precision not in quick.PRECISIONS
         dtype = getattr(torch, precision) if mixed else None
+        encode = partial(encode_with_layers, self.image, layers)
+        if self.device.type == "cpu" and not mixed and quick.is_vit(self.image):
+            encode = partial(quick.encode_quickly, self.image, precision, layers)
         try:
             # Not inference_mode, under which autocast keeps no weights.
             with torch.no_grad(), _without_tf32(self.device), torch.autocast(self.device.type, dtype, enabled=mixed):
-                parts = [encode_with_layers(self.image, layers, part.to(self.device)) for part in images.split(size)]
+                parts = [encode(part.to(self.device)) for part in images.split(size)]
             features, *inner = (torch.cat(output).cpu() for output in zip(*parts, strict=True))
-            return [features.half() if mixed else features.float(), *inner]
+            return [features.float() if precision == "float32" else features.half(), *inner]
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
                 return None

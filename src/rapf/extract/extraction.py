@@ -32,6 +32,7 @@ from rapf.parallel import Pool
 from rapf.terminal import log
 
 _LIBRARIES = "rapf", "torch", "torchvision", "open_clip_torch", "timm", "pillow"
+_PRECISIONS = "float32", "float16", "bfloat16", "int8"
 
 
 class _Plain(NamedTuple):
@@ -93,19 +94,27 @@ class Extraction:
             encoder.choose_precision(samples(items), request.layers)
         _check_size(*numbers, encoder.precision)
         images = listed if listed.benchmark else without_test_images(listed)  # a named split stays as published
-        features_of = (*encoder.image.identity, encoder.precision), self._may_skip, DECODER_VERSION
-        images_key = fingerprint([self._identity.content, *features_of])
-        old_key = fingerprint([images.digest(), *features_of])  # version 1 knew images by their paths and times
+        donor, precision, images_key = self._donor(images)
         with ExitStack() as work:  # its shards stay on disk until the cache is written
-            donor = self._earlier.with_features([images_key, old_key], request.layers)
             splits, trained_on, unreadable = self._reused(images, donor) if donor else self._encoded(images, work)
             if request.views:
                 views = self._views(trained_on, images_key, work)
                 splits["train"] = replace(splits["train"], extras={**splits["train"].extras, "views": views})
-            origin, backbone = self._provenance(images, images_key, unreadable), encoder.backbone(with_text=bool(text))
+            origin = self._provenance(images, images_key, unreadable)
+            backbone = replace(encoder.backbone(with_text=bool(text)), precision=precision)
             mean, prompts = text or (None, None)
             write_cache(self.path, splits, images.ids, images.names, mean, backbone, origin, prompts, request.layers)
         return self.path
+
+    def _donor(self, images: ImageSet) -> tuple[Donor | None, str, str]:
+        """Return any cache that holds the features, their precision and their key. `auto` takes any precision."""
+        own, found = self._encoder.precision, []
+        contents = self._identity.content, images.digest()  # version 1 knew images by their paths and times
+        for precision in dict.fromkeys([own, *(_PRECISIONS if self._request.options.precision == "auto" else ())]):
+            features_of = (*self._encoder.image.identity, precision), self._may_skip, DECODER_VERSION
+            keys = [fingerprint([content, *features_of]) for content in contents]
+            found.append((self._earlier.with_features(keys, self._request.layers), precision, keys[0]))
+        return next((each for each in found if each[0]), found[0])
 
     def _finished(self) -> Donor | None:
         return self._earlier.first(lambda it: it.path == self.path and it.header.provenance.request_key == self._key)

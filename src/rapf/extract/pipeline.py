@@ -30,7 +30,7 @@ from rapf.terminal import log, progress
 _SECONDS_A_SHARD = 5  # the most work that a crash loses
 _BYTES_A_SHARD = 2**23
 _SECONDS_TO_WAIT = 10  # for a run that is ending
-_SAMPLES = 4  # images on which an automatic choice of half precision is tried
+_SAMPLES = 4  # images on which an automatic choice of precision is tried
 _WORTH_RESUMING = 500  # images
 _BATCHES_A_CALL_ON_A_CPU = 4  # some seconds' work for a worker
 _BATCHES_A_CALL_ON_A_GPU = 64

@@ -22,7 +22,8 @@ from typing import Any
 from rapf.files import fingerprint
 
 _HERE = Path(__file__).parent
-_OF_IMAGES = [_HERE.parent / "extract" / name for name in ("images.py", "views.py")]  # they decode and crop
+_OF_IMAGES = [_HERE.parent / "extract" / name for name in ("images.py", "views.py", "encoders/vit.py")]
+_OF_ALL = [_HERE.parent / name for name in ("devices.py", "kernels.py", "kernels.h")]
 _INSTALLED = "site-packages", "dist-packages"
 _SET_BY_PYTHON = {"__annotations__", "__abstractmethods__", "__slotnames__", "_abc_impl", "_parameter_types"}
 
@@ -31,7 +32,7 @@ _as_defined: dict[type | ModuleType, dict[str, Any]] = {}
 
 def _sources() -> dict[Path, bytes]:
     """Return the files that can decide a built-in method's numbers."""
-    paths = [*_HERE.rglob("*.py"), *_HERE.rglob("*.c"), _HERE.parent / "devices.py", *_OF_IMAGES]
+    paths = [*_HERE.rglob("*.py"), *_HERE.rglob("*.c"), *_OF_ALL, *_OF_IMAGES]
     return {path: path.read_bytes() for path in sorted(paths) if path.stem not in ("contract", "identity", "methods")}
 
 

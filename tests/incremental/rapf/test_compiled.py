@@ -14,7 +14,7 @@ from torch.nn.functional import cosine_similarity
 from torch.testing import assert_close
 
 import rapf
-from rapf import RAPF, RapfError, devices
+from rapf import RAPF, RapfError, devices, kernels
 from rapf.incremental.learner import Learning
 from rapf.incremental.methods import find_method
 from rapf.incremental.rapf import stack
@@ -28,10 +28,10 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """Where the kernel is kept, as in a fresh installation."""
-    monkeypatch.setattr(stack, "_FOLDER", tmp_path / "kept")
-    stack._compiled.cache_clear()
+    monkeypatch.setattr(kernels, "_FOLDER", tmp_path / "kept")
+    kernels._compiled.cache_clear()
     yield tmp_path / "kept"
-    stack._compiled.cache_clear()
+    kernels._compiled.cache_clear()
 
 
 def kernel():
@@ -78,13 +78,13 @@ def test_divergence_is_still_noticed():
 def test_it_is_compiled_once_and_then_needs_no_compiler(folder, monkeypatch):
     assert kernel()
     assert [path.suffix for path in folder.iterdir()] == [".so"]
-    stack._compiled.cache_clear()
+    kernels._compiled.cache_clear()
     monkeypatch.setenv("PATH", "")
     assert kernel()
 
 
 def test_it_is_compiled_where_it_cannot_be_kept(folder, monkeypatch):
-    monkeypatch.setattr(stack, "_FOLDER", folder / "out of reach")
+    monkeypatch.setattr(kernels, "_FOLDER", folder / "out of reach")
     assert kernel()
     assert not folder.exists()
 
@@ -105,9 +105,9 @@ def test_training_needs_no_working_compiler(folder, monkeypatch, tmp_path, compi
     if compiler:
         (tmp_path / "cc").write_text(f"#!/bin/sh\n{compiler}\n")
         (tmp_path / "cc").chmod(0o755)
-    monkeypatch.setattr(stack, "_FOLDER", folder / "empty")
+    monkeypatch.setattr(kernels, "_FOLDER", folder / "empty")
     monkeypatch.setenv("PATH", str(tmp_path))
-    stack._compiled.cache_clear()
+    kernels._compiled.cache_clear()
     assert kernel() is None
     assert_close(trained("rapf", train, **params).learner.adapter.weight, expected, atol=1e-4, rtol=0)
 

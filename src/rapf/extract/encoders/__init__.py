@@ -5,7 +5,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,12 +46,15 @@ class ImageEncoder:
     activation: str | None
     preprocessing: str  # the library's own description, as JSON
     transform: Callable[[Image], Tensor]  # of an RGB picture
-    encode: Callable[[Tensor], Tensor]  # a batch of transformed images to [images, image width]
+    # From a batch of transformed images to [images, image width]. A deep copy of it runs a copy of the model.
+    encode: Callable[[Tensor], Tensor]
     text: TextEncoder | None = None  # a text tower that shares this space
     module: torch.nn.Module | None = None  # the image tower that `encode` runs
     mean: Sequence[float] = (0.0, 0.0, 0.0)  # with `std`, how `transform` normalises pixels that run from 0 to 1
     std: Sequence[float] = (1.0, 1.0, 1.0)
     blocks: Blocks | None = None  # None unless it is a ViT
+    weights: Sequence[Tensor] = ()  # of the whole model, which its copies share
+    copies: dict[object, "ImageEncoder"] = field(default_factory=dict, init=False)  # those that quick.py has made
 
     @property
     def identity(self) -> tuple[str, str | None, str]:

@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -169,12 +170,13 @@ def _create(name: str, location: str, device: torch.device, **options: Any) -> I
         activation="+".join(sorted(layer for layer in layers if "ELU" in layer.upper())) or None,
         preprocessing=json.dumps(preprocessing, sort_keys=True),
         transform=transform,
-        encode=lambda images: model.encode_image(images, normalize=False),
+        encode=partial(model.encode_image, normalize=False),
         text=TextEncoder(name, sha256, encode_text, _token_limit(tokenizer)),
         module=model.visual,
         mean=preprocessing["mean"],
         std=preprocessing["std"],
         blocks=blocks,
+        weights=list(model.parameters()),
     )
 
 

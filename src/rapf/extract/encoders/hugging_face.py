@@ -55,17 +55,8 @@ def load(spec: ModelSpec, device: torch.device, recorded: Backbone | None) -> Im
             text = _text_tower(name, sha256, model, transformers.AutoTokenizer.from_pretrained(location))
     model.eval().to(device)
     preprocessing = json.loads(processor.to_json_string())
-    if is_mae := model.config.model_type == "vit_mae":  # it hides and shuffles patches even in evaluation mode
+    if model.config.model_type == "vit_mae":  # it hides and shuffles patches even in evaluation mode
         model.config.mask_ratio = preprocessing["mask_ratio"] = 0.0
-
-    @_fitting(name, "image processor")
-    def encode(images: Tensor) -> Tensor:
-        if is_mae:
-            patches = model.embeddings.patch_embeddings.num_patches
-            in_order = torch.arange(patches, dtype=images.dtype, device=images.device)
-            return _pooled(model(pixel_values=images, noise=in_order.expand(images.shape[0], -1)))
-        return _pooled((model.get_image_features if two_towers else model)(pixel_values=images))
-
     tower, normalises = getattr(model, "vision_model", None) if two_towers else model, preprocessing.get("do_normalize")
     return ImageEncoder(
         "transformers",
@@ -74,13 +65,23 @@ def load(spec: ModelSpec, device: torch.device, recorded: Backbone | None) -> Im
         activation=getattr(getattr(model.config, "vision_config", model.config), "hidden_act", None),
         preprocessing=json.dumps(preprocessing, sort_keys=True),
         transform=lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0],
-        encode=encode,
+        encode=partial(_encode, name, model, two_towers),
         text=text,
         module=tower,
         mean=preprocessing.get("image_mean", ImageEncoder.mean) if normalises else ImageEncoder.mean,
         std=preprocessing.get("image_std", ImageEncoder.std) if normalises else ImageEncoder.std,
         blocks=_blocks(tower),
+        weights=list(model.parameters()),
     )
+
+
+def _encode(name: str, model: Any, two_towers: bool, images: Tensor) -> Tensor:
+    with _fitting(name, "image processor"):
+        if model.config.model_type == "vit_mae":
+            patches = model.embeddings.patch_embeddings.num_patches
+            in_order = torch.arange(patches, dtype=images.dtype, device=images.device)
+            return _pooled(model(pixel_values=images, noise=in_order.expand(images.shape[0], -1)))
+        return _pooled((model.get_image_features if two_towers else model)(pixel_values=images))
 
 
 def _blocks(tower: Any) -> Blocks | None:

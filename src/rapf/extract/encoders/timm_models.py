@@ -55,6 +55,7 @@ def load(spec: ModelSpec, device: torch.device, recorded: Backbone | None) -> Im
         mean=config["mean"],
         std=config["std"],
         blocks=timm_blocks(model),
+        weights=list(model.parameters()),
     )
 
 

@@ -2,35 +2,25 @@
 
 import inspect
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from rapf.devices import has_bfloat16
 from rapf.errors import RapfError
 from rapf.extract.encoders import ImageEncoder
+from rapf.extract.encoders.vit import PlainBlock, replace_blocks
 from rapf.incremental.backbone.images import input_shape
 
-_PLACES_OF_BLOCKS = "blocks", "trunk.blocks", "transformer.resblocks"  # timm, timm within open_clip, open_clip
 
+class Block(PlainBlock):
+    """A ViT's block, which may be given an adapter and a prefix."""
 
-class Block(nn.Module):
-    """A ViT's block, with the same parts whichever library made it."""
-
-    def __init__(self, block: Any) -> None:
-        super().__init__()
-        attention = block.attn
-        if hasattr(attention, "qkv"):  # timm
-            self.norm1, self.qkv, self.out, self.scale1 = block.norm1, attention.qkv, attention.proj, block.ls1
-            self.norm2, self.mlp, self.scale2 = block.norm2, block.mlp, block.ls2
-        else:
-            self.norm1, self.qkv, self.out, self.scale1 = block.ln_1, _linear(attention), attention.out_proj, block.ls_1
-            self.norm2, self.mlp, self.scale2 = block.ln_2, block.mlp, block.ls_2
-        self.heads, self.width = int(attention.num_heads), int(self.qkv.in_features)
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__(block)
         self.adapter: nn.Module | None = None  # runs beside the MLP, on its input before the norm
         self.prefix: Tensor | None = None  # for one pass of the network
 
@@ -41,20 +31,11 @@ class Block(nn.Module):
 
     def attend(self, x: Tensor, prefix: Tensor | None) -> Tensor:
         """A prefix is [images, 2 n, width]: n more keys, then n more values. It adds no query, and so no token."""
-        queries, keys, values = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        queries, keys, values = self.by_head(x)
         if prefix is not None:
             more_keys, more_values = prefix.to(keys.dtype).unflatten(2, (self.heads, -1)).transpose(1, 2).chunk(2, 2)
             keys, values = torch.cat([more_keys, keys], dim=2), torch.cat([more_values, values], dim=2)
-        output: Tensor = self.out(scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2))
-        return output
-
-
-def _linear(attention: Any) -> nn.Linear:
-    """open_clip keeps the map to queries, keys and values as a bare weight and bias."""
-    outputs, inputs = attention.in_proj_weight.shape
-    layer = nn.Linear(inputs, outputs, device="meta")
-    layer.weight, layer.bias = attention.in_proj_weight, attention.in_proj_bias
-    return layer
+        return self.attended(queries, keys, values)
 
 
 class Network(nn.Module):
@@ -79,7 +60,8 @@ class Network(nn.Module):
                 "timm, such as ViT-B-16:openai, or use a method on features."
             )
         self.width, self.pretrained_weights = features.shape[1], sum(p.numel() for p in self.parameters())
-        self.blocks = _replace_blocks(self.tower, pixels, features)  # empty unless it is a plain ViT
+        # There are none unless it is a plain ViT.
+        self.blocks = replace_blocks(self.tower, lambda own: [*map(Block, own)], lambda: self.tower(pixels), features)
         self._norms = [part for part in self.modules() if isinstance(part, nn.BatchNorm2d)]
         self.eval()
 
@@ -129,19 +111,3 @@ def _traced(tower: nn.Module, pixels: Tensor) -> tuple[Any, int]:
     for weight in tower.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
     return output, sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
-
-
-@torch.no_grad()
-def _replace_blocks(tower: nn.Module, pixels: Tensor, features: Tensor) -> list[Block]:
-    """Put `Block`s in the place of a ViT's own, if they give its features. Rotary positions, for one, would not."""
-    for place in _PLACES_OF_BLOCKS:
-        with suppress(AttributeError):  # it has no such blocks
-            own: Any = tower.get_submodule(place)
-            blocks = [Block(block) for block in own]
-            ours = nn.ModuleList(blocks) if isinstance(own, nn.ModuleList) else nn.Sequential(*blocks)
-            tower.set_submodule(place, ours)
-            with suppress(RuntimeError):
-                if (tower(pixels) - features).norm() <= 1e-4 * features.norm():
-                    return blocks
-            tower.set_submodule(place, own)
-    return []

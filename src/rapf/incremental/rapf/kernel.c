@@ -1,11 +1,6 @@
 /* All of a training step but its matrix products, in one pass over each array. stack.py calls it.
    The arithmetic is that of its `_torch_step`. A `number` is what the products take; all else is float32. */
 
-#include <math.h>
-#include <stdint.h>
-
-typedef union { float value; uint32_t bits; } word;
-
 #ifdef BFLOAT16
 typedef uint16_t number;
 static inline float widened(number x) { return (word){.bits = (uint32_t)x << 16}.value; }
@@ -18,14 +13,6 @@ typedef float number;
 static inline float widened(number x) { return x; }
 static inline number rounded(float x) { return x; }
 #endif
-
-/* exp(x) for x <= 0, as 2^k exp(r). Unlike libm's, it can be vectorised. */
-static inline float exponential(float x) {
-    x = x < -60 ? -60 : x; /* less would add nothing, and would lead to subnormal numbers, which are slow */
-    float k = rintf(x * 1.44269504f), r = x - k * 0.693147181f;
-    float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
-    return series * (word){.bits = (uint32_t)((int32_t)k + 127) << 23}.value;
-}
 
 /* Eq. 2 for one row: return its part of the loss, and write its gradient in the cosines. */
 static float cross_entropy(

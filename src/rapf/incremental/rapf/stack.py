@@ -5,14 +5,8 @@ run with fewer steps rests until the epoch ends. On a CPU, kernel.c does all of 
 """
 
 import ctypes
-import os
-import platform
-import subprocess
-import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -21,18 +15,13 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from rapf.devices import add_product, product
-from rapf.errors import RapfError, reason
-from rapf.files import fingerprint, publish
 from rapf.incremental.learner import CLIP_SCALE
 from rapf.incremental.rapf.batches import Epoch, TaskRows
 from rapf.incremental.rapf.definition import RAPF, rate_factor
-from rapf.terminal import log
+from rapf.kernels import ARRAY, REAL, WHOLE, compiled
 
 _adam = partial(adam, fused=True, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False)
 _SOURCE = Path(__file__).with_name("kernel.c").read_text()
-_FOLDER = Path(__file__).with_name("__pycache__")
-_FLAGS = "-O3 -shared -fPIC -fopenmp-simd -fno-math-errno -fno-trapping-math"
-_INSTRUCTIONS = {"AVX2": "-mavx2 -mfma", "AVX512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma"}
 
 
 class Stack:
@@ -165,33 +154,10 @@ def _by_step(by_run: Sequence[Tensor]) -> Tensor:
 
 
 def kernel_for(learner: RAPF) -> ctypes.CDLL | None:
-    """Return kernel.c, compiled at its first use, if this machine can have it and it knows the learner's loss."""
-    instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
-    if learner.device.type != "cpu" or sys.platform != "linux" or not instructions:
+    """Return kernel.c, if this machine can have it and it knows the learner's loss."""
+    if learner.device.type != "cpu" or (learner.hinge == "euclidean" and len(learner.neighbours)):
         return None
-    if os.environ.get("RAPF_KERNEL") == "0" or (learner.hinge == "euclidean" and len(learner.neighbours)):
-        return None
-    return _compiled(f"{_FLAGS} {instructions} -D{learner.precision.upper()}")
-
-
-@cache
-def _compiled(flags: str) -> ctypes.CDLL | None:
-    """Keep the library beside Python's own compiled files, or make it anew in each process if that is not allowed."""
-    kept = _FOLDER / f"kernel-{fingerprint([_SOURCE, flags, platform.libc_ver()])[:16]}.so"
-    with suppress(OSError):
-        _FOLDER.mkdir(exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            path = kept if kept.exists() or os.access(_FOLDER, os.W_OK) else Path(scratch, kept.name)
-            if not path.exists():
-                with publish(path) as temporary:
-                    command = ["cc", *flags.split(), "-o", str(temporary), "-x", "c", "-", "-lm"]
-                    subprocess.run(command, input=_SOURCE.encode(), capture_output=True, check=True, timeout=60)
-            kernel = ctypes.CDLL(str(path))
-    except (OSError, RapfError, subprocess.SubprocessError) as error:
-        log.debug("Training goes without the compiled kernel: %s", reason(error))
-        return None
-    whole, real, array = ctypes.c_int64, ctypes.c_float, ctypes.c_void_p
-    kernel.gradients.argtypes = [whole] * 4 + [real] * 2 + [array] * 7
-    kernel.adam.argtypes, kernel.adam.restype = [whole] * 2 + [real] + [array] * 5, None
+    if kernel := compiled(_SOURCE, f"-D{learner.precision.upper()}"):
+        kernel.gradients.argtypes = [WHOLE] * 4 + [REAL] * 2 + [ARRAY] * 7
+        kernel.adam.argtypes, kernel.adam.restype = [WHOLE] * 2 + [REAL] + [ARRAY] * 5, None
     return kernel

@@ -1,0 +1,123 @@
+"""A ViT's linear layer with its product in 8-bit integers, on x86 processors.
+
+A few of a ViT's channels are far larger than the rest, and would take the whole range of 8 bits. So a token x becomes
+
+    x' = ((x - mean) * gain) H
+
+where the gains even out the sizes of x's channels and W's columns, and the Hadamard matrix H spreads what stands out
+over hundreds of channels. The inverse is folded into W. Then x' is rounded with a scale a token, and W with a scale an
+output. The class token is unlike the patches, so it has a mean of its own.
+
+Most of the error would then come from W, where it acts on the class token or on all patches alike. So those two rows,
+the class token and the image's mean patch, are also multiplied by what W lost in rounding.
+"""
+
+import math
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rapf.kernels import ARRAY, WHOLE, compiled
+
+LEAST_BLOCK = 8  # a layer's inputs must be a multiple of this
+
+_MOST_BLOCK = 1024
+_SOURCE = Path(__file__).with_name("int8.c").read_text()
+_ZERO = 128  # the code of 0, since the instructions take unsigned inputs
+_TINY = 1e-30
+
+
+class Int8Linear(nn.Module):
+    """It takes one image's tokens at a time."""
+
+    def __init__(self, layer: nn.Linear, inputs: Tensor, special: int) -> None:
+        """`inputs` are [images, tokens, width] examples. The first `special` tokens are not patches."""
+        super().__init__()
+        weight, patches, width = layer.weight.detach(), inputs[:, special:].flatten(0, 1), layer.in_features
+        self.in_features, self._special, self._block = width, special, math.gcd(width, _MOST_BLOCK)
+        self._means = torch.cat([patches.mean(dim=0, keepdim=True), inputs[:, :special].mean(dim=0)])
+        self._biases = self._means @ weight.T + (0 if layer.bias is None else layer.bias.detach())
+        columns, channels = (_floored(rows.square().mean(dim=0).sqrt()) for rows in (weight, patches - self._means[0]))
+        self._gain = torch.tensor(np.random.default_rng(0).choice([-1, 1], width)) * (columns / channels).sqrt()
+
+        turned = self._turned(weight / (self._gain * self._block))
+        self._weights, lost = _Weights.of(turned)
+        self._lost, _ = _Weights.of(lost)
+        self._kernel = compiled(_SOURCE)
+        if self._kernel:
+            self._kernel.round_tokens.argtypes, self._kernel.round_tokens.restype = [WHOLE] * 4 + [ARRAY] * 6, None
+
+    def forward(self, x: Tensor) -> Tensor:
+        codes, scales = self._rounded(x.float().contiguous().view(x.shape[1], self.in_features))
+        few, special = 1 + self._special, self._special
+        biases, y = self._biases.addcmul(self._lost(codes[:few]), scales[:few]), self._weights(codes[1:])
+        torch.addcmul(biases[1:], y[:special], scales[1:few], out=y[:special])
+        torch.addcmul(biases[0], y[special:], scales[few:], out=y[special:])
+        return y[None]
+
+    def _rounded(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the [1 + tokens, width] codes of the mean patch's x' and each token's, and a column of scales."""
+        (tokens, width), special = x.shape, self._special
+        if self._kernel:
+            codes, scales = x.new_empty(1 + tokens, width, dtype=torch.uint8), x.new_empty(1 + tokens, 1)
+            arrays = x, self._means, self._gain, x.new_zeros(3, width), codes, scales
+            self._kernel.round_tokens(tokens, width, special, self._block, *map(Tensor.data_ptr, arrays))
+            return codes, scales
+        rows = torch.cat([x[special:].mean(dim=0, keepdim=True), x])
+        rows[: 1 + special] -= self._means
+        rows[1 + special :] -= self._means[0]
+        turned = self._turned(rows.mul_(self._gain))
+        scales = _largest(turned)[:, None] / 127 + _TINY
+        return turned.div_(scales).add_(_ZERO + 0.5).to(torch.uint8), scales
+
+    def _turned(self, rows: Tensor) -> Tensor:
+        """Multiply each block of channels by H, as the Kronecker product of two smaller ones."""
+        inner = min(self._block, 32)
+        grid = (rows.view(-1, inner) @ _hadamard(inner)).view(-1, self._block // inner, inner)
+        return (_hadamard(grid.shape[1]).expand(len(grid), -1, -1) @ grid).view_as(rows)
+
+
+class _Weights(NamedTuple):
+    """A matrix in 8 bits, as oneDNN takes it."""
+
+    codes: Tensor
+    scales: Tensor  # [outputs]
+    zeros: Tensor
+    offsets: Tensor  # which undo the inputs' code of 0
+
+    @staticmethod
+    def of(matrix: Tensor) -> tuple["_Weights", Tensor]:
+        """Also return what is lost, in the place of the matrix.
+
+        Without VNNI, two neighbours' products are added in 16 bits. They cannot overflow if the weights' sum is within
+        128. Every processor gets such weights, so that none is less exact than another.
+        """
+        scales = torch.maximum(_largest(matrix), _largest(matrix[:, ::2] + matrix[:, 1::2])) / 127 + _TINY
+        codes = (matrix / scales[:, None]).round_()
+        packed = torch.ops.onednn.qlinear_prepack(codes.to(torch.int8), None)
+        zeros, offsets = torch.zeros(len(codes), dtype=torch.long), -_ZERO * scales * codes.sum(dim=1)
+        return _Weights(packed, scales, zeros, offsets), matrix.addcmul_(codes, scales[:, None], value=-1)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """Return the [rows, outputs] products with rows of codes, in float32."""
+        y: Tensor = torch.ops.onednn.qlinear_pointwise(inputs, 1.0, 0, *self, 1.0, 0, torch.float32, "none", [], "")
+        return y
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    two = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    return torch.kron(two, _hadamard(size // 2)) if size > 1 else torch.ones(1, 1)
+
+
+def _largest(rows: Tensor) -> Tensor:
+    return torch.maximum(rows.amax(dim=1), -rows.amin(dim=1))
+
+
+def _floored(sizes: Tensor) -> Tensor:
+    """A channel that the examples hardly moved may move for other images."""
+    return sizes + 0.1 * sizes.median() + 1e-12
