@@ -36,7 +36,7 @@ def concatenate(caches: Sequence[Cache], out: Path) -> Path:
     sizes = [len(cache.train.ids) for cache in caches]
     limits.CLASSES.check(sum(sizes), out)
     starts = np.cumsum([0, *sizes[:-1]])
-    dtype = np.result_type(*(split.features for cache in caches for split in (cache.train, cache.test)))
+    dtype = np.result_type(*(split.features.dtype for cache in caches for split in (cache.train, cache.test)))
 
     trains = [_without_tested_rows(cache, caches) for cache in caches]
 
@@ -47,7 +47,7 @@ def concatenate(caches: Sequence[Cache], out: Path) -> Path:
         extras = {name: _blocks(splits, name) for name in kept if splits[0].has(name) and name != "images"}
         if "images" in kept:
             extras["images"] = iter([packed_keys(_numbered_keys(caches, splits))])
-        return Rows(labels, (split.features.astype(dtype, copy=False) for split in splits), extras)
+        return Rows(labels, (split.features[:].astype(dtype, copy=False) for split in splits), extras)
 
     origins = [cache.provenance for cache in caches]
     placed = next((origin for origin in origins if origin.model), origins[0])  # version 1 has no encoder's path

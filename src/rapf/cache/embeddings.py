@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rapf.cache.container import ArrayRecord
 from rapf.cache.extras import CLASS_EXTRAS, IMAGE_EXTRAS, ROW_EXTRAS, Extra, unpacked_keys
+from rapf.cache.on_disk import RowsOnDisk
 from rapf.errors import RapfError, some
 from rapf.files import fingerprint
 
@@ -225,6 +226,8 @@ def splits_hash(train: Embeddings, test: Embeddings) -> str:
 
 
 def _record(array: object, name: str) -> ArrayRecord:
+    if isinstance(array, RowsOnDisk):
+        return array.record
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiu":
         raise RapfError(
             f"The cache's {name} is not a NumPy array of numbers. Make a cache of your own with rapf.cache_from_arrays."

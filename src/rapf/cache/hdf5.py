@@ -1,5 +1,6 @@
 """The cache file, as docs/formats.md describes it."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -27,7 +28,11 @@ from rapf.cache.embeddings import (
     content_hash,
 )
 from rapf.cache.extras import CLASS_EXTRAS, ROW_EXTRAS, Extra, Whole
+from rapf.cache.on_disk import RowsOnDisk
 from rapf.errors import RapfError
+
+_FEATURES = "train/features"
+_MOST_NUMBERS_IN_MEMORY = 2**27  # of a run's training features: about 0.5 GB in float32
 
 CACHE = Format(
     "cache",
@@ -112,8 +117,11 @@ def read_header(path: Path) -> CacheHeader:
         return _header(file)
 
 
-def read_cache(path: Path) -> Cache:
-    """Read a cache. Every byte of an array is verified when it is read, which for an extra is when it is used."""
+def read_cache(path: Path, *, to_run: bool = False) -> Cache:
+    """Read a cache. Every byte of an array is verified when it is read, which for an extra is when it is used.
+
+    If it is only `to_run`, large training features stay in the file.
+    """
     with container.opened(path, CACHE) as file:
         header = _header(file)
         _check_limits(path, header)
@@ -123,11 +131,19 @@ def read_cache(path: Path) -> Cache:
             if name.rpartition("/")[2] in ROW_EXTRAS + CLASS_EXTRAS
         }
         needed = {name: record for name, record in header.arrays.items() if name not in extras}
-        arrays = container.verified_arrays(file, needed)
+        on_disk: dict[str, Any] = {}
+        if to_run and _is_large(needed[_FEATURES]):
+            on_disk[_FEATURES] = RowsOnDisk(path, _FEATURES, needed.pop(_FEATURES))
+        arrays = container.verified_arrays(file, needed) | on_disk
         _check_shapes(header)
         train, test = (_split(split, arrays, extras, header) for split in ("train", "test"))
     check_splits(train, test)
     return Cache(path, header.sha256, train, test, header.provenance)
+
+
+def _is_large(record: container.ArrayRecord) -> bool:
+    is_matrix = len(record.shape) == 2 and record.dtype.startswith("float")
+    return is_matrix and math.prod(record.shape) > _MOST_NUMBERS_IN_MEMORY
 
 
 def _header(file: h5py.File) -> CacheHeader:

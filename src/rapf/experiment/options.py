@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
+from pathlib import Path
 from typing import Any
 
 from rapf.cache.catalog import cache_folder, find_cache
@@ -24,9 +25,13 @@ _MOST_STEPS = 1_000_000
 
 def load_cache(path: PathLike | None = None, *, dataset: str | None = None, cache_dir: PathLike | None = None) -> Cache:
     """Read and verify a cache: the one at `path`, else the one made last (of `dataset`), else the bundled sample."""
+    return read_cache(_path_of(path, dataset, cache_dir))
+
+
+def _path_of(path: PathLike | None, dataset: str | None, cache_dir: PathLike | None) -> Path:
     if path is not None and dataset is not None:
         raise RapfError("Both a cache and a dataset were named. Give only one of --cache and --dataset.")
-    return read_cache(find_cache(cache_folder(cache_dir), dataset) if path is None else user_path(path))
+    return find_cache(cache_folder(cache_dir), dataset) if path is None else user_path(path)
 
 
 def training_cache(
@@ -35,8 +40,9 @@ def training_cache(
     """Return the cache under the hash of what it holds now, and with no test row among its training rows."""
     if isinstance(given, Cache) and dataset is not None:
         raise RapfError("Both a cache and a dataset were given. Keep one.")
-    cache = given.identified() if isinstance(given, Cache) else load_cache(given, dataset=dataset, cache_dir=cache_dir)
-    return without_copies(cache)
+    if isinstance(given, Cache):
+        return without_copies(given.identified())
+    return without_copies(read_cache(_path_of(given, dataset, cache_dir), to_run=True))
 
 
 def one_setting(

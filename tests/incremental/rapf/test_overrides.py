@@ -1,5 +1,7 @@
 """Every step of RAPF can be overridden, and no override is ignored."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import splits
@@ -9,9 +11,11 @@ from torch.nn.functional import linear
 from torch.testing import assert_close
 
 from rapf import RAPF, RapfError
+from rapf.incremental.rapf.kernel import Kernel
 from rapf.incremental.trainer import learn_together
 
 USUAL = {"alpha": 1.1, "replay": 50, "epochs": 3, "precision": "float32"}
+CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 
 
 def train(method, **params):
@@ -243,3 +247,68 @@ def test_calls_that_share_a_product_behave_as_separate_ones():
             return loss
 
     assert_close(weight(train(Meddling)), weight(train("rapf")), atol=1e-5, rtol=0)
+
+
+def plainly(learner, batch):
+    """Eq. 6 as definition.py has it, with no shortcut."""
+    return RAPF.loss.__wrapped__(learner, replace(batch, x=batch.x.clone(), hinge_x=batch.hinge_x.clone()))
+
+
+CHANGES = {
+    "nothing": lambda self, batch: None,
+    "labels": lambda self, batch: batch.y.fill_(0),
+    "an ignored label": lambda self, batch: batch.y[:1].fill_(-100),
+    "soft labels": lambda self, batch: setattr(batch, "y", torch.rand(len(batch.y), len(self.text)).softmax(dim=1)),
+    "rows": lambda self, batch: batch.x.data.add_(1),
+    "fewer rows": lambda self, batch: vars(batch).update(x=batch.x[:3], y=batch.y[:3]),
+    "pairs": lambda self, batch: setattr(batch, "hinge_pairs", batch.hinge_pairs.flip(1)),
+    "the weight": lambda self, batch: self.adapter.weight.data[0].mul_(0.9),
+    "the margin": lambda self, batch: setattr(self, "margin", 0.7),
+    "a hook": lambda self, batch: self.adapter.register_forward_hook(lambda _, __, z: z + 0.01),
+    "text that learns": lambda self, batch: setattr(self, "text", self.text.detach().requires_grad_()),
+}
+
+
+@pytest.mark.parametrize("hinge", ["cosine", "euclidean"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_stock_loss_is_the_definitions_whatever_a_loss_does_first(change, hinge):
+    class Checking(RAPF):
+        def loss(self, batch):
+            CHANGES[change](self, batch)
+            losses = super().loss(batch), plainly(self, batch)
+            learned = [self.adapter.weight, *[self.text] * self.text.requires_grad]
+            assert_close(*losses, atol=1e-4, rtol=1e-4)
+            assert_close(*(torch.autograd.grad(3 * each, learned, retain_graph=True) for each in losses), **CLOSE)
+            self.steps_with_hinge = getattr(self, "steps_with_hinge", 0) + bool(len(batch.hinge_x))
+            return losses[0]
+
+    assert train(Checking, alpha=2, epochs=1, hinge=hinge).learner.steps_with_hinge
+
+
+def test_the_stock_loss_comes_from_the_kernel_and_has_a_second_derivative():
+    class Penalised(RAPF):
+        def loss(self, batch):
+            w, losses = self.adapter.weight, (super().loss(batch), plainly(self, batch))
+            self.node = type(losses[0].grad_fn).__name__
+            sizes = [torch.autograd.grad(each, w, create_graph=True)[0].norm() for each in losses]
+            ours, expected = (torch.autograd.grad(size, w, retain_graph=True)[0] for size in sizes)
+            assert (ours - expected).norm() < 1e-3 * expected.norm()
+            return losses[0]
+
+    assert (train(Penalised, alpha=2, epochs=1).learner.node == "_LossBackward") == bool(Kernel.of("float32"))
+
+
+@pytest.mark.parametrize("moves", [False, True], ids=["frozen", "moving"])
+def test_the_previous_adapter_gives_what_its_weight_does(moves):
+    class Distilling(RAPF):
+        def loss(self, batch):
+            if self.previous is not None:
+                if moves:
+                    self.previous.weight.data.lerp_(self.adapter.weight.data, 0.5)
+                with torch.set_grad_enabled(len(batch.x) % 2 == 0):
+                    self.previous(batch.x).zero_()
+                    assert_close(self.previous(batch.x), linear(batch.x, self.previous.weight))
+                self.checked = True
+            return super().loss(batch)
+
+    assert train(Distilling, batch_size=7, lr=0.01).learner.checked

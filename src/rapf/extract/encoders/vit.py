@@ -28,7 +28,7 @@ class PlainBlock(nn.Module):
     def by_head(self, x: Tensor) -> Tensor:
         """Return the queries, keys and values of normed tokens: [3, images, heads, tokens, width of a head]."""
         projected: Tensor = self.qkv(x)
-        return projected.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return projected.view(*projected.shape[:2], 3, self.heads, -1).permute(2, 0, 3, 1, 4)
 
     def attended(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         output: Tensor = self.out(scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2))

@@ -14,7 +14,7 @@ from torch.nn.functional import normalize
 from rapf.incremental.identity import patched_names
 from rapf.incremental.learner import Learning, Task
 from rapf.incremental.parameters import parameter_types
-from rapf.incremental.rapf.adapter import Linear
+from rapf.incremental.rapf.adapter import Linear, has_hooks
 from rapf.incremental.rapf.batches import TaskRows
 from rapf.incremental.rapf.definition import RAPF
 from rapf.incremental.rapf.stack import Stack, kernel_for
@@ -35,23 +35,35 @@ _AS_GIVEN = "pairs", "replay_classes", "shrinkage", "hinge", "hinge_draws", "hin
 
 def applies(learner: RAPF) -> bool:
     """Say whether the learner has the definition's own steps, and a plain linear adapter."""
-    if parameter_types(RAPF).keys() != {*_CHECK_PARAMS, *_AS_GIVEN}:  # definition.py has gained a parameter
-        return False
-    if any(getattr(getattr(learner, name), "__func__", None) is not step for name, step in _AS_DEFINED.items()):
+    if not _has_own_steps(learner, _REPLACED):
         return False
     if (adapter := getattr(learner, "adapter", None)) is None:
         return True
     if type(adapter) is not Linear or not adapter.weight.requires_grad:  # between tasks, a callback may change it
         return False
-    hooks = [value for name, value in vars(adapter).items() if name.endswith("_hooks")]
-    return not any([*hooks, getattr(adapter.weight, "_backward_hooks", None)])
+    return not (has_hooks(adapter) or getattr(adapter.weight, "_backward_hooks", None))
+
+
+def knows_loss(learner: RAPF) -> bool:
+    """Say whether the definition's `loss` is the accelerator's for this learner, whose own may add to it."""
+    return _has_own_steps(learner, ["hinge_loss", "_cosines"]) and _is_checked(learner)
+
+
+def _has_own_steps(learner: RAPF, names: Iterable[str]) -> bool:
+    if parameter_types(RAPF).keys() != {*_CHECK_PARAMS, *_AS_GIVEN}:  # definition.py has gained a parameter
+        return False
+    return all(getattr(getattr(learner, name), "__func__", None) is _AS_DEFINED[name] for name in names)
+
+
+def _is_checked(learner: RAPF) -> bool:
+    return _equals_definition(tuple(getattr(learner, name) for name in _AS_GIVEN), tuple(patched_names()))
 
 
 def learn(runs: Sequence[Learning]) -> None:
     """Do what `RAPF.learn` does, for several learners on one device."""
     accelerated = []
     for run in runs:
-        if _equals_definition(tuple(getattr(run.learner, name) for name in _AS_GIVEN), tuple(patched_names())):
+        if _is_checked(run.learner):
             accelerated.append(run)
         else:
             with run.calling("learn"):

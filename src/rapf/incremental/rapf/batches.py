@@ -32,6 +32,7 @@ class Batch:
     replayed: Tensor  # [rows]: which are replayed
     hinge_x: Tensor  # [hinge rows, image width]: draws of the old classes of neighbour pairs
     hinge_pairs: Tensor  # [hinge rows, 2]: each draw's (old, new) classes
+    real: Tensor | None = None  # [real rows]: their places in the task
 
 
 class Schedule(NamedTuple):
@@ -121,8 +122,9 @@ class TaskRows:
             for step, size in enumerate(epoch.sizes):
                 places, labels = epoch.places[step, :size], epoch.labels[step, :size].clone()
                 hinge_x = next(fresh) if hinge.fresh else self.table.index_select(0, pool_places[number, step])
-                replayed = places >= len(self.task.x)
-                yield Batch(self.table.index_select(0, places), labels, replayed, hinge_x, pairs[number, step])
+                x, replayed = self.table.index_select(0, places), places >= len(self.task.x)
+                real = places[: min(self.schedule.batch_size, len(self.task.x) - step * self.schedule.batch_size)]
+                yield Batch(x, labels, replayed, hinge_x, pairs[number, step], real)
 
         return (steps(number, epoch) for number, epoch in enumerate(self.epochs()))
 

@@ -22,9 +22,10 @@ from torch.nn.functional import cross_entropy, normalize, relu
 from rapf.devices import check_precision, has_bfloat16
 from rapf.errors import RapfError
 from rapf.incremental.learner import CLIP_SCALE, Learner, Task
-from rapf.incremental.rapf.adapter import Adam, Linear, left_singular_vectors, one_product
+from rapf.incremental.rapf.adapter import Adam, Linear, left_singular_vectors
 from rapf.incremental.rapf.batches import Batch, HingeRows, Schedule, TaskRows
 from rapf.incremental.rapf.gaussians import SAMPLERS, Gaussian, fit_gaussians
+from rapf.incremental.rapf.shortcuts import Shortcuts, may_be_known
 from rapf.incremental.task import random_stream
 
 ACCELERATED = True
@@ -117,6 +118,7 @@ class RAPF(Learner):
         """Return a made-up row for each entry of `classes`, which are old ones. Replay and the hinge both use this."""
         return SAMPLERS[self.sampler](self.gaussians, classes, self._noise)
 
+    @may_be_known  # which only saves time
     def loss(self, batch: Batch) -> Tensor:
         """Eq. 6: the cross-entropy of the real and replayed rows, plus the hinge of the neighbour pairs."""
         loss = cross_entropy(CLIP_SCALE * self._cosines(batch.x), batch.y)  # eq. 2
@@ -173,11 +175,11 @@ class RAPF(Learner):
         hinge = self._hinge_rows()
         rows = TaskRows(task, self._schedule(task), [hinge], self._draw_from, task.x.dtype)
         self.adapter.train()
-        means = []
+        shortcuts, means = Shortcuts(self, rows), []
         for epoch in rows.batches(hinge):
             losses = []
             for batch in epoch:
-                with one_product(self.adapter, batch.x, batch.hinge_x):  # it only saves time
+                with shortcuts.within(batch):  # they only save time
                     loss = self.loss(batch)
                 loss.backward()
                 optimizer.step()
@@ -187,6 +189,10 @@ class RAPF(Learner):
             means.append(float(torch.stack(losses).mean()))
         self.adapter.eval()
         return means
+
+    def _has_stock_loss(self) -> bool:
+        """Say whether the kernel computes what `loss` does here. Only the accelerator can tell."""
+        return False
 
     def _schedule(self, task: Task) -> Schedule:
         return Schedule.of(task, self.epochs, self.batch_size, self.replay, self.replay_classes, self.views)

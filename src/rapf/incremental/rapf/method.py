@@ -37,6 +37,9 @@ class RAPF(definition.RAPF):
     def learns_together(self) -> bool:
         return definition.ACCELERATED and accelerator.applies(self)
 
+    def _has_stock_loss(self) -> bool:
+        return definition.ACCELERATED and accelerator.knows_loss(self)
+
     @classmethod
     def learn_many(cls, runs: Sequence[Learning]) -> None:
         accelerator.learn(runs)

@@ -4,11 +4,9 @@ The first axis of every array counts runs. Shorter steps are padded with rows wh
 run with fewer steps rests until the epoch ends. On a CPU, kernel.c does all of a step but its matrix products.
 """
 
-import ctypes
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -18,10 +16,9 @@ from rapf.devices import add_product, product
 from rapf.incremental.learner import CLIP_SCALE
 from rapf.incremental.rapf.batches import Epoch, TaskRows
 from rapf.incremental.rapf.definition import RAPF, rate_factor
-from rapf.kernels import ARRAY, REAL, WHOLE, compiled
+from rapf.incremental.rapf.kernel import Kernel
 
 _adam = partial(adam, fused=True, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False)
-_SOURCE = Path(__file__).with_name("kernel.c").read_text()
 
 
 class Stack:
@@ -30,7 +27,7 @@ class Stack:
     A run whose hinge has fresh draws, or that is given the `kernel`, must be alone.
     """
 
-    def __init__(self, runs: Mapping[RAPF, TaskRows], kernel: ctypes.CDLL | None) -> None:
+    def __init__(self, runs: Mapping[RAPF, TaskRows], kernel: Kernel | None) -> None:
         self._learners, self._rows, self._kernel = list(runs), list(runs.values()), kernel
         # Transposed, with which the products are quicker.
         self.weights = torch.stack([next(learner.adapter.parameters()).T for learner in runs]).float()
@@ -97,22 +94,18 @@ class Stack:
 
     def _compiled_step(self, x: Tensor, labels: Tensor, pairs: Tensor, fractions: Tensor) -> tuple[Tensor, Tensor]:
         """Do what `_torch_step` does, for one run with the cosine hinge."""
-        x, text, losses = x[0], self._text[0], torch.empty_like(fractions)
+        assert self._kernel
+        x, text, margin = x[0], self._text[0], self._learners[0].margin
         z = product(x, self._rounded_weights[0]).contiguous()
-        dots, scratch = product(z, text.T).contiguous(), losses.new_empty(2, len(text))
-        assert self._kernel and z.dtype == dots.dtype == text.dtype, "the kernel would read past their ends"
-        sizes, margin = (len(x), labels.shape[1], z.shape[1], len(text)), self._learners[0].margin
-        arrays = z, dots, labels, pairs, fractions, scratch, losses
-        if self._kernel.gradients(*sizes, CLIP_SCALE, margin, *map(Tensor.data_ptr, arrays)):
-            raise IndexError(f"A row or a pair is of a class beyond the {len(text)} that have text.")
-        return losses, product(x.T, add_product(z, dots, text)).contiguous()[None]
+        losses, dots = self._kernel.gradients(z, text, labels[0], pairs[0], fractions[0], margin)
+        x, z, dots = self._kernel.without_idle_rows(labels.shape[1], losses, x, z, dots)
+        return losses[None], product(x.T, add_product(z, dots, text)).contiguous()[None]
 
     def _update(self, gradient: Tensor, rate_of_run: Mapping[int, float]) -> None:
         """Take a step of Adam for the runs that are not resting."""
-        if self._kernel and gradient.dtype != torch.float32:  # it converts, steps and rounds in one pass
+        if self._kernel:
             weight, mean, square, count = self._adam_states[0]
-            arrays = gradient, mean, square, weight, self._rounded_weights
-            self._kernel.adam(weight.numel(), int(count.add_(1)), rate_of_run[0], *map(Tensor.data_ptr, arrays))
+            self._kernel.adam(int(count.add_(1)), rate_of_run[0], gradient, mean, square, weight, self._rounded_weights)
             return
         gradient = gradient.float().contiguous()
         for lr in set(rate_of_run.values()):
@@ -153,11 +146,8 @@ def _by_step(by_run: Sequence[Tensor]) -> Tensor:
     return stacked
 
 
-def kernel_for(learner: RAPF) -> ctypes.CDLL | None:
-    """Return kernel.c, if this machine can have it and it knows the learner's loss."""
+def kernel_for(learner: RAPF) -> Kernel | None:
+    """Return the kernel, if this machine can have it and it knows the learner's loss."""
     if learner.device.type != "cpu" or (learner.hinge == "euclidean" and len(learner.neighbours)):
         return None
-    if kernel := compiled(_SOURCE, f"-D{learner.precision.upper()}"):
-        kernel.gradients.argtypes = [WHOLE] * 4 + [REAL] * 2 + [ARRAY] * 7
-        kernel.adam.argtypes, kernel.adam.restype = [WHOLE] * 2 + [REAL] + [ARRAY] * 5, None
-    return kernel
+    return Kernel.of(learner.precision)
