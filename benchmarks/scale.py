@@ -16,15 +16,16 @@ from synthetic import write_synthetic
 SHAPES = (100, 1280), (1000, 128), (1000, 1280)  # classes, and rows a class
 FLOOR = Path(__file__).with_name("floor.py")
 TASKS = 10
-MOST_GB = 3.5  # from a float16 cache. One in float32 takes its own 1.3 GB more
+MOST_GB = {"float16": 3.0, "float32": 3.5}  # by the cache's type
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=positive, default=15)
-    parser.add_argument("--dtype", default="float16", choices=["float16", "float32"])
+    parser.add_argument("--dtype", default="float16", choices=MOST_GB)
+    parser.add_argument("--largest", action="store_true", help="leave out the two of a tenth of the size")
     args, found = parser.parse_args(), []
-    for classes, rows in SHAPES:
+    for classes, rows in SHAPES[-1:] if args.largest else SHAPES:
         with tempfile.TemporaryDirectory() as scratch:
             cache = write_synthetic(Path(scratch, "made-up.h5"), classes, rows, args.dtype)
             options = f"--increment={classes // TASKS}", f"--set=epochs={args.epochs}", "--preset=paper"
@@ -40,7 +41,7 @@ def main() -> None:
             flush=True,
         )
     *tenths, (large, peak) = found
-    sys.exit(peak > MOST_GB + 1.3 * (args.dtype == "float32") or any(large > small for small, _ in tenths))
+    sys.exit(peak > MOST_GB[args.dtype] or any(large > small for small, _ in tenths))
 
 
 if __name__ == "__main__":

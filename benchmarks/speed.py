@@ -2,6 +2,7 @@
 
 Each round runs `rapf run` in each precision that the CPU has, and then floor.py, each in a process of its own. Several
 orders go side by side, so theirs is the time of the whole command, start-up included, divided among them.
+The limits are of the floor by rapf's own product routine, so that they mean the same on every CPU.
 """
 
 import argparse
@@ -25,7 +26,7 @@ MOST_GB = 2
 def time_set(features: Set, scratch: str, orders: int, rounds: int) -> bool:
     words = ["-m", "rapf", "run", "--cache", features.cache(scratch), "--runs-dir", scratch, "--device=cpu", "--json"]
     words += flags(features.scenario | {"orders": orders, "preset": "paper"}, features.params)
-    floors, timings = [], defaultdict(list)
+    floors, by_matmul, timings = [], [], defaultdict(list)
     for _ in range(rounds):
         for asked in "auto", "float32":
             start = time.perf_counter()
@@ -35,9 +36,13 @@ def time_set(features: Set, scratch: str, orders: int, rounds: int) -> bool:
             timings[precision].append((whole / orders if orders > 1 else summary["runs"][0]["seconds"], peak))
             if precision == "float32":
                 break
-        floors.append(float(measure(FLOOR, summary["files"][0])[0]))
+        floors.append(float(measure(FLOOR, summary["files"][0], "--as-rapf")[0]))
+        by_matmul.append(float(measure(FLOOR, summary["files"][0])[0]))
 
-    print(f"{features.name}: the floor is {statistics.median(floors):.2f} s, the median of {rounds} rounds")
+    print(
+        f"{features.name}: the floor is {statistics.median(floors):.2f} s by rapf's products and "
+        f"{statistics.median(by_matmul):.2f} s by torch.matmul, as medians of {rounds} rounds"
+    )
     passed = True
     for precision, found in timings.items():
         seconds, peaks = zip(*found, strict=True)
@@ -48,7 +53,9 @@ def time_set(features: Set, scratch: str, orders: int, rounds: int) -> bool:
         )
         print(
             f"{precision}: {statistics.median(seconds):.2f} s an order, {ratio:.2f} times the floor "
-            f"({min(ratios):.2f} to {max(ratios):.2f}; the limit is {limit}), largest process {max(peaks):.2f} GB"
+            f"({min(ratios):.2f} to {max(ratios):.2f}; the limit is {limit}) or "
+            f"{statistics.median(each / floor for each, floor in zip(seconds, by_matmul, strict=True)):.2f} times "
+            f"torch.matmul's, largest process {max(peaks):.2f} GB"
         )
         passed &= max(peaks) < MOST_GB and ratio <= limit
     return passed

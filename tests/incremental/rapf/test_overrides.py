@@ -312,3 +312,13 @@ def test_the_previous_adapter_gives_what_its_weight_does(moves):
             return super().loss(batch)
 
     assert train(Distilling, batch_size=7, lr=0.01).learner.checked
+
+
+def test_the_stock_loss_gives_its_gradient_again():
+    class Twice(RAPF):
+        def loss(self, batch):
+            loss = super().loss(batch) + self.adapter(batch.x).square().mean()
+            assert_close(*(torch.autograd.grad(loss, self.adapter.weight, retain_graph=True) for _ in range(2)))
+            return loss
+
+    assert train(Twice, epochs=1).history

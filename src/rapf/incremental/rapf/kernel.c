@@ -72,27 +72,6 @@ int gradients(
     return 0;
 }
 
-static void swap_rows(number *array, int64_t width, int64_t one, int64_t other) {
-    for (int64_t i = 0; i < width && one != other; i++) {
-        number kept = array[one * width + i];
-        array[one * width + i] = array[other * width + i], array[other * width + i] = kept;
-    }
-}
-
-/* Move the hinge's rows that have no loss to the ends of x, z and dots. Return how many rows come before them. */
-int64_t idle_rows_last(
-    int64_t rows, int64_t labelled, int64_t image_width, int64_t width, int64_t classes, const float *losses,
-    number *x, number *z, number *dots
-) {
-    int64_t active = labelled;
-    for (int64_t row = labelled; row < rows; row++) {
-        if (losses[row] == 0) continue;
-        swap_rows(x, image_width, active, row), swap_rows(z, width, active, row), swap_rows(dots, classes, active, row);
-        active++;
-    }
-    return active;
-}
-
 /* Step number `step` of Adam with torch's defaults. In bfloat16, `copy` gets the weights for the next product. */
 void adam(
     int64_t size, int64_t step, float lr, const number *restrict gradient, float *restrict means,

@@ -11,7 +11,6 @@ from rapf.incremental.learner import CLIP_SCALE
 from rapf.kernels import ARRAY, REAL, WHOLE, compiled
 
 _SOURCE = Path(__file__).with_name("kernel.c").read_text()
-_ROWS_A_SHAPE = 8  # oneDNN prepares each shape of product anew
 
 
 class Kernel:
@@ -20,7 +19,6 @@ class Kernel:
     def __init__(self, library: ctypes.CDLL, precision: str) -> None:
         self._library, self._dtype = library, getattr(torch, precision)
         library.gradients.argtypes = [WHOLE] * 4 + [REAL] * 2 + [ARRAY] * 7
-        library.idle_rows_last.argtypes, library.idle_rows_last.restype = [WHOLE] * 5 + [ARRAY] * 4, WHOLE
         library.adam.argtypes, library.adam.restype = [WHOLE] * 2 + [REAL] + [ARRAY] * 5, None
 
     @staticmethod
@@ -43,12 +41,6 @@ class Kernel:
         if self._library.gradients(*sizes, CLIP_SCALE, margin, *map(Tensor.data_ptr, arrays)):
             raise IndexError(f"A row or a pair is of a class beyond the {len(text)} that have text.")
         return losses, dots
-
-    def without_idle_rows(self, labelled: int, losses: Tensor, *arrays: Tensor) -> list[Tensor]:
-        """Return x, z and G without most of the hinge's rows that keep their margin, and so have no gradient."""
-        widths = (array.shape[1] for array in arrays)
-        active = self._library.idle_rows_last(len(losses), labelled, *widths, *map(Tensor.data_ptr, (losses, *arrays)))
-        return [array[: active + -active % _ROWS_A_SHAPE] for array in arrays]
 
     def adam(self, step: int, lr: float, gradient: Tensor, *arrays: Tensor) -> None:
         """Update the means, the squares and the weights, and the weights' copy in this precision."""

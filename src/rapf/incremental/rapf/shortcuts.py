@@ -179,4 +179,6 @@ class _Loss(torch.autograd.Function):
             hinges = relu(margin + cosines[len(y) :].gather(1, pairs).diff())
             loss = cross_entropy(CLIP_SCALE * cosines[: len(y)], y) + hinges.sum() / max(len(pairs), 1)
             (gradient,) = torch.autograd.grad(loss, z, create_graph=True)
+        elif outer == 1:
+            return gradient, None, None, None, None, None
         return outer * gradient, None, None, None, None, None

@@ -98,7 +98,6 @@ class Stack:
         x, text, margin = x[0], self._text[0], self._learners[0].margin
         z = product(x, self._rounded_weights[0]).contiguous()
         losses, dots = self._kernel.gradients(z, text, labels[0], pairs[0], fractions[0], margin)
-        x, z, dots = self._kernel.without_idle_rows(labels.shape[1], losses, x, z, dots)
         return losses[None], product(x.T, add_product(z, dots, text)).contiguous()[None]
 
     def _update(self, gradient: Tensor, rate_of_run: Mapping[int, float]) -> None:
