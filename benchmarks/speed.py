@@ -2,7 +2,7 @@
 
 Each round runs `rapf run` in each precision that the CPU has, and then floor.py, each in a process of its own. Several
 orders go side by side, so theirs is the time of the whole command, start-up included, divided among them.
-The limits are of the floor by rapf's own product routine, so that they mean the same on every CPU.
+Float32's limits are of the floor by rapf's own product routine, so that they mean the same on every CPU.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 from commands import flags, measure
 from sets import Set, chosen_sets, parse, positive
 
@@ -46,18 +47,14 @@ def time_set(features: Set, scratch: str, orders: int, rounds: int) -> bool:
     passed = True
     for precision, found in timings.items():
         seconds, peaks = zip(*found, strict=True)
-        ratios = [each / floor for each, floor in zip(seconds, floors, strict=True)]
-        ratio, limit = (
-            statistics.median(ratios),
-            (MOST_TIMES_THE_FLOOR if orders > 1 else MOST_TIMES_THE_FLOOR_ALONE)[precision],
-        )
+        ratios, of_matmul = np.divide(seconds, floors), np.divide(seconds, by_matmul)
+        limit = (MOST_TIMES_THE_FLOOR if orders > 1 else MOST_TIMES_THE_FLOOR_ALONE)[precision]
         print(
-            f"{precision}: {statistics.median(seconds):.2f} s an order, {ratio:.2f} times the floor "
-            f"({min(ratios):.2f} to {max(ratios):.2f}; the limit is {limit}) or "
-            f"{statistics.median(each / floor for each, floor in zip(seconds, by_matmul, strict=True)):.2f} times "
-            f"torch.matmul's, largest process {max(peaks):.2f} GB"
+            f"{precision}: {statistics.median(seconds):.2f} s an order, {np.median(ratios):.2f} times the first floor "
+            f"({ratios.min():.2f} to {ratios.max():.2f}) and {np.median(of_matmul):.2f} times the second; "
+            f"the limit is {limit}; largest process {max(peaks):.2f} GB"
         )
-        passed &= max(peaks) < MOST_GB and ratio <= limit
+        passed &= max(peaks) < MOST_GB and np.median(ratios if precision == "float32" else of_matmul) <= limit
     return passed
 
 

@@ -74,7 +74,7 @@ def test_rounding_the_weights_moves_no_images_mean_patch():
 def test_no_sum_overflows(sign):
     matrix = sign * torch.rand(48, 64, generator=torch.Generator().manual_seed(0))
     matrix[::2, ::2] = 0
-    weights, lost = int8._Weights.of(matrix.clone())
+    weights, lost = int8._Weights.of(matrix.clone(), rows=5)
     found = weights(torch.full((5, 64), 255, dtype=torch.uint8))
     torch.testing.assert_close(found, 127 * (matrix - lost).sum(dim=1).expand(5, -1), rtol=1e-5, atol=0)
 

@@ -45,8 +45,8 @@ class Int8Linear(nn.Module):
         self._gain = torch.tensor(np.random.default_rng(0).choice([-1, 1], width)) * (columns / channels).sqrt()
 
         turned = self._turned(weight / (self._gain * self._block))
-        self._weights, lost = _Weights.of(turned)
-        self._lost, _ = _Weights.of(lost)
+        self._weights, lost = _Weights.of(turned, rows=inputs.shape[1])
+        self._lost, _ = _Weights.of(lost, rows=1 + special)
         self._kernel = compiled(_SOURCE)
         if self._kernel:
             self._kernel.round_tokens.argtypes, self._kernel.round_tokens.restype = [WHOLE] * 4 + [ARRAY] * 6, None
@@ -90,15 +90,15 @@ class _Weights(NamedTuple):
     offsets: Tensor  # which undo the inputs' code of 0
 
     @staticmethod
-    def of(matrix: Tensor) -> tuple["_Weights", Tensor]:
-        """Also return what is lost, in the place of the matrix.
+    def of(matrix: Tensor, rows: int) -> tuple["_Weights", Tensor]:
+        """Lay it out for products with so many rows. Also return what is lost, in the place of the matrix.
 
         Without VNNI, two neighbours' products are added in 16 bits. They cannot overflow if the weights' sum is within
         128. Every processor gets such weights, so that none is less exact than another.
         """
         scales = torch.maximum(_largest(matrix), _largest(matrix[:, ::2] + matrix[:, 1::2])) / 127 + _TINY
         codes = (matrix / scales[:, None]).round_()
-        packed = torch.ops.onednn.qlinear_prepack(codes.to(torch.int8), None)
+        packed = torch.ops.onednn.qlinear_prepack(codes.to(torch.int8), [rows, matrix.shape[1]])
         zeros, offsets = torch.zeros(len(codes), dtype=torch.long), -_ZERO * scales * codes.sum(dim=1)
         return _Weights(packed, scales, zeros, offsets), matrix.addcmul_(codes, scales[:, None], value=-1)
 
