@@ -1,5 +1,7 @@
 """A ViT in 8 bits: its linear layer, and when it is chosen. test_layers.py has each library's models."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import timm
@@ -129,9 +131,10 @@ def test_auto_leaves_a_small_model_alone(cache_with):
 
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize("otherwise", ["float32", "bfloat16"])
-def test_auto_gives_it_up_if_it_is_inexact(tiny_clip, monkeypatch, otherwise):
+@pytest.mark.parametrize("spoil", [lambda y: y.flip(2), lambda y: y.reshape(7)], ids=["inexact", "broken"])
+def test_auto_gives_it_up(tiny_clip, monkeypatch, otherwise, spoil):
     real = Int8Linear.forward
-    monkeypatch.setattr(Int8Linear, "forward", lambda layer, x: real(layer, x).flip(2))
+    monkeypatch.setattr(Int8Linear, "forward", lambda layer, x: spoil(real(layer, x)))
     encoder = Encoder(EncoderOptions(str(tiny_clip), device="cpu"))
     encoder.precision = otherwise
     encoder.choose_precision(ITEMS[:4])
@@ -148,24 +151,34 @@ def test_a_program_that_predicts_again_and_again_checks_it_once(tiny_clip, monke
 
 
 @pytest.mark.usefixtures("any_size")
-def test_auto_reuses_features_of_another_precision(cache_with, passes):
+def test_auto_reuses_more_exact_features_and_adds_views_like_them(cache_with, passes):
     exact, again = cache_with(), cache_with(precision="auto", views=1)
     assert passes[1:] == [(len(exact.train.labels), 0)]
     assert again.train.backbone.precision == "float32"
     assert np.array_equal(again.train.features, exact.train.features)
+    assert np.array_equal(again.train.views, cache_with(views=1, cache_dir="apart").train.views)
+
+
+def test_auto_reuses_no_features_of_a_precision_that_it_would_not_choose(cache_with):
+    cache_with(precision="int8")
+    assert cache_with(precision="auto").train.backbone.precision != "int8"
+
+
+def test_an_encoder_can_be_copied_after_use(tiny_clip):
+    encoder = Encoder(EncoderOptions(str(tiny_clip), device="cpu", precision="int8"))
+    features = encode_to_memory(ITEMS, encoder, None).features
+    assert np.array_equal(encode_to_memory(ITEMS, deepcopy(encoder), None).features, features)
 
 
 @pytest.mark.parametrize(("learned", "used"), [("float32", "int8"), ("int8", "float32")])
 def test_a_model_works_in_another_precision(photos, tiny_clip, learned, used):
-    rapf.learn("model.h5", photos / "train", model=tiny_clip, precision=learned, method="ncm")
+    rapf.learn("model.h5", photos / "train", model=tiny_clip, precision=learned, device="cpu", method="ncm")
     files = sorted(photos.glob("train/*/*"))
-    own, other = (Classifier.load("model.h5", precision=each).predict(files) for each in (learned, used))
+    own, other = (Classifier.load("model.h5", precision=each, device="cpu").predict(files) for each in (learned, used))
     assert [each.label for each in own] == [each.label for each in other]
 
 
-def test_other_models_and_training_refuse_it(photos, tmp_path):
+def test_other_models_refuse_it(photos, tmp_path):
     timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path / "resnet", safe_serialization=True)
     with pytest.raises(RapfError, match=r"not a plain vision transformer.*Leave out --precision"):
         rapf.extract_features(photos, model=tmp_path / "resnet", precision="int8", device="cpu")
-    with pytest.raises(RapfError, match="precision"):
-        rapf.run(precision="int8")

@@ -83,6 +83,15 @@ def test_timm(tmp_path, architecture, has_class_token):
     check_against_hooks(tmp_path / "vit", stock, stock.blocks, has_class_token)
 
 
+@pytest.mark.parametrize("pool", ["avg", "max"])
+def test_a_model_that_pools_its_patches_keeps_them(tmp_path, pool):
+    shape = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2, "global_pool": pool}
+    stock = timm.create_model("vit_tiny_patch16_224", **shape).eval()
+    stock.pretrained_cfg["input_size"] = 3, 32, 32
+    timm.models.save_for_hf(stock, tmp_path / "vit", model_args=shape, safe_serialization=True)
+    check_against_hooks(tmp_path / "vit", stock, stock.blocks)
+
+
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [

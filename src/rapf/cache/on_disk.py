@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rapf.cache import container
 from rapf.cache.container import ArrayRecord
-from rapf.errors import RapfError
+from rapf.errors import RapfError, reason
 
 _BYTES_AT_ONCE = 2**26  # of the file, that count as this process's memory
 
@@ -43,8 +43,11 @@ class RowsOnDisk:
             shape = min(size, len(self) - first), self.shape[1]
             try:
                 mapped = np.memmap(self._stream, self._stored, "r", self._offset + first * row_bytes, shape)
-            except (OSError, ValueError) as error:  # it has been cut short
+            except ValueError as error:  # it has been cut short
                 raise self._changed() from error
+            except OSError as error:
+                remedy = "Copy it to a local disk, or give rapf.run the whole of it from rapf.load_cache."
+                raise RapfError(f"Could not map {self._path} into memory: {reason(error)}. {remedy}") from error
             rows[places] = mapped[numbers[places] - first]
         if not np.array_equal(_sums(rows), self._sums[numbers]):
             raise self._changed()

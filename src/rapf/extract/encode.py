@@ -17,7 +17,7 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from rapf.cache.embeddings import Backbone, Floats, check_told_apart
 from rapf.devices import check_precision, has_bfloat16, has_int8, pick_device
-from rapf.errors import RapfError, is_out_of_memory
+from rapf.errors import RapfError, is_out_of_memory, reason
 from rapf.extract import quick
 from rapf.extract.descriptions import Descriptions
 from rapf.extract.encoders import ImageEncoder, TextEncoder, only_weights
@@ -184,7 +184,12 @@ class Encoder:
         size = len(images) if self.device.type == "cpu" else 1
         full = self._outputs(images, "float32", size, layers)
         for precision in precisions:
-            if full is None or (rounded := self._outputs(images, precision, size, layers)) is None:
+            try:
+                rounded = self._outputs(images, precision, size, layers)
+            except RuntimeError as error:  # 8 bits rest on operators that a later torch may change
+                log.info("%s fails in %s (%s), so that is not used.", self.image.name, precision, reason(error))
+                continue
+            if full is None or rounded is None:
                 return self.precision  # `encode` deals with a lack of memory
             cosines = [cosine_similarity(a.float(), b, dim=-1).flatten() for a, b in zip(rounded, full, strict=True)]
             if (least := torch.cat(cosines).min()) >= LEAST_COSINE:  # which NaN is not

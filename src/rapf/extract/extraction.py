@@ -16,6 +16,7 @@ from rapf.cache.catalog import cache_name, list_caches
 from rapf.cache.embeddings import Floats, Provenance
 from rapf.cache.extras import IMAGE_EXTRAS
 from rapf.cache.hdf5 import Rows, check_replaceable, read_rows, replace_provenance, write_cache
+from rapf.devices import has_bfloat16
 from rapf.errors import RapfError, some
 from rapf.extract.descriptions import read_descriptions
 from rapf.extract.encode import Encoder, Text
@@ -32,7 +33,6 @@ from rapf.parallel import Pool
 from rapf.terminal import log
 
 _LIBRARIES = "rapf", "torch", "torchvision", "open_clip_torch", "timm", "pillow"
-_PRECISIONS = "float32", "float16", "bfloat16", "int8"
 
 
 class _Plain(NamedTuple):
@@ -92,29 +92,37 @@ class Extraction:
             choose_precision_on(self._workers, items, encoder, request.options, request.layers)
         else:
             encoder.choose_precision(samples(items), request.layers)
-        _check_size(*numbers, encoder.precision)
         images = listed if listed.benchmark else without_test_images(listed)  # a named split stays as published
-        donor, precision, images_key = self._donor(images)
+        donor, images_key = self._donor(images)
+        _check_size(*numbers, encoder.precision)
         with ExitStack() as work:  # its shards stay on disk until the cache is written
             splits, trained_on, unreadable = self._reused(images, donor) if donor else self._encoded(images, work)
             if request.views:
                 views = self._views(trained_on, images_key, work)
                 splits["train"] = replace(splits["train"], extras={**splits["train"].extras, "views": views})
-            origin = self._provenance(images, images_key, unreadable)
-            backbone = replace(encoder.backbone(with_text=bool(text)), precision=precision)
+            origin, backbone = self._provenance(images, images_key, unreadable), encoder.backbone(with_text=bool(text))
             mean, prompts = text or (None, None)
             write_cache(self.path, splits, images.ids, images.names, mean, backbone, origin, prompts, request.layers)
         return self.path
 
-    def _donor(self, images: ImageSet) -> tuple[Donor | None, str, str]:
-        """Return any cache that holds the features, their precision and their key. `auto` takes any precision."""
-        own, found = self._encoder.precision, []
+    def _donor(self, images: ImageSet) -> tuple[Donor | None, str]:
+        """Return any cache that holds the features, and their key.
+
+        `auto` also takes a cache in a more exact precision, and the encoder then keeps to that for the views.
+        """
+        encoder, keys_of = self._encoder, {}
+        precisions = [encoder.precision]
+        if self._request.options.precision == "auto":
+            can_use_bfloat16 = encoder.precision == "int8" and not self._workers and has_bfloat16(encoder.device)
+            precisions += ["float32", "bfloat16"] if can_use_bfloat16 else ["float32"]
         contents = self._identity.content, images.digest()  # version 1 knew images by their paths and times
-        for precision in dict.fromkeys([own, *(_PRECISIONS if self._request.options.precision == "auto" else ())]):
-            features_of = (*self._encoder.image.identity, precision), self._may_skip, DECODER_VERSION
-            keys = [fingerprint([content, *features_of]) for content in contents]
-            found.append((self._earlier.with_features(keys, self._request.layers), precision, keys[0]))
-        return next((each for each in found if each[0]), found[0])
+        for precision in precisions:
+            features_of = (*encoder.image.identity, precision), self._may_skip, DECODER_VERSION
+            keys_of[precision] = [fingerprint([content, *features_of]) for content in contents]
+            if donor := self._earlier.with_features(keys_of[precision], self._request.layers):
+                encoder.precision, encoder.options = precision, replace(encoder.options, precision=precision)
+                return donor, keys_of[precision][0]
+        return None, keys_of[encoder.precision][0]
 
     def _finished(self) -> Donor | None:
         return self._earlier.first(lambda it: it.path == self.path and it.header.provenance.request_key == self._key)

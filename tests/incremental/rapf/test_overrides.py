@@ -260,6 +260,8 @@ CHANGES = {
     "an ignored label": lambda self, batch: batch.y[:1].fill_(-100),
     "soft labels": lambda self, batch: setattr(batch, "y", torch.rand(len(batch.y), len(self.text)).softmax(dim=1)),
     "rows": lambda self, batch: batch.x.data.add_(1),
+    "the rows' order": lambda self, batch: batch.x.data.copy_(batch.x.flip(0)),
+    "its forward": lambda self, batch: setattr(self.adapter, "forward", lambda x, it=self.adapter: x @ it.weight),
     "fewer rows": lambda self, batch: vars(batch).update(x=batch.x[:3], y=batch.y[:3]),
     "pairs": lambda self, batch: setattr(batch, "hinge_pairs", batch.hinge_pairs.flip(1)),
     "the weight": lambda self, batch: self.adapter.weight.data[0].mul_(0.9),
@@ -322,3 +324,13 @@ def test_the_stock_loss_gives_its_gradient_again():
             return loss
 
     assert train(Twice, epochs=1).history
+
+
+def test_the_stock_loss_works_within_torch_func():
+    class Transformed(RAPF):
+        def loss(self, batch):
+            stock = super().loss
+            assert_close(torch.func.grad(lambda scale: scale * stock(batch))(torch.tensor(2.0)), stock(batch))
+            return stock(batch)
+
+    assert train(Transformed, epochs=1).history

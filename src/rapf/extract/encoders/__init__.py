@@ -56,6 +56,9 @@ class ImageEncoder:
     weights: Sequence[Tensor] = ()  # of the whole model, which its copies share
     copies: dict[object, "ImageEncoder"] = field(default_factory=dict, init=False)  # those that quick.py has made
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"copies": {}}  # weights in 8 bits cannot be pickled, and are made again
+
     @property
     def identity(self) -> tuple[str, str | None, str]:
         """All that decides its features."""

@@ -58,7 +58,7 @@ def replace_blocks(
             blocks = make(list(own))
             ours = nn.ModuleList(blocks) if isinstance(own, nn.ModuleList) else nn.Sequential(*blocks)
             tower.set_submodule(place, ours)
-            with suppress(RuntimeError):
+            with suppress(RuntimeError, IndexError):
                 if (encode() - features).norm() <= 1e-4 * features.norm():
                     return blocks
             tower.set_submodule(place, own)

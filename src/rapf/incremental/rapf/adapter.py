@@ -37,7 +37,8 @@ class Linear(nn.Linear):
 
 
 def has_hooks(adapter: nn.Module) -> bool:
-    return any(value for name, value in vars(adapter).items() if name.endswith("_hooks"))
+    """Say whether a program has changed what a call of this one module does."""
+    return any(value for name, value in vars(adapter).items() if name.endswith("_hooks") or name == "forward")
 
 
 class Adam(torch.optim.Adam):

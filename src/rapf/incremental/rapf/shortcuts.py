@@ -8,7 +8,7 @@ real row once in a task. A loss may change its batch or a weight first, so each 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, Literal, Protocol, TypeGuard, TypeVar
 
 import torch
@@ -109,7 +109,7 @@ class _Step:
             return None
         try:
             loss: Tensor = _Loss.apply(self._z, kernel, text, y.clone(), pairs.contiguous(), learner.margin)
-        except IndexError:  # torch ignores the label -100, and reports any other
+        except (IndexError, RuntimeError):  # the label -100, which torch ignores, or a transform of torch.func
             return None
         return loss
 
@@ -134,14 +134,20 @@ class _Unchanged:
     """Knows a tensor again. Its version misses a change through `.data`, as is usual for a weight."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._state = tensor, self._state_of(tensor)
+        self._tensor, self._version, self._checksums = tensor, tensor._version, _checksums(tensor)
 
     def is_same(self, tensor: Tensor) -> bool:
-        return tensor is self._tensor and self._state_of(tensor) == self._state
+        is_untouched = tensor is self._tensor and tensor._version == self._version
+        return is_untouched and torch.equal(_checksums(tensor), self._checksums)
 
-    @staticmethod
-    def _state_of(tensor: Tensor) -> tuple[int, float]:
-        return tensor._version, float(tensor.detach().sum())
+
+def _checksums(rows: Tensor) -> Tensor:
+    return rows.detach().mv(_direction(rows.shape[1], rows.dtype))
+
+
+@cache
+def _direction(width: int, dtype: torch.dtype) -> Tensor:
+    return torch.arange(1, width + 1, dtype=dtype).sin()
 
 
 class _Product(torch.autograd.Function):
