@@ -3,7 +3,7 @@
 speed     Last on cifar100-clip-b16 in the authors' order, with time and memory beside the release's ranpac
 layers    Last on cifar38-clip-b16-layers, beside itself without the layers, and vis
 others    Last and calibration error on every set, at several numbers of rows a class, beside the other methods
-scaling   The time to learn made-up rows of 1,000 classes, as the rows double
+scaling   The time to learn made-up rows of 1,000 classes, as the rows grow to ImageNet-1K's
 ablation  Accuracy on validation rows, without each group of terms
 """
 
@@ -195,10 +195,10 @@ def others(args) -> bool:
 
 
 def scaling(args) -> bool:
-    heading("Rows", "Seconds", "Seconds for 1,000 rows")
-    random, rates = np.random.default_rng(0), []
+    heading("Rows", "Seconds", "Seconds for each 1,000 more")
+    random, rates, before = np.random.default_rng(0), [], (0, 0.0)
     centres = random.standard_normal((10, args.classes // 10, 512), np.float32)
-    for count in args.rows, 2 * args.rows, 4 * args.rows:
+    for count in args.rows:
         trainer, seconds = Trainer(find_method("wide"), {}, 0, torch.device("cpu")), 0.0
         for number, means in enumerate(centres):
             labels, ids = np.arange(len(means)).repeat(count), tuple(f"{number}-{c}" for c in range(len(means)))
@@ -206,9 +206,11 @@ def scaling(args) -> bool:
             start = time.perf_counter()
             trainer.learn(Embeddings(features, labels, ids, ids, means, Backbone("made up", aligned=True)))
             seconds += time.perf_counter() - start
-        rates.append(seconds / (rows := count * len(trainer.ids)))
+        rows = count * len(trainer.ids)
+        rates.append((seconds - before[1]) / (rows - before[0]))
+        before = rows, seconds
         row(f"{rows:,}", f"{seconds:.0f}", f"{1000 * rates[-1]:.2f}")
-    return check({"the time for a row does not grow": max(rates[1] / rates[0], rates[2] / rates[1]) <= 1.1})
+    return check({"the time for a further row does not grow": rates[2] <= 1.1 * rates[1]})
 
 
 class Ablated(Wide):
@@ -260,7 +262,7 @@ def main() -> None:
     parser.add_argument("--orders", type=positive, default=3)
     parser.add_argument("--keep", type=Path, help="a folder that keeps each accuracy, and lends those that it has")
     parser.add_argument("--classes", type=positive, default=1000, help="for `scaling`, in ten tasks")
-    parser.add_argument("--rows", type=positive, default=32, help="a class, in the smallest case of `scaling`")
+    parser.add_argument("--rows", type=positive, nargs=3, default=[128, 400, 1280], help="a class, for `scaling`")
     parser.add_argument("--shared", type=Path, default=SHARED, help="the folder that holds data/ and official/")
     args = parser.parse_args()
     logging.getLogger("rapf").setLevel(logging.ERROR)
