@@ -183,7 +183,7 @@ def test_a_patched_built_in_is_other_code(make_cache, monkeypatch):
 
 def test_a_patch_of_the_accelerator_is_other_code(make_cache, monkeypatch):
     swept(cache := make_cache(), "rapf", epochs=2)
-    monkeypatch.setattr("rapf.incremental.rapf.stack.CLIP_SCALE", 10)
+    monkeypatch.setattr("rapf.incremental.rapf.steps.CLIP_SCALE", 10)
     assert swept(cache, "rapf", epochs=2)[0] == 0
 
 

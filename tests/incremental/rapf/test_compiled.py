@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import splits
 from learners import new_learner, trained
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import cosine_similarity, normalize
 from torch.testing import assert_close
 
 import rapf
@@ -19,6 +19,8 @@ from rapf.incremental.learner import Learning
 from rapf.incremental.methods import find_method
 from rapf.incremental.rapf import stack
 from rapf.incremental.rapf.adapter import Adam
+from rapf.incremental.rapf.steps import KernelSteps, Step, TorchSteps
+from rapf.incremental.rapf.whole_step import WholeSteps, whole_step_library
 
 pytestmark = pytest.mark.skipif(
     not (sys.platform == "linux" and shutil.which("cc") and torch.backends.cpu.get_cpu_capability().startswith("AVX")),
@@ -36,7 +38,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def kernel():
-    return stack.kernel_for(RAPF(precision="float32"))
+    return whole_step_library()
 
 
 @pytest.mark.parametrize(("classes", "width"), [(2, 5), (7, 16), (133, 70)])
@@ -55,6 +57,42 @@ def test_steps_equal_torchs(precision, classes, width, monkeypatch):
     assert_close(*losses, atol=closeness, rtol=closeness)
     assert cosine_similarity(*moves, dim=0) > 1 - closeness
     assert abs(moves[0].norm() / moves[1].norm() - 1) < closeness
+
+
+def weights_after_a_task(steps, rows, outputs, classes, hinge_rows):
+    """Train on rows of 77 numbers, none of whose sizes fills its last tile."""
+    random = torch.Generator().manual_seed(0)
+    learner, table = RAPF(precision="float32"), torch.randn(50, 77, generator=random)
+    learner.adapter = learner.make_adapter(77, outputs)
+    learner.text = normalize(torch.randn(classes, outputs, generator=random))
+    with torch.no_grad():
+        taking, losses = steps(learner), torch.empty(3, 1, rows + hinge_rows)
+        for its_losses in losses:
+            drawn = (50, rows + hinge_rows), (classes, rows), (classes - 1, hinge_rows)
+            places, labels, old = (torch.randint(most, (1, count), generator=random) for most, count in drawn)
+            pairs, fractions = torch.stack([old, old + 1], dim=2), torch.full_like(its_losses, 1 / rows)
+            taking.take(table, Step(places, labels, pairs, fractions, its_losses), {0: 1e-3})
+    return taking.weights, losses
+
+
+@pytest.mark.parametrize("sizes", [(1, 3, 2, 0), (6, 64, 32, 6), (7, 200, 33, 4), (130, 129, 97, 1)], ids=str)
+@pytest.mark.parametrize("instructions", ["AVX2", "its own"])
+def test_a_whole_step_equals_torchs_at_any_shape_and_on_any_threads(sizes, instructions, monkeypatch):
+    if instructions == "AVX2":
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    found = []
+    for threads in 1, 3:
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        found.append(weights_after_a_task(lambda learner: WholeSteps(learner, kernel()), *sizes))
+    assert_close(*found, atol=0, rtol=0)
+    assert_close(found[0], weights_after_a_task(lambda learner: TorchSteps([learner]), *sizes), atol=5e-5, rtol=1e-4)
+
+
+def test_float32_takes_whole_steps_or_else_the_kernel_that_needs_no_openmp(monkeypatch):
+    learner = trained("rapf", splits()[0], precision="float32", epochs=1).learner
+    assert type(stack.quickest_steps([learner])) is WholeSteps
+    monkeypatch.setattr(stack, "whole_step_library", lambda: None)
+    assert type(stack.quickest_steps([learner])) is KernelSteps
 
 
 @pytest.mark.parametrize("place", ["label", "pair"])

@@ -16,24 +16,22 @@ from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 from torch.testing import assert_close
 
 from rapf import RAPF
-from rapf.incremental.learner import Task
 from rapf.incremental.rapf import accelerator, definition
-from rapf.incremental.rapf.batches import TaskRows
-from rapf.incremental.rapf.stack import Stack
+from rapf.incremental.rapf.steps import TorchSteps
 
 PAIRS = torch.tensor([[0, 4], [0, 5], [2, 4]]).repeat(5, 1)
 
 
 def one_run(weight, text, x, labels, pairs, hinge):
     """Return the loss and the gradient of the accelerator's step by torch."""
-    learner, task = RAPF(margin=0.05, hinge=hinge, replay=0), Task(x, labels, [4, 5], [], None, 0, 0, False, 0)
+    learner = RAPF(margin=0.05, hinge=hinge)
+    learner.precision = str(x.dtype).removeprefix("torch.")
     learner.adapter, learner.text = learner.make_adapter(16, 24), text
-    learner.adapter.weight.data, learner.neighbours, learner.hinge_rows = weight, PAIRS[:3], 0
-    rows = TaskRows(task, learner._schedule(task), [], learner._draw_from, x.dtype)
+    learner.adapter.weight.data, learner.neighbours = weight, PAIRS[:3]
     pairs = PAIRS[:0] if pairs is None else pairs
     fractions = [1 / len(labels)] * len(labels) + [(3 if hinge == "euclidean" else 1) / len(PAIRS)] * len(pairs)
     with torch.no_grad():
-        step = Stack({learner: rows}, None)._torch_step
+        step = TorchSteps([learner])._gradient
         losses, gradient = step(x[None], labels[None], pairs[None], torch.tensor([fractions]))
     return losses.sum(), gradient[0].T
 

@@ -17,7 +17,7 @@ from rapf.incremental.parameters import parameter_types
 from rapf.incremental.rapf.adapter import Linear, has_hooks
 from rapf.incremental.rapf.batches import TaskRows
 from rapf.incremental.rapf.definition import RAPF
-from rapf.incremental.rapf.stack import Stack, kernel_for
+from rapf.incremental.rapf.stack import Stack
 from rapf.terminal import log
 
 # The steps that this code does in its own way. It calls the others, so those may be overridden.
@@ -127,7 +127,7 @@ def _train(runs: Sequence[Learning], compiled: bool) -> None:
         # On a CPU, runs in one stack would push each other's weights out of the cache, and round unlike one alone.
         is_alone = learner.device.type == "cpu" or learner._hinge_rows().fresh
         members[learner if is_alone else learner.hinge][learner] = rows
-    stacks = {Stack(each, kernel_for(next(iter(each))) if compiled else None): each for each in members.values()}
+    stacks = {Stack(each, compiled): each for each in members.values()}
 
     epochs = {rows: rows.epochs() for rows in rows_of.values()}
     for current in zip(*epochs.values(), strict=True):
@@ -135,9 +135,10 @@ def _train(runs: Sequence[Learning], compiled: bool) -> None:
             stack.train(dict(zip(epochs, current, strict=True)))
 
     for stack, learners in stacks.items():
-        for trained, weight, losses in zip(learners, stack.weights, torch.stack(stack.losses).T.tolist(), strict=True):
+        weights, losses_by_run = stack.steps.weights, torch.stack(stack.losses).T.tolist()
+        for trained, weight, losses in zip(learners, weights, losses_by_run, strict=True):
             for learner, task, _ in copies_of[trained]:
-                _weight(learner).copy_(weight.T)
+                _weight(learner).copy_(weight)
                 learner._record(task, losses)
 
 

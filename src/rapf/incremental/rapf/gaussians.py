@@ -181,7 +181,7 @@ def draw_gaussian(gaussians: Sequence[Gaussian], classes: Tensor, random: np.ran
     for gaussian, start, places in zip(gaussians, starts, classes.argsort(stable=True).split(counts), strict=True):
         if len(places):
             shape = len(places), gaussian.noise_width
-            draws[places] = gaussian.draw(supply[start : start + math.prod(shape)].view(shape))
+            draws.index_copy_(0, places, gaussian.draw(supply[start : start + math.prod(shape)].view(shape)))
     return draws
 
 

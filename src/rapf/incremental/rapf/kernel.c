@@ -1,5 +1,5 @@
 /* All of a training step but its matrix products, in one pass over each array. kernel.py calls it.
-   The arithmetic is that of `_torch_step` in stack.py. A `number` is what the products take; all else is float32. */
+   The arithmetic is that of `TorchSteps` in steps.py. A `number` is what the products take; all else is float32. */
 
 #ifdef BFLOAT16
 typedef uint16_t number;
@@ -72,19 +72,31 @@ int gradients(
     return 0;
 }
 
-/* Step number `step` of Adam with torch's defaults. In bfloat16, `copy` gets the weights for the next product. */
-void adam(
-    int64_t size, int64_t step, float lr, const number *restrict gradient, float *restrict means,
-    float *restrict squares, float *restrict weights, number *restrict copy
+typedef struct { float rate, unbias; } adam_factors;
+
+static adam_factors factors_at(int64_t step, float lr) {
+    return (adam_factors){lr / (1 - pow(0.9, step)), 1 / sqrt(1 - pow(0.999, step))};
+}
+
+/* Adam with torch's defaults. In bfloat16, `copy` gets the weights for the next product. */
+static inline void update(
+    int64_t size, adam_factors factors, const number *restrict gradient, float *restrict means, float *restrict squares,
+    float *restrict weights, number *restrict copy
 ) {
-    float rate = lr / (1 - pow(0.9, step)), unbias = 1 / sqrt(1 - pow(0.999, step));
     for (int64_t i = 0; i < size; i++) {
         float g = widened(gradient[i]);
         means[i] += 0.1f * (g - means[i]);
         squares[i] = 0.999f * squares[i] + 0.001f * g * g;
-        weights[i] -= rate * means[i] / (sqrtf(squares[i]) * unbias + 1e-8f);
+        weights[i] -= factors.rate * means[i] / (sqrtf(squares[i]) * factors.unbias + 1e-8f);
 #ifdef BFLOAT16
         copy[i] = rounded(weights[i]);
 #endif
     }
+}
+
+void adam(
+    int64_t size, int64_t step, float lr, const number *gradient, float *means, float *squares, float *weights,
+    number *copy
+) {
+    update(size, factors_at(step, lr), gradient, means, squares, weights, copy);
 }

@@ -10,7 +10,7 @@ from rapf.devices import product
 from rapf.incremental.learner import CLIP_SCALE
 from rapf.kernels import ARRAY, REAL, WHOLE, compiled
 
-_SOURCE = Path(__file__).with_name("kernel.c").read_text()
+SOURCE = Path(__file__).with_name("kernel.c").read_text()
 
 
 class Kernel:
@@ -24,7 +24,7 @@ class Kernel:
     @staticmethod
     def of(precision: str) -> "Kernel | None":
         """Return None if this machine cannot have it."""
-        library = compiled(_SOURCE, f"-D{precision.upper()}")
+        library = compiled(SOURCE, f"-D{precision.upper()}")
         return Kernel(library, precision) if library else None
 
     def gradients(
@@ -39,9 +39,13 @@ class Kernel:
         sizes = len(z), len(labels), z.shape[1], len(text)
         arrays = z, dots, labels, pairs, fractions, scratch, losses
         if self._library.gradients(*sizes, CLIP_SCALE, margin, *map(Tensor.data_ptr, arrays)):
-            raise IndexError(f"A row or a pair is of a class beyond the {len(text)} that have text.")
+            raise class_out_of_range(len(text))
         return losses, dots
 
     def adam(self, step: int, lr: float, gradient: Tensor, *arrays: Tensor) -> None:
         """Update the means, the squares and the weights, and the weights' copy in this precision."""
         self._library.adam(gradient.numel(), step, lr, *map(Tensor.data_ptr, (gradient, *arrays)))
+
+
+def class_out_of_range(classes: int) -> IndexError:
+    return IndexError(f"A row or a pair is of a class beyond the {classes} that have text.")
