@@ -3,6 +3,13 @@
 #include <math.h>
 #include <stdint.h>
 
+#ifdef __AVX512F__
+enum { LANES = 16 };
+#else
+enum { LANES = 8 };
+#endif
+
+typedef float vector __attribute__((vector_size(4 * LANES)));
 typedef union { float value; uint32_t bits; } word;
 
 /* exp(x) for x <= 0, as 2^k exp(r). Unlike libm's, it can be vectorised. */

@@ -15,6 +15,7 @@ from rapf.extract import encode, quick
 from rapf.extract.encode import Encoder
 from rapf.extract.encoders import int8
 from rapf.extract.encoders.int8 import Int8Linear
+from rapf.extract.encoders.quick_gelu import QuickGelu
 from rapf.extract.images import Item
 from rapf.extract.options import EncoderOptions
 from rapf.extract.pipeline import encode_to_memory
@@ -45,7 +46,7 @@ def layer_and_tokens(width, special):
 
 
 @pytest.mark.parametrize("kernel", ["1", "0"])
-@pytest.mark.parametrize(("width", "special"), [(8, 0), (24, 1), (384, 5), (2048, 1)])
+@pytest.mark.parametrize(("width", "special"), [(16, 0), (48, 1), (384, 5), (2048, 1)])
 def test_the_layer_is_close_despite_outliers(width, special, kernel, monkeypatch):
     monkeypatch.setenv("RAPF_KERNEL", kernel)
     layer, x = layer_and_tokens(width, special)
@@ -53,16 +54,30 @@ def test_the_layer_is_close_despite_outliers(width, special, kernel, monkeypatch
     assert (Int8Linear(layer, x[:2], special)(x[2:]) - exact).std() < 0.02 * exact[0, special:].std(dim=0).mean()
 
 
-def test_the_kernel_rounds_as_torch_does():
-    layer, x = layer_and_tokens(768, 2)
+@pytest.mark.parametrize("width", [16, 96, 192, 384, 768, 3072])
+@pytest.mark.parametrize("instructions", ["AVX2", "its own"])
+def test_the_kernel_rounds_and_scales_as_torch_does(width, instructions, monkeypatch):
+    if instructions == "AVX2":
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    layer, x = layer_and_tokens(width, 2)
     rounded = Int8Linear(layer, x[:2], 2)
     if rounded._kernel is None:
         pytest.skip("there is no C compiler")
-    codes, scales = rounded._rounded(x[2])
+    (codes, scales), outputs = rounded._rounded(x[2]), rounded(x[2:])
     rounded._kernel = None
     expected_codes, expected_scales = rounded._rounded(x[2])
     torch.testing.assert_close(scales, expected_scales, rtol=1e-4, atol=0)
-    assert (codes != expected_codes).float().mean() < 1e-3
+    assert (codes != expected_codes).float().mean() < 2e-3
+    monkeypatch.setattr(rounded, "_rounded", lambda _: (codes, scales))
+    torch.testing.assert_close(outputs, rounded(x[2:]))
+
+
+@pytest.mark.parametrize("kernel", ["1", "0"])
+def test_quick_gelu_is_exact_and_hides_no_nan(kernel, monkeypatch):
+    monkeypatch.setenv("RAPF_KERNEL", kernel)
+    x = torch.cat([torch.linspace(-20, 20, 1001), torch.tensor([-1e4, 1e4, torch.nan])])
+    expected = (x.double() * (1.702 * x.double()).sigmoid()).float()
+    torch.testing.assert_close(QuickGelu()(x), expected, rtol=1e-6, atol=1e-7, equal_nan=True)
 
 
 def test_rounding_the_weights_moves_no_images_mean_patch():

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from rapf.devices import map_on_threads
 from rapf.errors import RapfError
 from rapf.extract.encoders import ImageEncoder
 from rapf.extract.encoders.int8 import LEAST_BLOCK, Int8Linear
+from rapf.extract.encoders.quick_gelu import QuickGelu
 from rapf.extract.encoders.vit import PlainBlock, replace_blocks
 from rapf.extract.layers import encode_with_layers
 
@@ -86,13 +86,6 @@ class _Block(PlainBlock):
         return output
 
 
-class _QuickGelu(nn.Module):
-    """x sigmoid(1.702 x), without the three arrays that the libraries make for it."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return silu(x.mul_(1.702), inplace=True).mul_(1 / 1.702)
-
-
 def _trimmed(model: ImageEncoder, all_tokens: bool) -> ImageEncoder:
     """Return a copy with the same features. If those come from the class token, its last block skips the patches."""
     copy = _sharing_weights(model)
@@ -100,7 +93,7 @@ def _trimmed(model: ImageEncoder, all_tokens: bool) -> ImageEncoder:
     for block in copy.blocks.modules:
         for name, part in list(block.named_modules()):
             if type(part).__name__.startswith("QuickGELU"):
-                block.set_submodule(name, _QuickGelu())
+                block.set_submodule(name, QuickGelu())
     if model.library == "transformers":
         return copy
 

@@ -1,27 +1,39 @@
-/* `Int8Linear._rounded` of int8.py, in one pass over each token. */
+/* The passes of int8.py over a layer's inputs and outputs, each of which would be several in torch. */
 
-static const float H8[8][8] = {
-    {1, 1, 1, 1, 1, 1, 1, 1},     {1, -1, 1, -1, 1, -1, 1, -1}, {1, 1, -1, -1, 1, 1, -1, -1}, {1, -1, -1, 1, 1, -1, -1, 1},
-    {1, 1, 1, 1, -1, -1, -1, -1}, {1, -1, 1, -1, -1, 1, -1, 1}, {1, 1, -1, -1, -1, -1, 1, 1}, {1, -1, -1, 1, -1, 1, 1, -1},
-};
+#ifdef __clang__
+#define __builtin_shuffle __builtin_shufflevector
+#endif
 
-/* Multiply each `block` of channels by its Hadamard matrix: by H8, and then by sums and differences of halves. */
-static void turn(int64_t width, int64_t block, const float *restrict x, float *restrict turned) {
-    for (int64_t start = 0; start < width; start += 8)
-#pragma omp simd
-        for (int i = 0; i < 8; i++) {
-            float sum = x[start];
-            for (int k = 1; k < 8; k++) sum += x[start + k] * H8[k][i];
-            turned[start + i] = sum;
+typedef int32_t indices __attribute__((vector_size(4 * LANES)));
+
+/* Multiply a vector by its Hadamard matrix: by the sums and differences of lanes that are 1, 2, 4 ... apart. */
+static inline vector turned(vector x) {
+    indices lanes;
+    for (int i = 0; i < LANES; i++) lanes[i] = i;
+#pragma GCC unroll 4
+    for (int apart = 1; apart < LANES; apart *= 2) {
+        vector signs = __builtin_convertvector(((lanes & apart) != 0) | 1, vector);
+        x = __builtin_shuffle(x, lanes ^ apart) + signs * x;
+    }
+    return x;
+}
+
+/* Multiply each `block` of a row's vectors by its Hadamard matrix: within vectors, by quarters, and last by halves. */
+static void turn(int64_t size, int64_t block, vector *row) {
+    for (int64_t i = 0; i < size; i++) row[i] = turned(row[i]);
+    int64_t part = 1;
+    for (; 4 * part <= block; part *= 4)
+        for (vector *first = row; first < row + size; first += 4 * part)
+            for (vector *x = first; x < first + part; x++) {
+                vector a = x[0] + x[part], b = x[0] - x[part];
+                vector c = x[2 * part] + x[3 * part], d = x[2 * part] - x[3 * part];
+                x[0] = a + c, x[part] = b + d, x[2 * part] = a - c, x[3 * part] = b - d;
+            }
+    for (vector *first = row; part < block && first < row + size; first += block)
+        for (vector *x = first; x < first + part; x++) {
+            vector a = x[0], b = x[part];
+            x[0] = a + b, x[part] = a - b;
         }
-    for (int64_t half = 8; half < block; half *= 2)
-        for (float *low = turned; low < turned + width; low += 2 * half)
-            for (float *at = low; at < low + half; at += 8)
-#pragma omp simd
-                for (int i = 0; i < 8; i++) {
-                    float a = at[i], b = at[half + i];
-                    at[i] = a + b, at[half + i] = a - b;
-                }
 }
 
 /* Write one row's codes, and return the scale that they count in. */
@@ -37,19 +49,32 @@ static float round_row(int64_t width, const float *restrict row, uint8_t *restri
 }
 
 /* Write the `codes` and `scales` of the mean patch, and then of each token. `means` has a row for the patches, and
-   one for each of the first `special` tokens. `scratch` is three rows of zeros. */
+   one for each of the first `special` tokens. */
 void round_tokens(
     int64_t tokens, int64_t width, int64_t special, int64_t block, const float *restrict x, const float *restrict means,
-    const float *restrict gain, float *restrict scratch, uint8_t *restrict codes, float *restrict scales
+    const float *restrict gain, uint8_t *restrict codes, float *restrict scales
 ) {
-    float *even = scratch, *turned = scratch + width, *total = scratch + 2 * width;
+    _Alignas(64) float row[width], total[width];
+    for (int64_t i = 0; i < width; i++) total[i] = 0;
     for (int64_t token = 0; token < tokens; token++, x += width) {
         const float *mean = means + width * (token < special ? 1 + token : 0);
-        for (int64_t i = 0; i < width; i++) even[i] = (x[i] - mean[i]) * gain[i];
-        turn(width, block, even, turned);
-        scales[1 + token] = round_row(width, turned, codes + (1 + token) * width);
+        for (int64_t i = 0; i < width; i++) row[i] = (x[i] - mean[i]) * gain[i];
+        turn(width / LANES, block / LANES, (vector *)row);
+        scales[1 + token] = round_row(width, row, codes + (1 + token) * width);
         if (token >= special)
-            for (int64_t i = 0; i < width; i++) total[i] += turned[i];
+            for (int64_t i = 0; i < width; i++) total[i] += row[i];
     }
     scales[0] = round_row(width, total, codes) / (tokens - special);
+}
+
+/* Turn the products `y` of the tokens' codes into the layer's outputs. `lost` and `biases` have rows as `means` has. */
+void scale_tokens(
+    int64_t tokens, int64_t outputs, int64_t special, const float *restrict scales, const float *restrict biases,
+    const float *restrict lost, float *restrict y
+) {
+    for (int64_t token = 0; token < tokens; token++, y += outputs) {
+        int64_t row = token < special ? 1 + token : 0;
+        for (int64_t i = 0; i < outputs; i++)
+            y[i] = y[i] * scales[1 + token] + (biases[row * outputs + i] + lost[row * outputs + i] * scales[row]);
+    }
 }

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from rapf.kernels import ARRAY, WHOLE, compiled
 
-LEAST_BLOCK = 8  # a layer's inputs must be a multiple of this
+LEAST_BLOCK = 16  # a layer's inputs must be a multiple of this
 
 _MOST_BLOCK = 1024
 _SOURCE = Path(__file__).with_name("int8.c").read_text()
@@ -49,12 +49,17 @@ class Int8Linear(nn.Module):
         self._lost, _ = _Weights.of(lost, rows=1 + special)
         self._kernel = compiled(_SOURCE)
         if self._kernel:
-            self._kernel.round_tokens.argtypes, self._kernel.round_tokens.restype = [WHOLE] * 4 + [ARRAY] * 6, None
+            self._kernel.round_tokens.argtypes, self._kernel.round_tokens.restype = [WHOLE] * 4 + [ARRAY] * 5, None
+            self._kernel.scale_tokens.argtypes, self._kernel.scale_tokens.restype = [WHOLE] * 3 + [ARRAY] * 4, None
 
     def forward(self, x: Tensor) -> Tensor:
         codes, scales = self._rounded(x.float().contiguous().view(x.shape[1], self.in_features))
         few, special = 1 + self._special, self._special
-        biases, y = self._biases.addcmul(self._lost(codes[:few]), scales[:few]), self._weights(codes[1:])
+        lost, y = self._lost(codes[:few]), self._weights(codes[1:])
+        if self._kernel:
+            self._kernel.scale_tokens(*y.shape, special, *map(Tensor.data_ptr, (scales, self._biases, lost, y)))
+            return y[None]
+        biases = self._biases.addcmul(lost, scales[:few])
         torch.addcmul(biases[1:], y[:special], scales[1:few], out=y[:special])
         torch.addcmul(biases[0], y[special:], scales[few:], out=y[special:])
         return y[None]
@@ -64,7 +69,7 @@ class Int8Linear(nn.Module):
         (tokens, width), special = x.shape, self._special
         if self._kernel:
             codes, scales = x.new_empty(1 + tokens, width, dtype=torch.uint8), x.new_empty(1 + tokens, 1)
-            arrays = x, self._means, self._gain, x.new_zeros(3, width), codes, scales
+            arrays = x, self._means, self._gain, codes, scales
             self._kernel.round_tokens(tokens, width, special, self._block, *map(Tensor.data_ptr, arrays))
             return codes, scales
         rows = torch.cat([x[special:].mean(dim=0, keepdim=True), x])

@@ -6,15 +6,8 @@
 #include <omp.h>
 #include <string.h>
 
-#ifdef __AVX512F__
-enum { LANES = 16, VECTORS = 4 };
-#else
-enum { LANES = 8, VECTORS = 2 };
-#endif
-enum { ROWS = 6, PANEL = LANES * VECTORS }; /* a tile, which fills the registers */
+enum { ROWS = 6, VECTORS = LANES / 4, PANEL = VECTORS * LANES }; /* a tile, which fills the registers */
 const int64_t tile_shape[] = {ROWS, PANEL};
-
-typedef float vector __attribute__((vector_size(4 * LANES)));
 
 /* Its arrays are padded with zeros to whole tiles. */
 typedef struct {
