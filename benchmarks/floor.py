@@ -15,8 +15,37 @@ from sets import tasks_of
 
 import rapf
 from rapf.devices import product
+from rapf.incremental.rapf.steps import Step
+from rapf.incremental.rapf.whole_step import SOURCE, WholeSteps
+from rapf.kernels import compiled
 
 STEPS_TIMED, REPEATS = 100, 9
+PRODUCTS_ALONE = """
+void products(const workspace *w, int threads) {
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (int64_t panel = 0; panel < w->panels; panel++) {
+        adapt(w, panel);
+        const float *z_gradient = w->z_gradient + omp_get_thread_num() * (w->rows + ROWS) * PANEL;
+        for (int64_t top = 0; top < w->inputs; top += ROWS) {
+            float *gradient = w->means + (panel * w->inputs + top) * PANEL;
+            multiply(VECTORS, w->rows, w->x + top, 1, w->x_stride, z_gradient, gradient, PANEL, 0);
+        }
+    }
+}
+"""
+
+
+def kernels_products(features: torch.Tensor, weights: torch.Tensor):
+    """Return a call of the two products by the tiles of whole_step.c, or None if it cannot be compiled."""
+    if not (library := compiled(SOURCE + PRODUCTS_ALONE, "-fopenmp")):
+        return None
+    learner, rows = rapf.RAPF(precision="float32"), len(features)
+    learner.adapter, learner.text = learner.make_adapter(*weights.T.shape), weights.T[:2]
+    steps, places = WholeSteps(learner, library), torch.arange(rows)[None]
+    steps.take(
+        features, Step(places, places % 2, places[:, :0], *torch.ones(2, 1, rows)), {0: 1e-3}
+    )  # fills its arrays
+    return lambda: library.products(steps._workspace, steps._threads)
 
 
 @functools.cache
@@ -31,7 +60,7 @@ def seconds_a_step(rows: int, image_width: int, text_width: int, as_rapf: bool) 
     def rapfs_step() -> None:
         product(product(features, weights.T).T, features)
 
-    timed = rapfs_step if as_rapf else step
+    timed = (kernels_products(features, weights) or rapfs_step) if as_rapf else step
     return statistics.median(timeit.repeat(timed, number=STEPS_TIMED, repeat=REPEATS)) / STEPS_TIMED
 
 
@@ -52,7 +81,7 @@ def floor(result, as_rapf: bool = False) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("result", help="a file that `rapf run` saved, whose cache is still in its place")
-    parser.add_argument("--as-rapf", action="store_true", help="multiply as rapf does: by oneDNN where that is quicker")
+    parser.add_argument("--as-rapf", action="store_true", help="multiply as rapf does in float32")
     args = parser.parse_args()
     print(floor(rapf.load_result(args.result), args.as_rapf))
 

@@ -84,7 +84,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def has_int8(device: torch.device) -> bool:
-    """Say whether oneDNN multiplies 8-bit integers here, which on x86 is at least twice as quick as float32."""
+    """Say whether oneDNN multiplies 8-bit integers here, which on x86 is quicker than float32."""
     is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     return is_x86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.onednn, "qlinear_pointwise")
 

@@ -20,7 +20,7 @@ def cache():
 
 def learned(cache, method=rapf.RAPF, **params):
     seen = []
-    rapf.run(cache, method=method, on_task=lambda learner, _: seen.append(learner), **QUICK, **params)
+    rapf.run(cache, method=method, on_task=lambda learner, _: seen.append(learner), **QUICK | params)
     return seen[-1]
 
 
@@ -84,3 +84,16 @@ def test_text_of_a_wrong_shape_is_refused(cache, spoil):
 
     with pytest.raises(RapfError, match="a text feature for each of the task's 3 classes"):
         learned(cache, Wrong)
+
+
+@pytest.mark.parametrize("replay", [0, 20])
+@pytest.mark.parametrize("views", [0, 2])
+def test_the_previous_adapter_sees_each_epochs_own_rows(cache, views, replay):
+    class Distilling(rapf.RAPF):
+        def loss(self, batch):
+            if self.previous is not None:
+                torch.testing.assert_close(self.previous(batch.x), batch.x @ self.previous.weight.T)
+                self.checked = True
+            return super().loss(batch)
+
+    assert learned(cache, Distilling, views=views, replay=replay).checked

@@ -29,11 +29,14 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = getattr(torch, self.precision) if torch.is_grad_enabled() else torch.float32
-        if (known := KNOWN_PRODUCTS.get()) and (adapted := known(self.weight, dtype, x)) is not None:
-            return adapted
-        if not torch.is_grad_enabled():
-            return linear(x, self.weight)
-        return product(x.to(dtype), self.weight.to(dtype).T).float()
+        if (known := KNOWN_PRODUCTS.get()) and (z := known(self.weight, dtype, x)) is not None:
+            return z
+        return adapted(x, self.weight, dtype) if torch.is_grad_enabled() else linear(x, self.weight)
+
+
+def adapted(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return x W' in float32, from a product in that dtype."""
+    return product(x.to(dtype), weight.to(dtype).T).float()
 
 
 def has_hooks(adapter: nn.Module) -> bool:

@@ -32,7 +32,7 @@ class Batch:
     replayed: Tensor  # [rows]: which are replayed
     hinge_x: Tensor  # [hinge rows, image width]: draws of the old classes of neighbour pairs
     hinge_pairs: Tensor  # [hinge rows, 2]: each draw's (old, new) classes
-    real: Tensor | None = None  # [real rows]: their places in the task
+    places: Tensor | None = None  # [rows]: in `TaskRows.table`
 
 
 class Schedule(NamedTuple):
@@ -104,6 +104,7 @@ class TaskRows:
         self, task: Task, schedule: Schedule, hinges: Sequence[HingeRows], draw: Draw, dtype: torch.dtype
     ) -> None:
         self.task, self.schedule, self._unchecked_draw = task, schedule, draw
+        self.epoch = 0  # the one whose rows are in the table
         self.table, self._pool_start = task.x.to(dtype, copy=schedule.views > 0), len(task.x) + schedule.draws
         if schedule.draws:
             self.table = torch.cat([self.table, self.table.new_empty(schedule.draws, task.x.shape[1])])
@@ -123,8 +124,7 @@ class TaskRows:
                 places, labels = epoch.places[step, :size], epoch.labels[step, :size].clone()
                 hinge_x = next(fresh) if hinge.fresh else self.table.index_select(0, pool_places[number, step])
                 x, replayed = self.table.index_select(0, places), places >= len(self.task.x)
-                real = places[: min(self.schedule.batch_size, len(self.task.x) - step * self.schedule.batch_size)]
-                yield Batch(x, labels, replayed, hinge_x, pairs[number, step], real)
+                yield Batch(x, labels, replayed, hinge_x, pairs[number, step], places)
 
         return (steps(number, epoch) for number, epoch in enumerate(self.epochs()))
 
@@ -139,7 +139,8 @@ class TaskRows:
 
         shuffle, replays, labels = task.random("shuffle"), self._replays(), task.y
         augmented = self._augmented()
-        for _ in range(schedule.epochs):
+        for epoch in range(schedule.epochs):
+            self.epoch = epoch
             if schedule.views:
                 self.table[:real] = next(augmented)
             if draws:

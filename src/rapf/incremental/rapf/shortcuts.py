@@ -1,8 +1,8 @@
 """What makes a step by autograd quicker, on a CPU. Only its rounding changes.
 
 A loss that adds a term to RAPF's asks for RAPF's own, adapts the batch again, and often adapts it by the previous
-adapter. So the adapter's calls share one product, RAPF's loss comes from the kernel, and the previous adapter sees each
-real row once in a task. A loss may change its batch or a weight first, so each shortcut looks for that.
+adapter. So the adapter's calls share one product, RAPF's loss comes from the kernel, and the previous adapter takes an
+epoch's rows at once. A loss may change its batch or a weight first, so each shortcut looks for that.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy, normalize, relu
 
 from rapf.devices import add_product, by_blocks, product
 from rapf.incremental.learner import CLIP_SCALE
-from rapf.incremental.rapf.adapter import KNOWN_PRODUCTS, Linear, has_hooks
+from rapf.incremental.rapf.adapter import KNOWN_PRODUCTS, Linear, adapted, has_hooks
 from rapf.incremental.rapf.batches import Batch, TaskRows
 from rapf.incremental.rapf.kernel import Kernel
 
@@ -42,10 +42,9 @@ class Shortcuts:
 
     def __init__(self, learner: _Learner, rows: TaskRows) -> None:
         self.kernel = Kernel.of("float32") if _is_plain(learner.adapter) and learner._has_stock_loss() else None
-        self.learner, self._real = learner, rows.table[: len(rows.task.x)]
-        previous = learner.previous
-        self._previous = _Unchanged(previous.weight) if _is_plain(previous) and not rows.schedule.views else None
-        self._by_previous: dict[torch.dtype, Tensor] = {}
+        self.learner, self._rows, previous = learner, rows, learner.previous
+        self._previous = _Unchanged(previous.weight) if _is_plain(previous) else None
+        self._by_previous: dict[torch.dtype, tuple[int, Tensor]] = {}  # an epoch, and its labelled rows' products
 
     @contextmanager
     def within(self, batch: Batch) -> Iterator[None]:
@@ -58,30 +57,33 @@ class Shortcuts:
 
     def by_previous(self, weight: Tensor, dtype: torch.dtype, batch: Batch) -> Tensor | None:
         """Return the batch times the weight, if that is the previous adapter's."""
-        if not self._previous or not self._previous.is_same(weight) or weight.requires_grad or batch.real is None:
+        if not self._previous or not self._previous.is_same(weight) or weight.requires_grad or batch.places is None:
             return None
-
-        def adapted(x: Tensor) -> Tensor:
-            return product(x.to(dtype), weight.to(dtype).T).float()
-
-        if dtype not in self._by_previous:
-            self._by_previous[dtype] = by_blocks(adapted, self._real)
-        return torch.cat([self._by_previous[dtype].index_select(0, batch.real), adapted(batch.x[len(batch.real) :])])
+        rows, real = self._rows, len(self._rows.task.x)
+        labelled, (epoch, known) = real + rows.schedule.draws, self._by_previous.get(dtype, (None, None))
+        start = 0 if known is None or rows.schedule.views else real  # without views, only the replayed rows change
+        known = weight.new_empty(labelled, len(weight)) if known is None else known
+        if epoch != rows.epoch:
+            known[start:] = by_blocks(lambda x: adapted(x, weight, dtype), rows.table[start:labelled])
+            self._by_previous[dtype] = rows.epoch, known
+        return known.index_select(0, batch.places)
 
 
 class _Step:
     def __init__(self, shortcuts: Shortcuts, adapter: Linear, batch: Batch) -> None:
         self._shortcuts, self._batch, self._dtype = shortcuts, replace(batch), getattr(torch, adapter.precision)
         self._weight, self._x, self._hinge_x = map(_Unchanged, (adapter.weight, batch.x, batch.hinge_x))
-        self._z: Tensor = _Product.apply(torch.cat([batch.x, batch.hinge_x]).to(self._dtype), adapter.weight)
+        rows = torch.cat([batch.x, batch.hinge_x]).to(self._dtype)
+        self._z, self._labelled_z = _Product.apply(rows, adapter.weight, len(batch.x))
 
     def __call__(self, weight: Tensor, dtype: torch.dtype, x: Tensor) -> Tensor | None:
         """Return x W', if that is known."""
-        is_batch, labelled = self._x.is_same(x), len(self._batch.x)
+        is_batch = self._x.is_same(x)
         if x.requires_grad or not (is_batch or self._hinge_x.is_same(x)):
             return None
         if dtype == self._dtype and self._weight.is_same(weight):
-            return (self._z[:labelled] if is_batch else self._z[labelled:]).clone()
+            z: Tensor = self._labelled_z if is_batch else self._z[len(self._labelled_z) :]
+            return z.clone()
         return self._shortcuts.by_previous(weight, dtype, self._batch) if is_batch else None
 
     def stock_loss(self, learner: _Learner, batch: Batch) -> Tensor | None:
@@ -151,16 +153,26 @@ def _direction(width: int, dtype: torch.dtype) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
-    """x W'. It keeps x, which torch would free, so each caller can take gradients as if the product were its own."""
+    """x W', and its labelled rows again, whose gradient a slice would pad with zeros before adding it.
+
+    It keeps x, which torch would free, so each caller can take gradients as if the product were its own.
+    """
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        context.x = x
-        return product(x, weight.to(x.dtype).T).float()
+    def forward(context: Any, x: Tensor, weight: Tensor, labelled: int) -> tuple[Tensor, Tensor]:
+        context.x, z = x, adapted(x, weight, x.dtype)
+        context.set_materialize_grads(False)
+        return z, z.detach()[:labelled]
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, product(gradient.to(context.x.dtype).T, context.x).float()
+    def backward(context: Any, of_all: Tensor | None, of_labelled: Tensor | None) -> tuple[None, Tensor | None, None]:
+        gradient = of_labelled if of_all is None else of_all
+        if of_all is not None and of_labelled is not None:
+            gradient = of_all.clone()
+            gradient[: len(of_labelled)].add_(of_labelled)
+        if gradient is None:
+            return None, None, None
+        return None, product(gradient.to(context.x.dtype).T, context.x[: len(gradient)]).float(), None
 
 
 class _Loss(torch.autograd.Function):

@@ -10,19 +10,18 @@ from torch.nn.functional import pad
 
 from rapf.incremental.learner import CLIP_SCALE
 from rapf.incremental.rapf.definition import RAPF
-from rapf.incremental.rapf.kernel import SOURCE, class_out_of_range
+from rapf.incremental.rapf.kernel import SOURCE as KERNEL_SOURCE
+from rapf.incremental.rapf.kernel import class_out_of_range
 from rapf.incremental.rapf.steps import Step
 from rapf.kernels import ARRAY, REAL, WHOLE, compiled
 
-_SOURCE = SOURCE + Path(__file__).with_name("whole_step.c").read_text()
+SOURCE = KERNEL_SOURCE + Path(__file__).with_name("whole_step.c").read_text()
 _LINE = 16  # the numbers in a line of the processor's cache
 
 
 def whole_step_library() -> ctypes.CDLL | None:
     """Return None if this machine cannot have it."""
-    if library := compiled(_SOURCE, "-fopenmp"):
-        library.whole_step.argtypes = [ARRAY] + [WHOLE] * 2 + [REAL] * 3 + [ARRAY] * 6
-    return library
+    return compiled(SOURCE, "-fopenmp")
 
 
 class WholeSteps:
@@ -30,6 +29,7 @@ class WholeSteps:
 
     def __init__(self, learner: RAPF, library: ctypes.CDLL) -> None:
         self._library, self._margin, self._text, self._count = library, learner.margin, learner.text, 0
+        library.whole_step.argtypes = [ARRAY] + [WHOLE] * 2 + [REAL] * 3 + [ARRAY] * 6
         self._weight = next(learner.adapter.parameters()).detach()
         self._tall, self._wide = (WHOLE * 2).in_dll(library, "tile_shape")
         self._panels = _in_panels(pad(self._weight.T, (0, 0, 0, -self._weight.shape[1] % self._tall)), self._wide)
