@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rapf.cache.extras import lacks
+from rapf.devices import empty_rows
 from rapf.errors import RapfError
 from rapf.incremental.learner import Task
 
@@ -105,15 +106,18 @@ class TaskRows:
     ) -> None:
         self.task, self.schedule, self._unchecked_draw = task, schedule, draw
         self.epoch = 0  # the one whose rows are in the table
-        self.table, self._pool_start = task.x.to(dtype, copy=schedule.views > 0), len(task.x) + schedule.draws
-        if schedule.draws:
-            self.table = torch.cat([self.table, self.table.new_empty(schedule.draws, task.x.shape[1])])
+        self._pool_start = len(task.x) + schedule.draws
         self._pool_classes = np.unique([old for hinge in hinges if not hinge.fresh for old, _ in hinge.pairs])
         all_steps = schedule.steps * schedule.epochs
         self._pool_rows = max(min(all_steps // 4, 256, _MOST_POOL_ROWS // max(task.old_classes, 1)), 32)  # a class
-        if len(self._pool_classes):
-            pool = self._draw(self._on_device(self._pool_classes.repeat(self._pool_rows)), task.random("pool"))
-            self.table = torch.cat([self.table, pool.to(dtype)])
+        pool = self._on_device(self._pool_classes.repeat(self._pool_rows))
+        if not (schedule.draws or schedule.views or len(pool)):
+            self.table = task.x.to(dtype)
+            return
+        self.table = empty_rows(self._pool_start + len(pool), task.x.shape[1], dtype, task.x.device)
+        self.table[: len(task.x)] = task.x
+        if len(pool):
+            self.table[self._pool_start :] = self._draw(pool, task.random("pool"))
 
     def batches(self, hinge: HingeRows) -> Iterator[Iterator[Batch]]:
         """Yield each epoch's batches."""

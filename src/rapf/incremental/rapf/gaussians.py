@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rapf.devices import cpu_fallback, eigh, map_on_threads, one_thread
+from rapf.devices import cpu_fallback, eigh, empty_rows, map_on_threads
 from rapf.incremental.scenario import ranks_in_class
 from rapf.incremental.statistics import herd
 from rapf.parallel import release_memory
+
+Value = TypeVar("Value")
 
 RIDGE = 1e-6  # times a row's mean squared length: the authors' 1e-4 on features of length 10
 _NAPA_NEIGHBOURS = 5
@@ -106,7 +109,6 @@ def fit_gaussian(rows: Tensor, shrink: bool, fallback_variance: float = 0.0) -> 
     return Gaussian(mean, factor.contiguous(), max(across, 0.0), max(along, 0.0))
 
 
-@one_thread()
 def fit_gaussians(
     class_rows: Sequence[Tensor],
     variances: list[float],
@@ -119,14 +121,18 @@ def fit_gaussians(
 
     The samplers of Table 8 keep no covariance. PASS has a round cloud, with the radius of the first task's classes.
     """
+
+    def of_each(fit: Callable[[Tensor], Value], classes: Sequence[Tensor] = class_rows) -> list[Value]:
+        return map_on_threads(fit, classes, classes[0].device) if classes else []
+
     if sampler == "exemplars":
-        return [_of_exemplars(herd(rows, exemplars)) for rows in class_rows], variances
+        return of_each(lambda rows: _of_exemplars(herd(rows, exemplars))), variances
     if sampler == "gaussian" or not variances:
-        variances = variances + [mean_variance(rows) for rows in class_rows if len(rows) > 1]
+        variances = variances + of_each(mean_variance, [rows for rows in class_rows if len(rows) > 1])
     typical = float(np.mean(variances or [0.0]))
     if sampler != "gaussian":
-        return [Gaussian(rows.mean(dim=0), rows[:0].clone(), typical, typical) for rows in class_rows], variances
-    return [_known_or_fitted(rows, _shrinks(rows, shrinkage), typical, known) for rows in class_rows], variances
+        return of_each(lambda rows: Gaussian(rows.mean(dim=0), rows[:0].clone(), typical, typical)), variances
+    return of_each(lambda rows: _known_or_fitted(rows, _shrinks(rows, shrinkage), typical, known)), variances
 
 
 def _of_exemplars(rows: Tensor) -> Gaussian:
@@ -177,7 +183,7 @@ def draw_gaussian(gaussians: Sequence[Gaussian], classes: Tensor, random: np.ran
     generator = torch.Generator(like.device).manual_seed(int(random.integers(2**63)))
     supply = torch.randn(needed + _SPARE_NOISE, generator=generator, device=like.device)
     starts = random.integers(_SPARE_NOISE, size=len(gaussians)).tolist()
-    draws = like.new_empty(len(classes), len(like))
+    draws = empty_rows(len(classes), len(like), like.dtype, like.device)
     for gaussian, start, places in zip(gaussians, starts, classes.argsort(stable=True).split(counts), strict=True):
         if len(places):
             shape = len(places), gaussian.noise_width
