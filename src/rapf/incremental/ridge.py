@@ -68,10 +68,10 @@ class Sums:
         gram = x.new_zeros(columns, columns) if self.is_dual else padded(self.gram, columns, columns)
         if self.is_dual:
             add_to_gram(gram, self.factor)
-        moments = padded(self.moments(), columns, y.shape[1])
+        moments, present = padded(self.moments(), columns, y.shape[1]), y.any(dim=0).nonzero()[:, 0]
         for rows, targets in zip(x.split(_ROWS_AT_ONCE), y.split(_ROWS_AT_ONCE), strict=True):
             add_to_gram(gram, h := expand(rows))
-            moments += blockwise(h.T, targets)
+            moments[:, present] += blockwise(h.T, targets[:, present])
         solve = partial(primal_fit, gram, moments, h=expand(x[held]), y=y[held], folds=folds)
         return Sums(x.new_empty(0), gram, moments), solve
 

@@ -8,7 +8,7 @@ from math import pi
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot, pad
+from torch.nn.functional import normalize, pad
 
 from rapf.devices import by_blocks, one_thread, product
 from rapf.incremental.ridge import Sums, blockwise, projection
@@ -76,7 +76,7 @@ class Regression(Sums):
 
         `counts` has every class's rows, with these.
         """
-        y, held = one_hot(labels, len(counts)).float(), torch.cat([labels[:0], *folds])
+        y, held = x.new_zeros(len(x), len(counts)).scatter_(1, labels[:, None], 1), torch.cat([labels[:0], *folds])
         expand = partial(by_blocks, partial(scaling.expand, seed=seed))
         sizes = [len(fold) for fold in folds]
         sums, solve = self.with_rows(expand, x, y, held, sizes)
