@@ -139,19 +139,21 @@ def speed(args) -> bool:
     options = flags({"base": 0, "increment": 10, "order_file": order, "device": "cpu"})
     heading("Method", "Avg", "Last", "Seconds", "GB")
     with tempfile.TemporaryDirectory() as folder:
-        release, found = unpack_release(scratch := Path(folder)), []
+        release = unpack_release(scratch := Path(folder))
         features = common_cache(Set("cifar100", args.shared / "data/cifar100-clip-b16.npz"), scratch, release)
-        for name, method, source in ("wide", "wide", None), ("The release's ranpac", "ranpac", release):
-            words = "-m", "rapf", "run", "--cache", features, "--runs-dir", scratch / method, "--json", *options
+
+        def run(method: str, source: Path | None) -> list[float]:
+            words = "-m", "rapf", "run", "--cache", features, "--runs-dir", tempfile.mkdtemp(dir=scratch), "--json"
             start = time.perf_counter()
-            printed, memory = measure(*words, "--method", method, source=source)
-            seconds, (avg, last) = (
-                time.perf_counter() - start,
-                (json.loads(printed)[k]["mean"] for k in ("avg", "last")),
-            )
-            row(name, f"{avg:.2f}", f"{last:.2f}", f"{seconds:.0f}", f"{memory:.2f}")
-            found.append((last, seconds, memory))
-    (last, seconds, memory), ratio = found[0], found[0][1] / found[1][1]
+            printed, memory = measure(*words, *options, "--method", method, source=source)
+            return [*(json.loads(printed)[k]["mean"] for k in ("avg", "last")), time.perf_counter() - start, memory]
+
+        found = np.array([[run("wide", None), run("ranpac", release)] for _ in range(args.rounds)])
+    medians, ratios = np.median(found, axis=0), found[:, 0, 2] / found[:, 1, 2]
+    for name, (avg, last, seconds, memory) in zip(["wide", "The release's ranpac"], medians, strict=True):
+        row(name, f"{avg:.2f}", f"{last:.2f}", f"{seconds:.0f}", f"{memory:.2f}")
+    print(f"Each round's ratio of times: {', '.join(f'{ratio:.2f}' for ratio in ratios)}")
+    (_, last, _, memory), ratio = medians[0], np.median(ratios)
     aims = {"Last 82.0": last >= 82, f"half the time ({ratio:.2f})": ratio <= 0.5, "3 GB": memory <= 3}
     return check(aims)
 
@@ -260,6 +262,7 @@ def main() -> None:
     parser.add_argument("--shots", nargs="+", choices=SHOTS, default=SHOTS)
     parser.add_argument("--methods", nargs="*", choices=["wide", *OTHERS], default=["wide", *OTHERS])
     parser.add_argument("--orders", type=positive, default=3)
+    parser.add_argument("--rounds", type=positive, default=3, help="for `speed`")
     parser.add_argument("--keep", type=Path, help="a folder that keeps each accuracy, and lends those that it has")
     parser.add_argument("--classes", type=positive, default=1000, help="for `scaling`, in ten tasks")
     parser.add_argument("--rows", type=positive, nargs=3, default=[128, 400, 1280], help="a class, for `scaling`")

@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
@@ -185,13 +184,6 @@ def map_on_threads(
 def by_blocks(work: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
     """Work on blocks of rows and join the results, which then round alike on any number of threads."""
     return torch.cat(map_on_threads(work, rows.split(512), rows.device))
-
-
-def empty_rows(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Unlike torch, NumPy asks the system for huge pages, which makes a large array far quicker to fill."""
-    if device.type != "cpu" or not rows:
-        return torch.empty(rows, width, dtype=dtype, device=device)
-    return torch.from_numpy(np.empty((rows, width * dtype.itemsize), np.uint8)).view(dtype)
 
 
 _LONG_SUM = 1024

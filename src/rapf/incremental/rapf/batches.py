@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from rapf.cache.extras import lacks
-from rapf.devices import empty_rows
 from rapf.errors import RapfError
 from rapf.incremental.learner import Task
 
@@ -114,7 +113,7 @@ class TaskRows:
         if not (schedule.draws or schedule.views or len(pool)):
             self.table = task.x.to(dtype)
             return
-        self.table = empty_rows(self._pool_start + len(pool), task.x.shape[1], dtype, task.x.device)
+        self.table = task.x.new_empty(self._pool_start + len(pool), task.x.shape[1], dtype=dtype)
         self.table[: len(task.x)] = task.x
         if len(pool):
             self.table[self._pool_start :] = self._draw(pool, task.random("pool"))
