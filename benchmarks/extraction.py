@@ -107,7 +107,8 @@ def speed(scratch: Path, device: torch.device, count: int, rounds: int) -> bool:
         shards.add_batches(0, encoder.encode(items))
         return shards
 
-    ways = {precision: (partial(ours, precision), count) for precision in (chosen, half, "float32")}
+    ways = {precision: (partial(ours, precision), count) for precision in ("float32", half) if precision != chosen}
+    ways[chosen] = partial(ours, chosen), count  # next to the stock loop, since a machine's speed drifts
     ways |= {"stock": (stock, len(few))} | ({"bare": (bare, whole * len(batch))} if weights[0].is_cuda else {})
     with torch.no_grad():
         model.encode_image(batch[: 32 if device.type == "cuda" else 1])  # warms up

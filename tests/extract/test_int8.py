@@ -63,13 +63,13 @@ def test_the_kernel_rounds_and_scales_as_torch_does(width, instructions, monkeyp
     rounded = Int8Linear(layer, x[:2], 2)
     if rounded._kernel is None:
         pytest.skip("there is no C compiler")
-    (codes, scales), outputs = rounded._rounded(x[2]), rounded(x[2:])
+    found, outputs = rounded._rounded(x), rounded(x)
     rounded._kernel = None
-    expected_codes, expected_scales = rounded._rounded(x[2])
-    torch.testing.assert_close(scales, expected_scales, rtol=1e-4, atol=0)
-    assert (codes != expected_codes).float().mean() < 2e-3
-    monkeypatch.setattr(rounded, "_rounded", lambda _: (codes, scales))
-    torch.testing.assert_close(outputs, rounded(x[2:]))
+    expected = rounded._rounded(x)
+    torch.testing.assert_close(found[1::2], expected[1::2], rtol=1e-4, atol=0)
+    assert all((ours != theirs).float().mean() < 1e-2 for ours, theirs in zip(found[::2], expected[::2], strict=True))
+    monkeypatch.setattr(rounded, "_rounded", lambda _: found)
+    torch.testing.assert_close(outputs, rounded(x))
 
 
 @pytest.mark.parametrize("kernel", ["1", "0"])

@@ -99,7 +99,9 @@ class Encoder:
         check_precision(self.precision, self.device, to_train=False)
         on_cpu = self.device.type == "cpu"
         threads = torch.get_num_threads()  # large batches slow a CPU down, but each thread needs as many images
-        self.batch_size = options.batch_size or (threads * -(-16 // threads) if on_cpu else 128)
+        self.batch_size = options.batch_size or (
+            threads * max(-(-16 // threads), quick.IMAGES_A_THREAD) if on_cpu else 128
+        )
         usual_decoders = max(1, cores() // 8) if on_cpu else min(cores(), 16)
         self._decoders = usual_decoders if options.decoders is None else options.decoders
         self._tried: set[tuple[str, ...]] = set()  # the layers with which `choose_precision` has seen images

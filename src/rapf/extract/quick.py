@@ -1,7 +1,8 @@
 """A ViT on a CPU, in float32 or in 8 bits. It runs as a copy of the model that is changed for speed."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
@@ -22,9 +23,9 @@ from rapf.extract.encoders.vit import PlainBlock, replace_blocks
 from rapf.extract.layers import encode_with_layers
 
 PRECISIONS = "float32", "int8"
+IMAGES_A_THREAD = 4  # at once. They share a reading of the weights, and more would push each other out of the cache
 
 _CPU = torch.device("cpu")
-_MOST_IMAGES = 4  # on a thread at once in float32. More would push each other out of its cache
 _LEAST_WEIGHTS = 1_000_000  # of a block. For a smaller one, rounding the tokens takes the time that 8 bits save
 _NOISES = {4: 0.8, 14: 0.4, 56: 0.25, 224: 0.1}, {3: 0.8, 8: 0.5, 28: 0.25}  # two images: the strength of each grain
 
@@ -48,17 +49,14 @@ def check_int8(model: ImageEncoder) -> None:
 
 
 def encode_quickly(model: ImageEncoder, precision: str, layers: tuple[str, ...], images: Tensor) -> tuple[Tensor, ...]:
-    """Do what `encode_with_layers` does, with whole images on each thread.
-
-    In 8 bits, each image goes alone. A sum in another order could flip a code, which is more than float32's rounding.
-    """
+    """Do what `encode_with_layers` does, with whole images on each thread."""
     assert model.blocks
     copy, threads = _copy_of(model, precision, f"mean{len(model.blocks.modules)}" in layers), torch.get_num_threads()
     encode = torch.no_grad()(partial(encode_with_layers, copy, layers))
     if precision == "float32" and len(images) < threads:
         return encode(images)
-    size = 1 if precision == "int8" else min(_MOST_IMAGES, len(images) // threads)
-    return tuple(map(torch.cat, zip(*map_on_threads(encode, images.split(size), _CPU), strict=True)))
+    parts = images.tensor_split(min(len(images), threads * math.ceil(len(images) / (threads * IMAGES_A_THREAD))))
+    return tuple(map(torch.cat, zip(*map_on_threads(encode, parts, _CPU), strict=True)))
 
 
 def _copy_of(model: ImageEncoder, precision: str, all_tokens: bool) -> ImageEncoder:
@@ -113,7 +111,7 @@ def _trimmed(model: ImageEncoder, all_tokens: bool) -> ImageEncoder:
 def _in_int8(model: ImageEncoder) -> ImageEncoder:
     """Return a copy in which the blocks' linear layers are in 8 bits, if they are given the patches."""
     copy = _sharing_weights(model)
-    assert copy.blocks
+    assert copy.module and copy.blocks
     places = {
         part: (block, name)
         for block in copy.blocks.modules
@@ -126,7 +124,15 @@ def _in_int8(model: ImageEncoder) -> ImageEncoder:
     for layer, in_int8 in zip(chosen, rounded, strict=True):
         block, name = places[layer]
         block.set_submodule(name, in_int8)
+    for part in copy.module.modules():
+        if isinstance(part, nn.Linear | nn.Conv2d):
+            vars(part)["forward"] = partial(_image_by_image, part.forward)
     return copy
+
+
+def _image_by_image(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A float32 product may round differently in a batch. That could flip a code, which is a far larger change."""
+    return torch.cat([forward(image) for image in x.split(1)]) if x.ndim > 2 else forward(x)
 
 
 def _inputs_of(layers: list[nn.Linear], model: ImageEncoder) -> dict[nn.Linear, Tensor]:

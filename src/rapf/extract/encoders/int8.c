@@ -48,33 +48,39 @@ static float round_row(int64_t width, const float *restrict row, uint8_t *restri
     return scale;
 }
 
-/* Write the `codes` and `scales` of the mean patch, and then of each token. `means` has a row for the patches, and
-   one for each of the first `special` tokens. */
+/* Write the `codes` and `scales` of each image's tokens, and again those of its few rows: the mean patch, and the
+   first `special` tokens. `means` has a row for the patches, and one for each of those tokens. */
 void round_tokens(
-    int64_t tokens, int64_t width, int64_t special, int64_t block, const float *restrict x, const float *restrict means,
-    const float *restrict gain, uint8_t *restrict codes, float *restrict scales
+    int64_t images, int64_t tokens, int64_t width, int64_t special, int64_t block, const float *restrict x,
+    const float *restrict means, const float *restrict gain, uint8_t *restrict codes, float *restrict scales,
+    uint8_t *restrict few_codes, float *restrict few_scales
 ) {
     _Alignas(64) float row[width], total[width];
-    for (int64_t i = 0; i < width; i++) total[i] = 0;
-    for (int64_t token = 0; token < tokens; token++, x += width) {
-        const float *mean = means + width * (token < special ? 1 + token : 0);
-        for (int64_t i = 0; i < width; i++) row[i] = (x[i] - mean[i]) * gain[i];
-        turn(width / LANES, block / LANES, (vector *)row);
-        scales[1 + token] = round_row(width, row, codes + (1 + token) * width);
-        if (token >= special)
-            for (int64_t i = 0; i < width; i++) total[i] += row[i];
+    for (int64_t image = 0; image < images; image++, few_codes += (1 + special) * width, few_scales += 1 + special) {
+        for (int64_t i = 0; i < width; i++) total[i] = 0;
+        for (int64_t token = 0; token < tokens; token++, x += width, codes += width) {
+            const float *mean = means + width * (token < special ? 1 + token : 0);
+            for (int64_t i = 0; i < width; i++) row[i] = (x[i] - mean[i]) * gain[i];
+            turn(width / LANES, block / LANES, (vector *)row);
+            *scales++ = round_row(width, row, codes);
+            if (token < special)
+                few_scales[1 + token] = round_row(width, row, few_codes + (1 + token) * width);
+            else
+                for (int64_t i = 0; i < width; i++) total[i] += row[i];
+        }
+        few_scales[0] = round_row(width, total, few_codes) / (tokens - special);
     }
-    scales[0] = round_row(width, total, codes) / (tokens - special);
 }
 
-/* Turn the products `y` of the tokens' codes into the layer's outputs. `lost` and `biases` have rows as `means` has. */
+/* Turn the products `y` of the tokens' codes into the layer's outputs. `lost` has the products of the few rows. */
 void scale_tokens(
-    int64_t tokens, int64_t outputs, int64_t special, const float *restrict scales, const float *restrict biases,
-    const float *restrict lost, float *restrict y
+    int64_t images, int64_t tokens, int64_t outputs, int64_t special, const float *restrict biases,
+    const float *restrict scales, const float *restrict few_scales, const float *restrict lost, float *restrict y
 ) {
-    for (int64_t token = 0; token < tokens; token++, y += outputs) {
-        int64_t row = token < special ? 1 + token : 0;
-        for (int64_t i = 0; i < outputs; i++)
-            y[i] = y[i] * scales[1 + token] + (biases[row * outputs + i] + lost[row * outputs + i] * scales[row]);
-    }
+    for (int64_t image = 0; image < images; image++, lost += (1 + special) * outputs, few_scales += 1 + special)
+        for (int64_t token = 0; token < tokens; token++, y += outputs, scales++) {
+            int64_t row = token < special ? 1 + token : 0;
+            for (int64_t i = 0; i < outputs; i++)
+                y[i] = y[i] * *scales + (biases[row * outputs + i] + lost[row * outputs + i] * few_scales[row]);
+        }
 }

@@ -32,7 +32,7 @@ _TINY = 1e-30
 
 
 class Int8Linear(nn.Module):
-    """It takes one image's tokens at a time."""
+    """It takes [images, tokens, width]. Sums of whole numbers are exact, so no image affects another."""
 
     def __init__(self, layer: nn.Linear, inputs: Tensor, special: int) -> None:
         """`inputs` are [images, tokens, width] examples. The first `special` tokens are not patches."""
@@ -49,35 +49,38 @@ class Int8Linear(nn.Module):
         self._lost, _ = _Weights.of(lost, rows=1 + special)
         self._kernel = compiled(_SOURCE)
         if self._kernel:
-            self._kernel.round_tokens.argtypes, self._kernel.round_tokens.restype = [WHOLE] * 4 + [ARRAY] * 5, None
-            self._kernel.scale_tokens.argtypes, self._kernel.scale_tokens.restype = [WHOLE] * 3 + [ARRAY] * 4, None
+            self._kernel.round_tokens.argtypes, self._kernel.round_tokens.restype = [WHOLE] * 5 + [ARRAY] * 7, None
+            self._kernel.scale_tokens.argtypes, self._kernel.scale_tokens.restype = [WHOLE] * 4 + [ARRAY] * 5, None
 
     def forward(self, x: Tensor) -> Tensor:
-        codes, scales = self._rounded(x.float().contiguous().view(x.shape[1], self.in_features))
-        few, special = 1 + self._special, self._special
-        lost, y = self._lost(codes[:few]), self._weights(codes[1:])
+        codes, scales, few_codes, few_scales = self._rounded(x.float().contiguous())
+        y, lost, special = self._weights(codes), self._lost(few_codes), self._special
         if self._kernel:
-            self._kernel.scale_tokens(*y.shape, special, *map(Tensor.data_ptr, (scales, self._biases, lost, y)))
-            return y[None]
-        biases = self._biases.addcmul(lost, scales[:few])
-        torch.addcmul(biases[1:], y[:special], scales[1:few], out=y[:special])
-        torch.addcmul(biases[0], y[special:], scales[few:], out=y[special:])
-        return y[None]
+            arrays = self._biases, scales, few_scales, lost, y
+            self._kernel.scale_tokens(*y.shape, special, *map(Tensor.data_ptr, arrays))
+            return y
+        biases = self._biases.addcmul(lost, few_scales)
+        torch.addcmul(biases[:, 1:], y[:, :special], scales[:, :special], out=y[:, :special])
+        torch.addcmul(biases[:, :1], y[:, special:], scales[:, special:], out=y[:, special:])
+        return y
 
-    def _rounded(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the [1 + tokens, width] codes of the mean patch's x' and each token's, and a column of scales."""
-        (tokens, width), special = x.shape, self._special
+    def _rounded(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Return the codes and scales of the tokens' x', and then those of the mean patch and the special tokens."""
+        (images, tokens, width), special = x.shape, self._special
         if self._kernel:
-            codes, scales = x.new_empty(1 + tokens, width, dtype=torch.uint8), x.new_empty(1 + tokens, 1)
-            arrays = x, self._means, self._gain, codes, scales
-            self._kernel.round_tokens(tokens, width, special, self._block, *map(Tensor.data_ptr, arrays))
-            return codes, scales
-        rows = torch.cat([x[special:].mean(dim=0, keepdim=True), x])
-        rows[: 1 + special] -= self._means
-        rows[1 + special :] -= self._means[0]
-        turned = self._turned(rows.mul_(self._gain))
-        scales = _largest(turned)[:, None] / 127 + _TINY
-        return turned.div_(scales).add_(_ZERO + 0.5).to(torch.uint8), scales
+            found: list[Tensor] = []
+            for count in tokens, 1 + special:
+                found += x.new_empty(images, count, width, dtype=torch.uint8), x.new_empty(images, count, 1)
+            arrays = x, self._means, self._gain, *found
+            self._kernel.round_tokens(*x.shape, special, self._block, *map(Tensor.data_ptr, arrays))
+            return tuple(found)
+        rows = torch.cat([x[:, special:].mean(dim=1, keepdim=True), x], dim=1)
+        rows[:, : 1 + special] -= self._means
+        rows[:, 1 + special :] -= self._means[0]
+        turned = torch.stack([self._turned(image) for image in rows.mul_(self._gain)])
+        scales = _largest(turned)[..., None] / 127 + _TINY
+        codes = turned.div_(scales).add_(_ZERO + 0.5).to(torch.uint8)
+        return codes[:, 1:], scales[:, 1:], codes[:, : 1 + special], scales[:, : 1 + special]
 
     def _turned(self, rows: Tensor) -> Tensor:
         """Multiply each block of channels by H, as the Kronecker product of two smaller ones."""
@@ -120,7 +123,7 @@ def _hadamard(size: int) -> Tensor:
 
 
 def _largest(rows: Tensor) -> Tensor:
-    return torch.maximum(rows.amax(dim=1), -rows.amin(dim=1))
+    return torch.maximum(rows.amax(dim=-1), -rows.amin(dim=-1))
 
 
 def _floored(sizes: Tensor) -> Tensor:
