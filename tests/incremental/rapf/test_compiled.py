@@ -42,8 +42,9 @@ def kernel():
 
 
 @pytest.mark.parametrize(("classes", "width"), [(2, 5), (7, 16), (133, 70)])
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_steps_equal_torchs(precision, classes, width, monkeypatch):
+@pytest.mark.parametrize(("precision", "most_cached"), [("float32", 10**9), ("float32", 0), ("bfloat16", 0)])
+def test_steps_equal_torchs(precision, most_cached, classes, width, monkeypatch):
+    monkeypatch.setattr(stack, "_MOST_CACHED", most_cached)
     monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)  # emulated, where the CPU lacks it
     train, closeness = splits(classes=classes, width=width, rows=3)[0], {"float32": 1e-4, "bfloat16": 2e-2}[precision]
     moves, losses = [], []
@@ -88,11 +89,12 @@ def test_a_whole_step_equals_torchs_at_any_shape_and_on_any_threads(sizes, instr
     assert_close(found[0], weights_after_a_task(lambda learner: TorchSteps([learner]), *sizes), atol=5e-5, rtol=1e-4)
 
 
-def test_float32_takes_whole_steps_or_else_the_kernel_that_needs_no_openmp(monkeypatch):
+def test_float32_takes_whole_steps_unless_they_are_large_or_the_compiler_lacks_openmp(monkeypatch):
     learner = trained("rapf", splits()[0], precision="float32", epochs=1).learner
-    assert type(stack.quickest_steps([learner])) is WholeSteps
+    assert type(stack.quickest_steps([learner], rows=200)) is WholeSteps
+    assert type(stack.quickest_steps([learner], rows=200_000)) is KernelSteps
     monkeypatch.setattr(stack, "whole_step_library", lambda: None)
-    assert type(stack.quickest_steps([learner])) is KernelSteps
+    assert type(stack.quickest_steps([learner], rows=200)) is KernelSteps
 
 
 @pytest.mark.parametrize("place", ["label", "pair"])

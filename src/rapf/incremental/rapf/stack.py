@@ -15,22 +15,26 @@ from rapf.incremental.rapf.kernel import Kernel
 from rapf.incremental.rapf.steps import KernelSteps, Step, TorchSteps, has_euclidean_hinge
 from rapf.incremental.rapf.whole_step import WholeSteps, whole_step_library
 
+_MOST_CACHED = (
+    400_000  # numbers in a step's rows. Past a core's cache, torch's products are quicker than whole_step.c's
+)
+
 
 class Stack:
     """Adapters of one shape, precision and form of hinge. A run whose hinge has fresh draws must be alone."""
 
     def __init__(self, runs: Mapping[RAPF, TaskRows], compiled: bool) -> None:
         self._learners, self._rows = list(runs), list(runs.values())
-        self.steps = quickest_steps(self._learners) if compiled else TorchSteps(self._learners)
+        hinges, schedule = [learner._hinge_rows() for learner in runs], self._rows[0].schedule
+        rows_a_step = schedule.batch_size + schedule.draws // schedule.steps + hinges[0].rows
+        self.steps = quickest_steps(self._learners, rows_a_step) if compiled else TorchSteps(self._learners)
         self.losses: list[Tensor] = []  # each epoch's [runs] means
 
-        hinges = [learner._hinge_rows() for learner in runs]
         chosen = [rows.hinge_places(hinge) for rows, hinge in zip(self._rows, hinges, strict=True)]
         self._hinge_places, self._pairs = zip(*chosen, strict=True)
         self._fresh = self._rows[0].fresh_hinge_draws(hinges[0]) if hinges[0].fresh else None
-        is_sum = any(
-            map(has_euclidean_hinge, runs)
-        )  # eq. 5 is a mean over the rows, or in distances a sum over the pairs
+        # Eq. 5 is a mean over the rows, or in distances a sum over the pairs.
+        is_sum = any(map(has_euclidean_hinge, runs))
         self._hinge_fractions = [
             rows.task.x.new_full((rows.schedule.steps, hinge.rows), len(hinge.pairs) if is_sum else 1) / hinge.rows
             for rows, hinge in zip(self._rows, hinges, strict=True)
@@ -74,12 +78,13 @@ def _by_step(by_run: Sequence[Tensor]) -> Tensor:
     return stacked
 
 
-def quickest_steps(learners: Sequence[RAPF]) -> TorchSteps | WholeSteps:
+def quickest_steps(learners: Sequence[RAPF], rows: int) -> TorchSteps | WholeSteps:
     """Return compiled steps, if this machine can have them and they know the learner's loss."""
     learner, *others = learners
     if others or learner.device.type != "cpu" or has_euclidean_hinge(learner):
         return TorchSteps(learners)
-    if learner.precision == "float32" and (library := whole_step_library()):
+    is_small = rows * max(*next(learner.adapter.parameters()).shape, len(learner.text)) <= _MOST_CACHED
+    if learner.precision == "float32" and is_small and (library := whole_step_library()):
         return WholeSteps(learner, library)
     kernel = Kernel.of(learner.precision)
     return KernelSteps(learner, kernel) if kernel else TorchSteps(learners)
