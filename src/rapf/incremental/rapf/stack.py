@@ -15,9 +15,8 @@ from rapf.incremental.rapf.kernel import Kernel
 from rapf.incremental.rapf.steps import KernelSteps, Step, TorchSteps, has_euclidean_hinge
 from rapf.incremental.rapf.whole_step import WholeSteps, whole_step_library
 
-_MOST_CACHED = (
-    400_000  # numbers in a step's rows. Past a core's cache, torch's products are quicker than whole_step.c's
-)
+# The numbers in a step's rows. Past a core's cache, torch's products are quicker than whole_step.c's.
+_MOST_CACHED = 400_000
 
 
 class Stack:

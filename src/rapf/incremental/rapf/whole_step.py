@@ -68,5 +68,5 @@ class WholeSteps:
 
 def _in_panels(matrix: Tensor, wide: int) -> Tensor:
     """Return a copy as [panels, rows, wide]."""
-    panels = pad(matrix, (0, -matrix.shape[1] % wide)).unflatten(1, (-1, wide)).transpose(0, 1)
+    panels = pad(matrix, (0, -matrix.shape[1] % wide)).reshape(len(matrix), -1, wide).transpose(0, 1)
     return panels.clone(memory_format=torch.contiguous_format)
