@@ -81,7 +81,7 @@ def floor(result, as_rapf: bool = False) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("result", help="a file that `rapf run` saved, whose cache is still in its place")
-    parser.add_argument("--as-rapf", action="store_true", help="multiply as rapf does in float32")
+    parser.add_argument("--as-rapf", action="store_true", help="multiply as rapf's float32 steps of a usual size do")
     args = parser.parse_args()
     print(floor(rapf.load_result(args.result), args.as_rapf))
 

@@ -1,6 +1,7 @@
 """A ViT in 8 bits: its linear layer, and when it is chosen. test_layers.py has each library's models."""
 
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -197,3 +198,12 @@ def test_other_models_refuse_it(photos, tmp_path):
     timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path / "resnet", safe_serialization=True)
     with pytest.raises(RapfError, match=r"not a plain vision transformer.*Leave out --precision"):
         rapf.extract_features(photos, model=tmp_path / "resnet", precision="int8", device="cpu")
+
+
+@pytest.mark.parametrize("hidden", [170, 176, 192])
+def test_an_activation_rounds_an_image_alike_in_any_batch(tiny_clip, hidden):
+    model, images = Encoder(EncoderOptions(str(tiny_clip), device="cpu")).image, torch.randn(24, 3, 32, 32)
+    for block in model.blocks.modules:
+        block.mlp = nn.Sequential(nn.Linear(64, hidden), nn.SiLU(), nn.Linear(hidden, 64))
+    encode = partial(quick.encode_quickly, model, "int8", ("mean1", "cls2"))
+    assert torch.equal(encode(images)[1], torch.cat([encode(image)[1] for image in images.split(1)]))

@@ -55,8 +55,16 @@ def encode_quickly(model: ImageEncoder, precision: str, layers: tuple[str, ...],
     encode = torch.no_grad()(partial(encode_with_layers, copy, layers))
     if precision == "float32" and len(images) < threads:
         return encode(images)
-    parts = images.tensor_split(min(len(images), threads * math.ceil(len(images) / (threads * IMAGES_A_THREAD))))
+    most = IMAGES_A_THREAD if precision == "float32" or _fills_vectors(model) else 1
+    parts = images.tensor_split(min(len(images), threads * math.ceil(len(images) / (threads * most))))
     return tuple(map(torch.cat, zip(*map_on_threads(encode, parts, _CPU), strict=True)))
+
+
+def _fills_vectors(model: ImageEncoder) -> bool:
+    """torch rounds the odd numbers at an array's end in another way. In a batch that would flip some codes."""
+    assert model.blocks
+    layers = [part for block in model.blocks.modules for part in block.modules() if isinstance(part, nn.Linear)]
+    return all(layer.in_features % 32 == layer.out_features % 32 == 0 for layer in layers)
 
 
 def _copy_of(model: ImageEncoder, precision: str, all_tokens: bool) -> ImageEncoder:

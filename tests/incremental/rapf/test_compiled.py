@@ -111,6 +111,25 @@ def test_a_class_out_of_range_is_an_error(place, wrong):
         RAPF.learn_many([Learning(trainer.learner, task, lambda _: nullcontext())])
 
 
+def test_whole_steps_take_an_adapter_and_text_of_any_dtype():
+    def in_float64(learner):
+        learner.adapter, learner.text = learner.adapter.double(), learner.text.double()
+        return WholeSteps(learner, kernel())
+
+    expected = weights_after_a_task(lambda learner: WholeSteps(learner, kernel()), 7, 20, 5, 2)
+    assert_close(weights_after_a_task(in_float64, 7, 20, 5, 2), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("widths", [(4000, 20), (77, 300)])
+def test_whole_steps_refuse_an_adapter_of_another_shape(widths):
+    def misfit(learner):
+        learner.adapter = learner.make_adapter(*widths)
+        return WholeSteps(learner, kernel())
+
+    with pytest.raises(ValueError, match=r"need \(20, 77\)"):
+        weights_after_a_task(misfit, 7, 20, 5, 2)
+
+
 def test_divergence_is_still_noticed():
     with pytest.raises(RapfError, match="diverged"):
         trained("rapf", splits()[0], lr=1e30, epochs=3)
@@ -134,8 +153,9 @@ def test_a_callers_autocast_does_not_reach_it(monkeypatch):
     monkeypatch.setattr(devices, "_is_amd_with_avx512", lambda: False)
     rows, (plain, within) = splits()[0].select([0, 1]), (new_learner("rapf", precision="float32") for _ in range(2))
     plain.learn(rows)
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu"), devices.one_thread():
         within.learn(rows)
+    assert torch.equal(within.learner.gaussians[0].factor, plain.learner.gaussians[0].factor)
     assert torch.equal(within.learner.adapter.weight, plain.learner.adapter.weight)
 
 

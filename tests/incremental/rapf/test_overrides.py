@@ -316,6 +316,20 @@ def test_the_previous_adapter_gives_what_its_weight_does(moves):
     assert train(Distilling, batch_size=7, lr=0.01).learner.checked
 
 
+def test_the_previous_adapter_works_in_inference_mode_and_within_torch_func():
+    class Logging(RAPF):
+        def loss(self, batch):
+            if self.previous is not None:
+                if not hasattr(self, "logged"):
+                    with torch.inference_mode():
+                        self.logged = float(self.previous(batch.x).norm())
+                found = torch.func.grad(lambda z: (z * self.previous(batch.x)).sum())(torch.ones(()))
+                assert_close(found, linear(batch.x, self.previous.weight).sum(), **CLOSE)
+            return super().loss(batch)
+
+    assert train(Logging).learner.logged
+
+
 def test_the_stock_loss_gives_its_gradient_again():
     class Twice(RAPF):
         def loss(self, batch):

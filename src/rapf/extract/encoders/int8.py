@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from rapf.kernels import ARRAY, WHOLE, compiled
 
-LEAST_BLOCK = 16  # a layer's inputs must be a multiple of this
+LEAST_BLOCK = 16  # a layer's inputs must be a multiple of this, which fills a vector of int8.c
 
 _MOST_BLOCK = 1024
 _SOURCE = Path(__file__).with_name("int8.c").read_text()
@@ -67,6 +67,7 @@ class Int8Linear(nn.Module):
     def _rounded(self, x: Tensor) -> tuple[Tensor, ...]:
         """Return the codes and scales of the tokens' x', and then those of the mean patch and the special tokens."""
         (images, tokens, width), special = x.shape, self._special
+        assert width == self.in_features, "the kernel would read past its arrays' ends"
         if self._kernel:
             found: list[Tensor] = []
             for count in tokens, 1 + special:

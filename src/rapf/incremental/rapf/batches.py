@@ -106,7 +106,8 @@ class TaskRows:
         self.task, self.schedule, self._unchecked_draw = task, schedule, draw
         self.epoch = 0  # the one whose rows are in the table
         self._pool_start = len(task.x) + schedule.draws
-        self._pool_classes = np.unique([old for hinge in hinges if not hinge.fresh for old, _ in hinge.pairs])
+        pooled = [old for hinge in hinges if not hinge.fresh for old, _ in hinge.pairs]
+        self._pool_classes = np.unique(np.array(pooled, np.int64))
         all_steps = schedule.steps * schedule.epochs
         self._pool_rows = max(min(all_steps // 4, 256, _MOST_POOL_ROWS // max(task.old_classes, 1)), 32)  # a class
         pool = self._on_device(self._pool_classes.repeat(self._pool_rows))

@@ -123,7 +123,8 @@ def fit_gaussians(
     """
 
     def of_each(fit: Callable[[Tensor], Value], classes: Sequence[Tensor] = class_rows) -> list[Value]:
-        return map_on_threads(fit, classes, classes[0].device) if classes else []
+        with torch.autocast("cpu", enabled=False):  # a caller's would hold on its own thread only
+            return map_on_threads(fit, classes, classes[0].device) if classes else []
 
     if sampler == "exemplars":
         return of_each(lambda rows: _of_exemplars(herd(rows, exemplars))), variances

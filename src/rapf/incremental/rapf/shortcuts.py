@@ -60,11 +60,11 @@ class Shortcuts:
         if not self._previous or not self._previous.is_same(weight) or weight.requires_grad or batch.places is None:
             return None
         rows, real = self._rows, len(self._rows.task.x)
-        labelled, (epoch, known) = real + rows.schedule.draws, self._by_previous.get(dtype, (None, None))
-        start = 0 if known is None or rows.schedule.views else real  # without views, only the replayed rows change
-        known = weight.new_empty(labelled, len(weight)) if known is None else known
+        epoch, known = self._by_previous.get(dtype, (None, torch.empty(0, dtype=torch.float32)))
         if epoch != rows.epoch:
-            known[start:] = by_blocks(lambda x: adapted(x, weight, dtype), rows.table[start:labelled])
+            kept = known[: 0 if rows.schedule.views else real]  # without views, only the replayed rows change
+            new = rows.table[len(kept) : real + rows.schedule.draws]
+            known = torch.cat([kept, by_blocks(lambda x: adapted(x, weight, dtype), new)])
             self._by_previous[dtype] = rows.epoch, known
         return known.index_select(0, batch.places)
 

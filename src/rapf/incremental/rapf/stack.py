@@ -15,7 +15,7 @@ from rapf.incremental.rapf.kernel import Kernel
 from rapf.incremental.rapf.steps import KernelSteps, Step, TorchSteps, has_euclidean_hinge
 from rapf.incremental.rapf.whole_step import WholeSteps, whole_step_library
 
-# The numbers in a step's rows. Past a core's cache, torch's products are quicker than whole_step.c's.
+# Of the numbers in a step's widest array. Past a core's cache, torch's products are quicker than whole_step.c's.
 _MOST_CACHED = 400_000
 
 
@@ -35,7 +35,8 @@ class Stack:
         # Eq. 5 is a mean over the rows, or in distances a sum over the pairs.
         is_sum = any(map(has_euclidean_hinge, runs))
         self._hinge_fractions = [
-            rows.task.x.new_full((rows.schedule.steps, hinge.rows), len(hinge.pairs) if is_sum else 1) / hinge.rows
+            self.steps.weights.new_full((rows.schedule.steps, hinge.rows), len(hinge.pairs) if is_sum else 1)
+            / hinge.rows
             for rows, hinge in zip(self._rows, hinges, strict=True)
         ]
 

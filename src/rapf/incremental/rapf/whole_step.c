@@ -21,7 +21,7 @@ typedef struct {
 } workspace;
 
 /* Write a tile of A B. Entry (i, k) of A is a[i * down + k * across], and B is a [depth, PANEL] panel, of which the
-   first `vectors` count. Meanwhile, fetch any three tiles at `soon` into the cache. */
+   first `vectors` count. If `soon` is given, prefetch the three tiles that it points to. */
 static inline __attribute__((always_inline)) void multiply(
     int vectors, int64_t depth, const float *a, int64_t down, int64_t across, const float *b, float *out,
     int64_t stride, const float *const *soon

@@ -28,9 +28,9 @@ class WholeSteps:
     """Does what `TorchSteps` does, for one adapter with the cosine hinge."""
 
     def __init__(self, learner: RAPF, library: ctypes.CDLL) -> None:
-        self._library, self._margin, self._text, self._count = library, learner.margin, learner.text, 0
+        self._library, self._margin, self._text, self._count = library, learner.margin, learner.text.float(), 0
         library.whole_step.argtypes = [ARRAY] + [WHOLE] * 2 + [REAL] * 3 + [ARRAY] * 6
-        self._weight = next(learner.adapter.parameters()).detach()
+        self._weight = next(learner.adapter.parameters()).detach().float()
         self._tall, self._wide = (WHOLE * 2).in_dll(library, "tile_shape")
         self._panels = _in_panels(pad(self._weight.T, (0, 0, 0, -self._weight.shape[1] % self._tall)), self._wide)
         self._threads = min(torch.get_num_threads(), len(self._panels))
@@ -41,9 +41,15 @@ class WholeSteps:
         return self._panels.mT.flatten(0, 1)[None, :outputs, :width]
 
     def take(self, table: Tensor, step: Step, rate_of_run: Mapping[int, float]) -> None:
-        """All steps must have as many rows of each kind as the first."""
+        rows = step.places.shape[1], step.labels.shape[1]
         if not self._count:
-            self._make_workspace(step.places.shape[1], step.labels.shape[1])
+            self._make_workspace(*rows)
+        if self._weight.shape != (widths := (self._text.shape[1], table.shape[1])):
+            raise ValueError(
+                f"The adapter's shape is {tuple(self._weight.shape)}, but its text and rows need {widths}."
+            )
+        assert list(rows) == self._workspace[:2], "all steps must have as many rows of each kind as the first"
+        assert table.dtype == step.fractions.dtype == step.losses.dtype == torch.float32
         self._count += 1
         table, numbers = table.contiguous(), (self._threads, self._count, rate_of_run[0], CLIP_SCALE, self._margin)
         if self._library.whole_step(self._workspace, *numbers, *map(Tensor.data_ptr, (table, *step))):
