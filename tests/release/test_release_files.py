@@ -146,7 +146,8 @@ def test_a_model_takes_a_change_as_it_did(case):
     assert answers != "refused"
     if case == "proof, new classes":  # the changelog says that its training changed
         expected = {"labels": expected["labels"]}
-    assert_holds(answers, expected, 5e-3 if change == "new classes" else 1e-3)
+    trains = change == "new classes" or method == "joint"  # which magnifies each processor's own rounding
+    assert_holds(answers, expected, 5e-3 if trains else 1e-3)
 
 
 def test_a_model_of_images_finds_its_moved_encoder_and_knows_its_images(clip):
