@@ -1,11 +1,15 @@
 """A user's loss, taken between the halves of the accelerator's step, trains as it does by autograd alone."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import splits
 from learners import trained
 from torch import nn
 from torch.nn.functional import cosine_similarity, mse_loss
+from torch.nn.utils import spectral_norm
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 from rapf import RAPF, devices
@@ -61,6 +65,13 @@ def resting(self, batch):
     return RAPF.loss(self, batch) if batch.y[0] % 2 else torch.zeros((), requires_grad=True)
 
 
+def freezing(self, batch):
+    self.adapter.weight.requires_grad_(True)
+    loss = RAPF.loss(self, batch)
+    self.adapter.weight.requires_grad_(bool(batch.y[0] % 2))
+    return loss
+
+
 LOSSES = {
     "a term in z": lambda self, batch: RAPF.loss(self, batch) + drift(self, batch),
     "a term in the hinge's z": lambda self, batch: RAPF.loss(self, batch) + self.adapter(batch.hinge_x).sin().sum(),
@@ -72,7 +83,7 @@ LOSSES = {
     "the weight alone": lambda self, batch: self.adapter.weight.sin().sum(),
 } | {
     each.__name__: each
-    for each in (backward_within, shrinking_after, shrinking_before, transposed, masking, clipping, resting)
+    for each in (backward_within, shrinking_after, shrinking_before, transposed, masking, clipping, resting, freezing)
 }
 
 
@@ -129,6 +140,32 @@ def test_bfloat16_trains_as_by_autograd(monkeypatch):
     assert half_steps and (halved - plain).norm() < 0.05 * plain.norm()
 
 
+def test_a_loss_may_change_the_hinges_form(monkeypatch):
+    class Both(RAPF):
+        def loss(self, batch):
+            self.hinge = "cosine"
+            cosine = super().loss(batch)
+            self.hinge = "euclidean"
+            return cosine + 0.01 * super().loss(batch)
+
+    assert_close(*moves(Both, monkeypatch, hinge="euclidean")[:2], atol=2e-4, rtol=2e-4)
+
+
+def test_a_hook_of_all_optimizers_has_the_gradient(monkeypatch):
+    seen = []
+    with register_optimizer_step_pre_hook(lambda it, *_: seen.append(it.param_groups[0]["params"][0].grad)):
+        assert moves(Distilled, monkeypatch)[2]
+    assert seen and None not in seen
+
+
+@pytest.mark.usefixtures("any_steps")
+def test_no_step_keeps_the_graph_of_those_before(monkeypatch):
+    step, kept = HalvedAdam.step, []
+    monkeypatch.setattr(HalvedAdam, "step", lambda self: step(self) or kept.append(self._steps.weights.requires_grad))
+    moves(Distilled, monkeypatch)
+    assert kept and not any(kept)
+
+
 def test_a_loss_may_use_the_last_steps_product_again():
     class Lagging(RAPF):
         def loss(self, batch):
@@ -148,7 +185,7 @@ def test_a_loss_may_use_the_last_steps_product_again():
     assert_close(*weights, atol=2e-4, rtol=0)
 
 
-def test_another_optimizer_or_another_parameter_takes_no_half_steps(monkeypatch):
+def test_another_optimizer_parameter_or_kind_of_label_takes_no_half_steps(monkeypatch):
     class Descending(Distilled):
         def make_optimizer(self, parameters):
             return torch.optim.SGD(parameters, lr=0.01)
@@ -162,5 +199,20 @@ def test_another_optimizer_or_another_parameter_takes_no_half_steps(monkeypatch)
         def loss(self, batch):
             return self.adapter.temperature * super().loss(batch)
 
-    for method in Descending, Tempered:
+    class Spectral(Distilled):
+        def make_adapter(self, image_width, text_width):
+            return spectral_norm(super().make_adapter(image_width, text_width))
+
+        def learn(self, task):
+            super().learn(task)
+            self.adapter.weight = self.adapter.weight.detach()  # so that it can be copied
+
+    class Narrow(Distilled):
+        def learn(self, task):
+            super().learn(replace(task, y=task.y.int()))
+
+        def loss(self, batch):
+            return super().loss(replace(batch, y=batch.y.long()))
+
+    for method in Descending, Tempered, Spectral, Narrow:
         assert moves(method, monkeypatch)[2] == 0

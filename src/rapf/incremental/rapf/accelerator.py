@@ -52,13 +52,16 @@ def knows_loss(learner: RAPF) -> bool:
 
 def steps_for_own_loss(learner: RAPF, rows: TaskRows) -> Steps | None:
     """Return steps that a loss by autograd can add its gradient to, for a learner with a plain linear adapter."""
-    weight, text = _weight(learner), learner.text
+    (weight, *others), text, y = learner.adapter.parameters(), learner.text, rows.task.y
     is_usual = (
-        weight.shape == (text.shape[1], rows.table.shape[1])
+        weight is learner.adapter.weight  # as it is not after pruning, say
+        and not others
+        and weight.shape == (text.shape[1], rows.table.shape[1])
         and weight.dtype == text.dtype == torch.float32
         and not text.requires_grad
         and len(text) == rows.task.classes_so_far
-        and len(list(learner.adapter.parameters())) == 1
+        and (y.dtype, y.ndim) == (torch.long, 1)
+        and 0 <= y.min() <= y.max() < len(text)
         and learner.adapter.precision == learner.precision
         and isinstance(learner.margin, int | float)
         and not torch.is_autocast_enabled("cpu")

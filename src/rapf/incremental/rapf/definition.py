@@ -180,7 +180,7 @@ class RAPF(Learner):
         for epoch in rows.batches(hinge):
             losses = []
             for batch in epoch:
-                with shortcuts.within(batch):  # they only save time
+                with shortcuts.within(batch):  # they change the time, and not the result
                     loss = self.loss(batch)
                 loss.backward()
                 optimizer.step()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize, relu
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from rapf.devices import product
 from rapf.incremental.learner import CLIP_SCALE
@@ -30,6 +31,7 @@ class StockLoss(NamedTuple):
     y: Tensor
     pairs: Tensor
     margin: float
+    hinge: str
 
 
 @dataclass(eq=False)
@@ -48,7 +50,8 @@ class HalvedAdam(Adam):
 
     def __init__(self, learner: "RAPF", weight: Tensor, steps: Steps) -> None:
         super().__init__([weight], lr=learner.lr)
-        self._weight, self._steps, self._text, self._margin = weight, steps, learner.text.clone(), learner.margin
+        self._weight, self._steps, self._text = weight, steps, learner.text.clone()
+        self._margin, self._hinge = learner.margin, learner.hinge
         self.weight, self.text = Unchanged(weight), Unchanged(learner.text)  # as `steps` has them
         self._dtype = getattr(torch, learner.precision)
 
@@ -58,12 +61,14 @@ class HalvedAdam(Adam):
         fractions[0, : len(y)] = 1 / len(y)
         step = Step(torch.arange(len(x))[None], y[None], pairs[None], fractions, torch.empty_like(fractions))
         z = self._steps.start(x, step)
-        self._half = Half(x, z, len(y), StockLoss(step.losses.sum(), self._text, y, pairs, self._margin))
+        self._half = Half(x, z, len(y), StockLoss(step.losses.sum(), self._text, y, pairs, self._margin, self._hinge))
         return self._half
 
     def await_gradients(self) -> None:
-        """Call this after the loss, which may have wanted whole gradients of its own. So does a hook of the weight."""
-        if not (self._weight._backward_hooks or self._weight._post_accumulate_grad_hooks):
+        """From now on, stop gradients at z, unless a hook needs the weight's. The loss may have needed it too."""
+        weight = self._weight
+        has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks or _global_optimizer_pre_hooks
+        if weight.requires_grad and not has_hooks:
             self._half.found = Found()
 
     def step(self, closure: Any = None) -> Any:
@@ -117,7 +122,7 @@ class KnownLoss(torch.autograd.Function):
         if half.found:
             half.found.times = (half.found.times or 0) + float(times)
             return None, None
-        _, text, y, pairs, margin = half.loss
+        _, text, y, pairs, margin, _ = half.loss
         with torch.enable_grad():
             cosines = normalize(z) @ text.T
             hinges = relu(margin + cosines[len(y) :].gather(1, pairs).diff())

@@ -108,7 +108,7 @@ class _Step:
             and _are_equal(batch.hinge_pairs, known.pairs)
             and isinstance(learner.margin, int | float)
             and learner.margin == known.margin
-            and (learner.hinge == "cosine" or not len(known.pairs))
+            and (learner.hinge == known.hinge == "cosine" or not len(known.pairs))
         )
         try:
             return KnownLoss.apply(self._z, self._half) if is_known else None

@@ -33,7 +33,7 @@ class Step(NamedTuple):
 class Found:
     """The gradient of a user's loss, in whichever of these it depends on."""
 
-    times: float | None = None  # in eq. 6
+    times: float | None = None  # in eq. 6: how many times the loss counts that
     in_z: Tensor | None = None  # in the first rows of z = W x
     in_weight: Tensor | None = None
 
@@ -63,7 +63,7 @@ class TorchSteps:
 
     def __init__(self, learners: Sequence["RAPF"]) -> None:
         # Transposed, with which the products are quicker.
-        self._weights = torch.stack([next(learner.adapter.parameters()).T for learner in learners]).float()
+        self._weights = torch.stack([next(learner.adapter.parameters()).detach().T for learner in learners]).float()
         self._text = torch.stack([learner.text for learner in learners]).to(getattr(torch, learners[0].precision))
         self._rounded_weights = self._weights.to(self._text.dtype)  # in float32, the weights themselves
         self._margins = self._weights.new_tensor([learner.margin for learner in learners]).view(-1, 1, 1)
