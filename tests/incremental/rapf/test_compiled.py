@@ -18,6 +18,7 @@ from rapf import RAPF, RapfError, devices, kernels
 from rapf.incremental.learner import Learning
 from rapf.incremental.methods import find_method
 from rapf.incremental.rapf import stack
+from rapf.incremental.rapf.adapter import Adam
 from rapf.incremental.rapf.steps import KernelSteps, Step, TorchSteps
 from rapf.incremental.rapf.whole_step import WholeSteps, whole_step_library
 
@@ -186,3 +187,16 @@ def test_its_code_is_part_of_a_results_identity(old, new, counts):
     program = "from rapf.incremental.methods import find_method; print(find_method('rapf').code)"
     code = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.strip()
     assert (code != find_method("rapf").code) == counts
+
+
+@pytest.mark.parametrize("later", [{}, {"lr": 0.001}, {"weight_decay": 0.5}, {"betas": (0.5, 0.9)}], ids=str)
+def test_adam_takes_torchs_steps_with_any_settings(later):
+    start, *gradients = torch.randn(6, 5, 7, generator=torch.Generator().manual_seed(0))
+    weights = [torch.nn.Parameter(start.clone()) for _ in range(2)]
+    for weight, kind in zip(weights, (Adam, torch.optim.Adam), strict=True):
+        optimiser = kind([weight], lr=0.1, fused=True)
+        for step, gradient in enumerate(gradients):
+            weight.grad = gradient.clone()
+            optimiser.param_groups[0].update(later if step == 3 else {})
+            optimiser.step()
+    assert_close(*weights)

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 from rapf import RAPF
 from rapf.incremental.rapf import accelerator, definition
-from rapf.incremental.rapf.steps import Step, TorchSteps
+from rapf.incremental.rapf.steps import TorchSteps
 
 PAIRS = torch.tensor([[0, 4], [0, 5], [2, 4]]).repeat(5, 1)
 
@@ -30,14 +30,10 @@ def one_run(weight, text, x, labels, pairs, hinge):
     learner.adapter.weight.data, learner.neighbours = weight, PAIRS[:3]
     pairs = PAIRS[:0] if pairs is None else pairs
     fractions = [1 / len(labels)] * len(labels) + [(3 if hinge == "euclidean" else 1) / len(PAIRS)] * len(pairs)
-    step = Step(
-        torch.arange(len(x))[None], labels[None], pairs[None], torch.tensor([fractions]), torch.empty(1, len(x))
-    )
     with torch.no_grad():
-        steps, gradients = TorchSteps([learner]), []
-        steps._update = lambda gradient, _: gradients.append(gradient[0].T)
-        steps.take(x, step, {})
-    return step.losses.sum(), gradients[0]
+        step = TorchSteps([learner])._gradient
+        losses, gradient = step(x[None], labels[None], pairs[None], torch.tensor([fractions]))
+    return losses.sum(), gradient[0].T
 
 
 def step_inputs():

@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 from torch.testing import assert_close
 
 from rapf import RAPF, RapfError
+from rapf.incremental.rapf.kernel import Kernel
 from rapf.incremental.trainer import learn_together
 
 USUAL = {"alpha": 1.1, "replay": 50, "epochs": 3, "precision": "float32"}
@@ -286,7 +287,7 @@ def test_the_stock_loss_is_the_definitions_whatever_a_loss_does_first(change, hi
     assert train(Checking, alpha=2, epochs=1, hinge=hinge).learner.steps_with_hinge
 
 
-def test_the_stock_loss_comes_from_the_accelerator_and_has_a_second_derivative():
+def test_the_stock_loss_comes_from_the_kernel_and_has_a_second_derivative():
     class Penalised(RAPF):
         def loss(self, batch):
             w, losses = self.adapter.weight, (super().loss(batch), plainly(self, batch))
@@ -296,7 +297,7 @@ def test_the_stock_loss_comes_from_the_accelerator_and_has_a_second_derivative()
             assert (ours - expected).norm() < 1e-3 * expected.norm()
             return losses[0]
 
-    assert train(Penalised, alpha=2, epochs=1).learner.node == "KnownLossBackward"
+    assert (train(Penalised, alpha=2, epochs=1).learner.node == "_LossBackward") == bool(Kernel.of("float32"))
 
 
 @pytest.mark.parametrize("moves", [False, True], ids=["frozen", "moving"])

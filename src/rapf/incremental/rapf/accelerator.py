@@ -17,8 +17,7 @@ from rapf.incremental.parameters import parameter_types
 from rapf.incremental.rapf.adapter import Linear, has_hooks
 from rapf.incremental.rapf.batches import TaskRows
 from rapf.incremental.rapf.definition import RAPF
-from rapf.incremental.rapf.stack import Stack, quickest_steps
-from rapf.incremental.rapf.steps import Steps
+from rapf.incremental.rapf.stack import Stack
 from rapf.terminal import log
 
 # The steps that this code does in its own way. It calls the others, so those may be overridden.
@@ -48,27 +47,6 @@ def applies(learner: RAPF) -> bool:
 def knows_loss(learner: RAPF) -> bool:
     """Say whether the definition's `loss` is the accelerator's for this learner, whose own may add to it."""
     return _has_own_steps(learner, ["hinge_loss", "_cosines"]) and _is_checked(learner)
-
-
-def steps_for_own_loss(learner: RAPF, rows: TaskRows) -> Steps | None:
-    """Return steps that a loss by autograd can add its gradient to, for a learner with a plain linear adapter."""
-    (weight, *others), text, y = learner.adapter.parameters(), learner.text, rows.task.y
-    is_usual = (
-        weight is learner.adapter.weight  # as it is not after pruning, say
-        and not others
-        and weight.shape == (text.shape[1], rows.table.shape[1])
-        and weight.dtype == text.dtype == torch.float32
-        and not text.requires_grad
-        and len(text) == rows.task.classes_so_far
-        and (y.dtype, y.ndim) == (torch.long, 1)
-        and 0 <= y.min() <= y.max() < len(text)
-        and learner.adapter.precision == learner.precision
-        and isinstance(learner.margin, int | float)
-        and not torch.is_autocast_enabled("cpu")
-    )
-    if not (is_usual and _has_own_steps(learner, ["make_optimizer", "_train"]) and _is_checked(learner)):
-        return None
-    return quickest_steps([learner], rows.schedule.rows_a_step + learner._hinge_rows().rows)
 
 
 def _has_own_steps(learner: RAPF, names: Iterable[str]) -> bool:

@@ -3,12 +3,17 @@
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rapf.devices import eigh, one_thread, product
+from rapf.incremental.rapf.kernel import Kernel
+
+_USUAL_ADAM = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0, "amsgrad": False, "maximize": False}
 
 # Set within a step by shortcuts.py. From a weight, the product's dtype and x, it gives x W' or None.
 KNOWN_PRODUCTS: ContextVar[Callable[[Tensor, torch.dtype, Tensor], Tensor | None] | None]
@@ -40,11 +45,33 @@ def has_hooks(adapter: nn.Module) -> bool:
 
 
 class Adam(torch.optim.Adam):
-    """torch's Adam without its guards for torch.compile, which take two seconds to import."""
+    """torch's Adam without its guards for torch.compile, which take two seconds to import.
+
+    One matrix on a CPU, with the usual settings, takes its steps in the kernel.
+    """
 
     add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
     zero_grad = inspect.unwrap(torch.optim.Adam.zero_grad)
-    step = torch.no_grad()(inspect.unwrap(torch.optim.Adam.step))
+    _torch_step = torch.no_grad()(inspect.unwrap(torch.optim.Adam.step))
+
+    def step(self, closure: Any = None) -> Any:
+        group, (weight, *others) = self.param_groups[0], [each for its in self.param_groups for each in its["params"]]
+        state = self.state.get(weight)  # torch's own first step makes it
+        is_usual = not (closure or others) and all(group[name] == value for name, value in _USUAL_ADAM.items())
+        if state and is_usual:
+            arrays = weight.grad, state["exp_avg"], state["exp_avg_sq"], weight
+            if all(map(_suits_kernel, arrays)) and self._kernel:
+                self._kernel.adam(int(state["step"].add_(1)), float(group["lr"]), *arrays, weight)
+                return None
+        return self._torch_step(closure)
+
+    @cached_property
+    def _kernel(self) -> Kernel | None:
+        return Kernel.of("float32")
+
+
+def _suits_kernel(array: Tensor | None) -> bool:
+    return array is not None and array.is_cpu and array.dtype == torch.float32 and array.is_contiguous()
 
 
 @one_thread()

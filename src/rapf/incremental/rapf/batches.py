@@ -63,10 +63,6 @@ class Schedule(NamedTuple):
         groups = draws if replay_classes == "all" else min(draws, steps * replay_classes)
         return cls(epochs, batch_size, steps, draws, groups, _views_to_use(task, views))
 
-    @property
-    def rows_a_step(self) -> int:
-        return self.batch_size + self.draws // self.steps
-
 
 def _views_to_use(task: Task, wanted: int | Literal["all"]) -> int:
     if not wanted:

@@ -26,7 +26,6 @@ from rapf.incremental.rapf.adapter import Adam, Linear, left_singular_vectors
 from rapf.incremental.rapf.batches import Batch, HingeRows, Schedule, TaskRows
 from rapf.incremental.rapf.gaussians import SAMPLERS, Gaussian, fit_gaussians
 from rapf.incremental.rapf.shortcuts import Shortcuts, may_be_known
-from rapf.incremental.rapf.steps import Steps
 from rapf.incremental.task import random_stream
 
 ACCELERATED = True
@@ -171,16 +170,16 @@ class RAPF(Learner):
 
     def _train(self, task: Task) -> list[float]:
         """Return each epoch's mean loss."""
+        optimizer = self.make_optimizer(list(self.adapter.parameters()))
+        rates = torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
         hinge = self._hinge_rows()
         rows = TaskRows(task, self._schedule(task), [hinge], self._draw_from, task.x.dtype)
-        shortcuts, means = Shortcuts(self, rows), []
-        optimizer = shortcuts.optimizer or self.make_optimizer(list(self.adapter.parameters()))
-        rates = torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
         self.adapter.train()
+        shortcuts, means = Shortcuts(self, rows), []
         for epoch in rows.batches(hinge):
             losses = []
             for batch in epoch:
-                with shortcuts.within(batch):  # they change the time, and not the result
+                with shortcuts.within(batch):  # they only save time
                     loss = self.loss(batch)
                 loss.backward()
                 optimizer.step()
@@ -192,12 +191,8 @@ class RAPF(Learner):
         return means
 
     def _has_stock_loss(self) -> bool:
-        """Say whether the accelerator computes what `loss` does here. Only it can tell."""
+        """Say whether the kernel computes what `loss` does here. Only the accelerator can tell."""
         return False
-
-    def _accelerated_steps(self, rows: TaskRows) -> Steps | None:
-        """Return the accelerator's steps, if they adapt and descend as this learner does."""
-        return None
 
     def _schedule(self, task: Task) -> Schedule:
         return Schedule.of(task, self.epochs, self.batch_size, self.replay, self.replay_classes, self.views)

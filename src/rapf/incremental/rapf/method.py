@@ -11,9 +11,7 @@ from torch.nn.functional import normalize
 from rapf.incremental.learner import DataProfile, Diagnosis, History, Learning, attributes_of
 from rapf.incremental.rapf import accelerator, defaults, definition
 from rapf.incremental.rapf.adapter import Linear
-from rapf.incremental.rapf.batches import TaskRows
 from rapf.incremental.rapf.gaussians import Gaussian, known_gaussians
-from rapf.incremental.rapf.steps import Steps
 from rapf.incremental.state import array_bytes
 from rapf.incremental.statistics import ClassStatistics
 
@@ -41,9 +39,6 @@ class RAPF(definition.RAPF):
 
     def _has_stock_loss(self) -> bool:
         return definition.ACCELERATED and accelerator.knows_loss(self)
-
-    def _accelerated_steps(self, rows: TaskRows) -> Steps | None:
-        return accelerator.steps_for_own_loss(self, rows) if definition.ACCELERATED else None
 
     @classmethod
     def learn_many(cls, runs: Sequence[Learning]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from rapf.incremental.rapf.batches import Epoch, TaskRows
 from rapf.incremental.rapf.definition import RAPF, rate_factor
 from rapf.incremental.rapf.kernel import Kernel
-from rapf.incremental.rapf.steps import KernelSteps, Step, Steps, TorchSteps, has_euclidean_hinge
+from rapf.incremental.rapf.steps import KernelSteps, Step, TorchSteps, has_euclidean_hinge
 from rapf.incremental.rapf.whole_step import WholeSteps, whole_step_library
 
 # Of the numbers in a step's widest array. Past a core's cache, torch's products are quicker than whole_step.c's.
@@ -24,8 +24,8 @@ class Stack:
 
     def __init__(self, runs: Mapping[RAPF, TaskRows], compiled: bool) -> None:
         self._learners, self._rows = list(runs), list(runs.values())
-        hinges = [learner._hinge_rows() for learner in runs]
-        rows_a_step = self._rows[0].schedule.rows_a_step + hinges[0].rows
+        hinges, schedule = [learner._hinge_rows() for learner in runs], self._rows[0].schedule
+        rows_a_step = schedule.batch_size + schedule.draws // schedule.steps + hinges[0].rows
         self.steps = quickest_steps(self._learners, rows_a_step) if compiled else TorchSteps(self._learners)
         self.losses: list[Tensor] = []  # each epoch's [runs] means
 
@@ -78,7 +78,7 @@ def _by_step(by_run: Sequence[Tensor]) -> Tensor:
     return stacked
 
 
-def quickest_steps(learners: Sequence[RAPF], rows: int) -> Steps:
+def quickest_steps(learners: Sequence[RAPF], rows: int) -> TorchSteps | WholeSteps:
     """Return compiled steps, if this machine can have them and they know the learner's loss."""
     learner, *others = learners
     if others or learner.device.type != "cpu" or has_euclidean_hinge(learner):

@@ -11,7 +11,7 @@ const int64_t tile_shape[] = {ROWS, PANEL};
 
 /* Its arrays are padded with zeros to whole tiles. */
 typedef struct {
-    int64_t rows, labelled, width, inputs, outputs, panels, classes; /* `inputs` is `width` with its padding */
+    int64_t rows, labelled, width, inputs, panels, classes; /* `inputs` is the rows' `width` with its padding */
     int64_t x_stride, z_stride, dots_stride;
     float *weights, *means, *squares; /* [panels, inputs, PANEL] */
     float *text;                      /* [panels, classes, PANEL] */
@@ -19,14 +19,6 @@ typedef struct {
     float *x, *z, *dots;              /* [rows, stride] */
     float *z_gradient;                /* [threads, rows, PANEL] */
 } workspace;
-
-/* The gradient of a loss: `times` that of eq. 6, plus these, of which either may be missing. */
-typedef struct {
-    float times;
-    int64_t rows;
-    const float *in_z;       /* [rows, outputs] */
-    const float *in_weights; /* laid out as the weights are */
-} found;
 
 /* Write a tile of A B. Entry (i, k) of A is a[i * down + k * across], and B is a [depth, PANEL] panel, of which the
    first `vectors` count. If `soon` is given, prefetch the three tiles that it points to. */
@@ -61,22 +53,17 @@ static void adapt(const workspace *w, int64_t panel) {
 
 /* The dots of some rows of z with a panel of classes. The last may be half empty. */
 static void compare(const workspace *w, int64_t top, int64_t first_class) {
-    int64_t depth = w->panels * PANEL;
-    const float *z = w->z + top * w->z_stride, *text = w->text_by_class + first_class * depth;
+    int64_t outputs = w->panels * PANEL;
+    const float *z = w->z + top * w->z_stride, *text = w->text_by_class + first_class * outputs;
     float *dots = w->dots + top * w->dots_stride + first_class;
     if (w->classes - first_class > PANEL / 2)
-        multiply(VECTORS, depth, z, w->z_stride, 1, text, dots, w->dots_stride, 0);
+        multiply(VECTORS, outputs, z, w->z_stride, 1, text, dots, w->dots_stride, 0);
     else
-        multiply(VECTORS / 2, depth, z, w->z_stride, 1, text, dots, w->dots_stride, 0);
-}
-
-/* How many of a panel's outputs are not padding. */
-static int64_t outputs_of(const workspace *w, int64_t panel) {
-    return w->outputs - panel * PANEL < PANEL ? w->outputs - panel * PANEL : PANEL;
+        multiply(VECTORS / 2, outputs, z, w->z_stride, 1, text, dots, w->dots_stride, 0);
 }
 
 /* The gradient in one panel of z, then in its weights, and Adam's step. */
-static void descend(const workspace *w, int64_t panel, found loss, adam_factors factors) {
+static void descend(const workspace *w, int64_t panel, adam_factors factors) {
     float *z_gradient = w->z_gradient + omp_get_thread_num() * (w->rows + ROWS) * PANEL;
     const float *text = w->text + panel * w->classes * PANEL, *z = w->z + panel * PANEL;
     for (int64_t top = 0; top < w->rows; top += ROWS) {
@@ -84,36 +71,23 @@ static void descend(const workspace *w, int64_t panel, found loss, adam_factors 
         multiply(VECTORS, w->classes, dots, w->dots_stride, 1, text, z_gradient + top * PANEL, PANEL, 0);
     }
     for (int64_t row = 0; row < w->rows; row++)
-        for (int i = 0; i < PANEL; i++)
-            z_gradient[row * PANEL + i] = loss.times * (z_gradient[row * PANEL + i] + z[row * w->z_stride + i]);
-    for (int64_t row = 0, outputs = outputs_of(w, panel); row < loss.rows; row++)
-        for (int i = 0; i < outputs; i++)
-            z_gradient[row * PANEL + i] += loss.in_z[row * w->outputs + panel * PANEL + i];
+        for (int i = 0; i < PANEL; i++) z_gradient[row * PANEL + i] += z[row * w->z_stride + i];
 
     for (int64_t top = 0, at = panel * w->inputs * PANEL; top < w->inputs; top += ROWS, at += ROWS * PANEL) {
         vector gradient[ROWS * VECTORS];
         const float *soon[] = {w->means + at, w->squares + at, w->weights + at};
         multiply(VECTORS, w->rows, w->x + top, 1, w->x_stride, z_gradient, (float *)gradient, PANEL, soon);
-        for (int i = 0; loss.in_weights && i < ROWS * PANEL; i++) ((float *)gradient)[i] += loss.in_weights[at + i];
         update(ROWS * PANEL, factors, (float *)gradient, w->means + at, w->squares + at, w->weights + at, 0);
     }
 }
 
-/* Write a panel's part of the [outputs, width] matrix that torch has. */
-static void export(const workspace *w, int64_t panel, float *restrict matrix) {
-    const float *restrict weights = w->weights + panel * w->inputs * PANEL;
-    for (int64_t output = 0, outputs = outputs_of(w, panel); output < outputs; output++)
-        for (int64_t i = 0; i < w->width; i++)
-            matrix[(panel * PANEL + output) * w->width + i] = weights[i * PANEL + output];
-}
-
-/* Start a step on these `places` of the table, and write z to `adapted` if that is given. The rest is as for
-   `gradients`. */
-int start_step(
-    const workspace *w, int64_t threads, float scale, float margin, float *adapted, const float *table,
+/* Take step number `step` on these `places` of the table. The rest is as for `gradients`. */
+int whole_step(
+    const workspace *w, int64_t threads, int64_t step, float lr, float scale, float margin, const float *table,
     const int64_t *places, const int64_t *labels, const int64_t *pairs, const float *fractions, float *losses
 ) {
     int failed = 0;
+    adam_factors factors = factors_at(step, lr);
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
 #pragma omp for schedule(static)
@@ -126,30 +100,18 @@ int start_step(
         for (int64_t first_class = 0; first_class < w->classes; first_class += PANEL)
 #pragma omp for schedule(static) nowait
             for (int64_t top = 0; top < w->rows; top += ROWS) compare(w, top, first_class);
-#pragma omp for schedule(static) nowait
+#pragma omp for schedule(static)
         for (int64_t top = 0; top < w->rows; top += ROWS)
             for (int64_t row = top; row < top + ROWS && row < w->rows; row++) {
                 float scratch[2 * w->classes];
-                if (adapted) memcpy(adapted + row * w->outputs, w->z + row * w->z_stride, w->outputs * sizeof(float));
                 failed |= gradients(
                     1, row < w->labelled, w->panels * PANEL, w->classes, scale, margin, w->z + row * w->z_stride,
                     w->dots + row * w->dots_stride, labels + row, pairs + 2 * (row - w->labelled), fractions + row,
                     scratch, losses + row
                 );
             }
+#pragma omp for schedule(static) nowait
+        for (int64_t panel = 0; panel < w->panels; panel++) descend(w, panel, factors);
     }
     return failed;
-}
-
-/* Finish step number `step`, and write the new weights to `matrix` if that is given. */
-void finish_step(
-    const workspace *w, int64_t threads, int64_t step, float lr, float times, int64_t rows, const float *in_z,
-    const float *in_weights, float *matrix
-) {
-    adam_factors factors = factors_at(step, lr);
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (int64_t panel = 0; panel < w->panels; panel++) {
-        descend(w, panel, (found){times, rows, in_z, in_weights}, factors);
-        if (matrix) export(w, panel, matrix);
-    }
 }
