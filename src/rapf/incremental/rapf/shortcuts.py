@@ -136,10 +136,10 @@ class _Unchanged:
     """Knows a tensor again. Its version misses a change through `.data`, as is usual for a weight."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version, self._checksums = tensor, tensor._version, _checksums(tensor)
+        self._tensor, self._marks, self._checksums = tensor, (tensor._version, tensor.requires_grad), _checksums(tensor)
 
     def is_same(self, tensor: Tensor) -> bool:
-        is_untouched = tensor is self._tensor and tensor._version == self._version
+        is_untouched = tensor is self._tensor and (tensor._version, tensor.requires_grad) == self._marks
         return is_untouched and torch.equal(_checksums(tensor), self._checksums)
 
 
