@@ -68,7 +68,9 @@ def test_the_kernel_rounds_and_scales_as_torch_does(width, instructions, monkeyp
     rounded._kernel = None
     expected = rounded._rounded(x)
     torch.testing.assert_close(found[1::2], expected[1::2], rtol=1e-4, atol=0)
-    assert all((ours != theirs).float().mean() < 1e-2 for ours, theirs in zip(found[::2], expected[::2], strict=True))
+    differ = [ours != theirs for ours, theirs in zip(found[::2], expected[::2], strict=True)]
+    assert torch.cat(differ, dim=1).float().mean() < 2e-3
+    assert all(part.float().mean() < 1e-2 for part in differ)
     monkeypatch.setattr(rounded, "_rounded", lambda _: found)
     torch.testing.assert_close(outputs, rounded(x))
 
