@@ -29,7 +29,7 @@ static inline __attribute__((always_inline)) void multiply(
     vector sums[ROWS][VECTORS] = {0};
 #pragma GCC unroll 2
     for (int64_t k = 0; k < depth; k++, a += across, b += PANEL) {
-        if (soon && 4 * k < ROWS * PANEL)
+        if (soon && k < ROWS * PANEL / 4) /* gcc splits the loop here, but not if k is multiplied */
             for (int i = 0; i < 3; i++) __builtin_prefetch(soon[i] + 4 * k);
 #pragma GCC unroll 6
         for (int i = 0; i < ROWS; i++)
