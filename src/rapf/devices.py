@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
@@ -134,6 +135,13 @@ def _moved(value: Any, device: torch.device | str) -> Any:
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Move a tensor to the device, unless it is in float64 and the device, like MPS, has none."""
     return tensor if tensor.dtype == torch.float64 and device.type != "cuda" else tensor.to(device)
+
+
+def empty_rows(count: int, like: Tensor) -> Tensor:
+    """Return room for so many rows like this one. NumPy asks for huge pages, which are twice as quick to fill."""
+    if not like.is_cpu or like.dtype != torch.float32:
+        return like.new_empty(count, len(like))
+    return torch.from_numpy(np.empty((count, len(like)), np.float32))
 
 
 def eigh(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

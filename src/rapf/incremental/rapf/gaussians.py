@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rapf.devices import cpu_fallback, eigh, map_on_threads
+from rapf.devices import cpu_fallback, eigh, empty_rows, map_on_threads
 from rapf.incremental.scenario import ranks_in_class
 from rapf.incremental.statistics import herd
 from rapf.parallel import release_memory
@@ -184,7 +184,7 @@ def draw_gaussian(gaussians: Sequence[Gaussian], classes: Tensor, random: np.ran
     generator = torch.Generator(like.device).manual_seed(int(random.integers(2**63)))
     supply = torch.randn(needed + _SPARE_NOISE, generator=generator, device=like.device)
     starts = random.integers(_SPARE_NOISE, size=len(gaussians)).tolist()
-    draws = like.new_empty(len(classes), len(like))
+    draws = empty_rows(len(classes), like)
     for gaussian, start, places in zip(gaussians, starts, classes.argsort(stable=True).split(counts), strict=True):
         if len(places):
             shape = len(places), gaussian.noise_width
