@@ -182,16 +182,17 @@ def others(args) -> bool:
             for method, theirs in found.items():
                 if pairs := [(a[0], b[0]) for a, b in zip(ours, theirs, strict=True) if a and b]:
                     gaps[method] = np.mean([a - b for a, b in pairs]), np.mean([b for _, b in pairs]), len(pairs)
-            if not gaps:
+            if not (ours := [each for each in ours if each]):
                 continue
-            last, error = np.mean(ours := [each for each in ours if each], axis=0)
-            lead, theirs, orders = gaps[best := min(gaps, key=gaps.get)]
-            leads.append(lead >= (-0.2 if shots == "all" else -0.5))
+            last, error = np.mean(ours, axis=0)
             errors.append(error <= MOST_ERROR)
-            cannot = {method for method in OTHERS if not can_run(method, name)}
-            cells = f"{last:.1f}", f"{error:.3f}" + ("" if errors[-1] else " MISSED"), f"{best} {theirs:.1f} ({orders})"
-            absent = ", ".join(method for method in OTHERS if method not in {*gaps, *cannot})
-            row(name, shots, len(ours), *cells, f"{lead:+.1f}" + ("" if leads[-1] else " MISSED"), absent)
+            own, against = (f"{last:.1f}", f"{error:.3f}" + ("" if errors[-1] else " MISSED")), ("", "")
+            if gaps:
+                lead, theirs, orders = gaps[best := min(gaps, key=gaps.get)]
+                leads.append(lead >= (-0.2 if shots == "all" else -0.5))
+                against = f"{best} {theirs:.1f} ({orders})", f"{lead:+.1f}" + ("" if leads[-1] else " MISSED")
+            absent = ", ".join(method for method in OTHERS if method not in gaps and can_run(method, name))
+            row(name, shots, len(ours), *own, *against, absent)
     aims = {"at most 0.2 behind, or 0.5 with few rows": leads, f"a calibration error of {MOST_ERROR}": errors}
     return check({f"{aim}, in {sum(met)} of {len(met)}": bool(met) and all(met) for aim, met in aims.items()})
 
